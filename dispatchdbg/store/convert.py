@@ -1,5 +1,6 @@
 """Turns a journal's segments into Arrow batches. Work per event is done in numpy and Arrow, not in Python."""
 
+import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,7 +42,7 @@ class SegmentLog:
         self.tables: list[list[Any]] = [[] for _ in Table]
         self.amendments: dict[int, dict[str, Any]] = {}
         self._host_digests = bytearray()
-        self._starts: dict[int, list[int]] = {Record.BEGIN: [], Record.END: []}
+        self._starts: dict[int, list[Ints]] = {Record.BEGIN: [], Record.END: []}
         self._scanned = 0  # words
         self.read()
 
@@ -72,28 +73,44 @@ class SegmentLog:
             info.rows += len(indices)
 
     def _scan(self, data: bytes, position: int, stop: int) -> None:
-        words, starts = memoryview(data).cast("q"), self._starts
-        while position < stop:
-            head = words[position]
-            end, kind = position + (head >> 8), head & 0xFF
-            if not position < end <= stop or words[end - 1] != head:
-                return
-            if kind in starts:
-                starts[kind].append(position)
-            elif kind == Record.DIGESTS:
-                self._host_digests += data[position * 8 + 8 : end * 8 - 8]
-            else:
-                key, entry = json.loads(data[position * 8 + 8 : end * 8 - 8])
-                if kind == Record.DEFINE:
-                    self.tables[key].append(entry)
-                else:
-                    self.amendments.setdefault(key, {}).update(entry)
-            position = self._scanned = end
+        bounds = _whole_records(self.words[:stop], position)
+        if len(bounds) == 1:
+            return
+        starts, kinds = bounds[:-1], self.words[bounds[:-1]] & 0xFF
 
-    def _by_index(self, starts: list[int]) -> Ints:
+        def payloads(kind: Record) -> list[bytes]:
+            spans = zip(
+                (8 * starts[kinds == kind] + 8).tolist(), (8 * bounds[1:][kinds == kind] - 8).tolist(), strict=True
+            )
+            return [data[start:end] for start, end in spans]
+
+        if not np.isin(kinds, list(Record)).all():
+            raise ValueError("a record is of an unknown type")
+        for table, entry in json.loads(b"[%b]" % b",".join(payloads(Record.DEFINE))):
+            self.tables[table].append(entry)
+        for index, columns in json.loads(b"[%b]" % b",".join(payloads(Record.AMEND))):
+            self.amendments.setdefault(index, {}).update(columns)
+        self._host_digests += b"".join(payloads(Record.DIGESTS))
+        for kind, found in self._starts.items():
+            found.append(starts[kinds == kind])
+        self._scanned = int(bounds[-1])
+
+    def _by_index(self, starts: list[Ints]) -> Ints:
         """Threads may write out of order."""
-        found = np.array(starts, np.int64)
+        found = np.concatenate([np.empty(0, np.int64), *starts])
         return found[np.argsort(self.words[found + Begin.INDEX], kind="stable")]
+
+
+def _whole_records(words: Ints, position: int) -> Ints:
+    """Where each record begins, and where the last ends. Only the hop from head to head is done in Python."""
+    hops, lengths = [position], (words[position:] >> 8).data
+    at = 0
+    with contextlib.suppress(IndexError):
+        while (length := lengths[at]) > 0:
+            hops.append(position + (at := at + length))
+    bounds = np.array(hops if hops[-1] <= len(words) else hops[:-1] or hops, np.int64)
+    torn = np.flatnonzero(words[bounds[:-1]] != words[bounds[1:] - 1])
+    return bounds[: torn[0] + 1] if len(torn) else bounds
 
 
 def _find(keys: Ints, wanted: Ints) -> Ints:
