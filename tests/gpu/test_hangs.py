@@ -10,6 +10,7 @@ from tests import support
 
 STUCK = """
     import torch
+    import torch._dynamo  # or a custom op's first call does, and on a busy machine that outlasts the timeout
 
     @torch.library.custom_op("demo::stuck", mutates_args=())
     def stuck(x: torch.Tensor) -> torch.Tensor:

@@ -156,29 +156,23 @@ IN_PAIRS(F16, "f16x2")
 IN_PAIRS(BF16, "bf16x2")
 #endif
 
-template <class E> __device__ inline Sums scan(const Item& item, const char* start, u32 block) {
+// The quick way: 16-byte loads, narrow arithmetic, and one test for NaN, Inf or overflow per round.
+template <class E, bool FLAT>
+__device__ inline void add_rounds(Sums& sums, const Item& item, const typename E::Bits* data, u32 block, u64 rounds) {
   typedef typename E::Bits Bits;
   typedef typename E::Value Value;
   const int LANES = 16 / sizeof(Bits), LOADS = E::loads;
-  const Bits* data = (const Bits*)start;
-  const u32 step = item.step[0];
-  const u64 threads = (u64)item.blocks * THREADS, thread = (u64)block * THREADS + threadIdx.x;
-  const u64 vectors = item.vectors_fit && (u64)start % 16 == 0 ? item.count / LANES : 0;
-  const u64 rounds = vectors / (THREADS * LOADS);
-  const bool flat = item.dims == 1;
-  Sums sums = nothing();
+  const u32 step = FLAT ? KEY_STEP : item.step[0];
+  const u64 jump = (u64)item.blocks * (THREADS * LOADS), end = rounds * (THREADS * LOADS);
   Value low = INF, high = -INF;
-
-  // The quick way: 16-byte loads, narrow arithmetic, and one test for NaN, Inf or overflow per round.
-  for (u64 round = block; round < rounds; round += item.blocks) {
-    const u64 first = round * (THREADS * LOADS) + threadIdx.x;
+  for (u64 first = (u64)block * (THREADS * LOADS) + threadIdx.x; first < end; first += jump) {
     uint4 loaded[LOADS];
     u32 ts[LOADS];
 #pragma unroll
     for (int k = 0; k < LOADS; k++) {
       u64 n = (first + k * THREADS) * LANES;
       ts[k] = KEY_START + (u32)n * step;
-      loaded[k] = *(const uint4*)(data + (flat ? n : locate(item, n, ts[k])));
+      loaded[k] = *(const uint4*)(data + (FLAT || item.dims == 1 ? n : locate(item, n, ts[k])));
     }
     u64 hash = 0;
     Value lowest = low, highest = high, total = 0, magnitude = 0, a = 0, b = 0;
@@ -213,10 +207,22 @@ template <class E> __device__ inline Sums scan(const Item& item, const char* sta
   }
   sums.low = fmin(sums.low, (double)low);
   sums.high = fmax(sums.high, (double)high);
+}
+
+template <class E> __device__ inline Sums scan(const Item& item, const char* start, u32 block) {
+  typedef typename E::Bits Bits;
+  const u64 ROUND = THREADS * E::loads * (16 / sizeof(Bits));  // elements
+  const Bits* data = (const Bits*)start;
+  const u64 threads = (u64)item.blocks * THREADS, thread = (u64)block * THREADS + threadIdx.x;
+  const u64 rounds = item.vectors_fit && (u64)start % 16 == 0 ? item.count / ROUND : 0;
+  Sums sums = nothing();
+  // A loop of its own for contiguous memory pays only in the half types.
+  if (sizeof(Bits) == 2 && E::loads > 1 && item.dims == 1) add_rounds<E, true>(sums, item, data, block, rounds);
+  else add_rounds<E, false>(sums, item, data, block, rounds);
 
   // What does not fill a round, or cannot be loaded as vectors.
 #pragma unroll 4
-  for (u64 n = rounds * THREADS * LOADS * LANES + thread; n < item.count; n += threads) {
+  for (u64 n = rounds * ROUND + thread; n < item.count; n += threads) {
     u32 t;
     u64 at = locate(item, n, t);
     add_one<E>(sums, data[at], t);

@@ -33,7 +33,7 @@ _HEAD_BYTES = 8 * (3 + MAX_ITEMS)
 def source() -> str:
     constants = {name: globals()[name] for name in ("THREADS", "BLOCKS_PER_SM", "MAX_BLOCKS", "MAX_DIMS", "MAX_ITEMS")}
     constants |= {name: getattr(board, name) for name in ("MARK_SLOTS", "DIGEST_SLOTS", "DIGESTS_OFFSET")}
-    constants |= {name: getattr(digest, name) for name in ("KEY_START", "KEY_SECOND", "POSITION_BITS")}
+    constants |= {name: getattr(digest, name) for name in ("KEY_STEP", "KEY_START", "KEY_SECOND", "POSITION_BITS")}
     defines = "".join(f"#define {name} {value}u\n" for name, value in constants.items())
     return defines + resources.files(__package__).joinpath("digest.cu").read_text()
 
