@@ -17,6 +17,16 @@ def winograd(images, weight):
     return result.transpose(3, 4).flatten(4).flatten(2, 3)
 
 
+def welford(rows):
+    """The variance and mean of each column, in one pass."""
+    mean = squares = torch.zeros_like(rows[0])
+    for count, row in enumerate(rows, 1):
+        step = row - mean
+        mean = mean + step / count
+        squares = squares + step * (row - mean)
+    return squares / (len(rows) - 1), mean
+
+
 def jacobi_svd(matrix, sweeps=10):
     """One-sided, on disjoint pairs of columns at a time. The matrix is square, and of even size."""
     size = len(matrix)

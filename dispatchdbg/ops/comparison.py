@@ -24,7 +24,7 @@ from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.mismatch import Mismatch, Positions
 from dispatchdbg.ops.operator import leaves
 from dispatchdbg.ops.precision import Precision, is_inexact, roundings, roundoff, widened
-from dispatchdbg.ops.registry import Claim, Claims, NoReference, is_elementwise, rule_for
+from dispatchdbg.ops.registry import Claim, Claims, NoReference, Scale, is_elementwise, rule_for
 
 _READ = (Access.READ, Access.UPDATE)
 _SUMS = re.compile(r"sum|mean|avg_pool|index_add|scatter_add|index_put|mm$|mv$|dot$|norm|convolution|embedding")
@@ -314,8 +314,13 @@ class Comparison:
         return self._dtypes.get(name) or max(self._dtypes.values(), key=roundoff)
 
     @cached_property
-    def _scales(self) -> list[torch.Tensor | float]:
-        return [_finite(scale(self._call) if scale else None) for scale in (self._rule.scale, self._rule.wide_scale)]
+    def _scales(self) -> list[Scale]:
+        return [scale(self._call) if scale else 0.0 for scale in (self._rule.scale, self._rule.wide_scale)]
+
+    def _scales_of(self, name: str) -> list[torch.Tensor | float]:
+        if name not in self._dtypes:
+            return [0.0, 0.0]
+        return [_finite(scale.get(name) if isinstance(scale, dict) else scale) for scale in self._scales]
 
     def _allowance(self, name: str, claim: Claim) -> torch.Tensor:
         dtype, movement = self._dtype_of(name), self._movement.get(name)
@@ -328,11 +333,11 @@ class Comparison:
         size = claim.expected.to(widened(claim.expected.dtype)).abs().nan_to_num_(0.0, 0.0)
         if self._rule.normwise and size.numel() and size.dim():
             size = size.amax(tuple(range(-min(size.dim(), 2), 0)), keepdim=True)
-        size = size + _finite(claim.scale) + (self._scales[0] if name in self._dtypes else 0.0)
+        scale, wide_scale = self._scales_of(name)
+        size = size + _finite(claim.scale) + scale
         unit, accumulator = self._precision.unit(dtype), self._precision.accumulator(dtype)
         summing = max(2 * math.sqrt(self._terms) * accumulator, min(self._drift(dtype), _MOST_DRIFT))
-        if name in self._dtypes:
-            slack = slack + self._scales[1] * roundings(accumulator) * accumulator
+        slack = slack + wide_scale * roundings(accumulator) * accumulator
         allowed = size.mul_(roundings(unit) * unit + summing) + (slack + torch.finfo(dtype).tiny)
         if movement is not None:
             coarsest = max(*self._units.values(), unit)

@@ -20,6 +20,7 @@ class Claim(NamedTuple):
 
 
 Claims = dict[str, Claim]  # one named as an output is about that very output
+Scale = torch.Tensor | float | Outputs  # for all outputs, or for each
 
 
 class NoReference(Exception):
@@ -50,8 +51,8 @@ class Rule:
     # These get the call on the CPU in float64, and `claims` the outputs under test too.
     reference: Callable[[Call], Outputs] | None = None  # where the op's own CPU kernel will not do
     claims: Callable[[Call, Outputs], Claims] | None = None  # where more than one answer is right
-    scale: Callable[[Call], torch.Tensor | float] | None = None  # the size of terms that cancel inside it
-    wide_scale: Callable[[Call], torch.Tensor | float] | None = None  # the same, where they cancel in float32
+    scale: Callable[[Call], Scale] | None = None  # the size of terms that cancel inside it
+    wide_scale: Callable[[Call], Scale] | None = None  # the same, where they cancel in float32
     spread: Callable[[Call, torch.Tensor, float], torch.Tensor] | None = None  # see `sensitivity.of_products`
     origin: Callable[[Call], float] | None = None  # the size of what it adds to its `coordinates`, if not 1
     # These get the call as it was made.

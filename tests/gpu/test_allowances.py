@@ -39,3 +39,19 @@ def test_convolutions(precision, monkeypatch):
             aten.convolution_backward.default, gradient, images, weight, None, *rest, [True, True, False]
         )
     assert_all_right(judgements)
+
+
+def test_running_means_of_ramps():
+    judgements = {}
+    for shape in [(16, 512, 16), (4096, 64, 1), (64, 4096, 1), (1, 512, 4096), (1, 2**20, 1)]:
+        ramp = torch.linspace(0, 1, torch.Size(shape).numel(), device="cuda").view(shape)
+        for func in (aten.var.correction, aten.std_mean.correction):
+            judgements[shape, str(func)] = judge(func, ramp, [1])
+    assert_all_right(judgements)
+
+
+def test_the_gradient_of_gamma_draws():
+    torch.manual_seed(0)
+    shapes = {least: least * (1 + torch.rand(100_000, device="cuda") / 4) for least in (0.05, 1, 7, 8, 100)}
+    gradient = aten._standard_gamma_grad.default
+    assert_all_right({least: judge(gradient, one, torch._standard_gamma(one)) for least, one in shapes.items()})

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.algorithms import jacobi_svd, winograd
+from tests.algorithms import jacobi_svd, welford, winograd
 from tests.judging import assert_right, judge
 
 aten = torch.ops.aten
@@ -107,6 +107,29 @@ def test_attention_on_rows_that_are_alike_and_large(seed):
     arguments = (backward, torch.full_like(out, 0.3), query, key, value, out, logsumexp, 0.0, False)
     assert_right(judge(*arguments))
     assert judge(*arguments, spoil=lambda outputs: outputs["2"].mul_(1.05)).mismatch
+
+
+@pytest.mark.parametrize(("length", "highest"), [(256, 4), (512, 0.5)])
+@pytest.mark.parametrize("name", ["var", "std", "var_mean", "std_mean"])
+def test_a_running_mean_may_drift_on_a_ramp(name, length, highest):
+    ramps = torch.linspace(0, 1, length)[:, None] + torch.linspace(0, highest, 999)
+    variance, mean = welford(ramps)
+    right = [variance if "var" in name else variance.sqrt(), mean][: 1 + ("mean" in name)]
+
+    def given(results):
+        return judge(getattr(aten, name).correction, ramps, [0], gives=results if "mean" in name else results[0])
+
+    assert_right(given(right))
+    for spoiled in right:
+        assert given([one * 1.001 if one is spoiled else one for one in right]).mismatch
+
+
+def test_a_gamma_draws_gradient():
+    torch.manual_seed(0)
+    shape = torch.logspace(-1, 2, 999)
+    arguments = (aten._standard_gamma_grad.default, shape, torch._standard_gamma(shape))
+    assert_right(judge(*arguments))
+    assert judge(*arguments, spoil=lambda outputs: outputs["0"].mul_(1.001)).mismatch
 
 
 def dirichlet(classes, most):

@@ -67,6 +67,13 @@ def _digamma_terms(call: Call) -> torch.Tensor:
     return torch.where((x <= 0.5) & (total * x * (1 - x) < 2.5), series, factor)
 
 
+@provides("wide_scale", "_standard_gamma_grad")
+def _expansion_terms(call: Call) -> torch.Tensor:
+    """CUDA evaluates its expansions in float32, where they lose up to 4,000 roundings. A shape near 8 is the worst."""
+    (gradient,) = expected_outputs(call).values()
+    return 512 * gradient.abs()
+
+
 @provides("scale", "logspace")
 def _exponent_terms(call: Call) -> torch.Tensor:
     """Kernels form the exponent, and hold the base, in the result's dtype. The power magnifies those roundings."""

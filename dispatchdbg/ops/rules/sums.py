@@ -53,6 +53,20 @@ def _busiest_position(call: Call) -> int:
     return min(busiest, given.shape[call["dim"]]) if "dim" in call.op.parameters and given.dim() > 1 else busiest
 
 
+_LONGEST_RUNNING_MEAN = 512  # a GPU shares longer ones among threads
+
+
+@provides("wide_scale", "var std var_mean std_mean")
+def _running_mean(call: Call) -> Outputs:
+    """Welford's method adds equal steps to the mean of a ramp, and each can lose half a rounding the same way."""
+    if not call.first.numel():
+        return {}
+    spread, mean = torch.std_mean(call.first, call.get("dim"), correction=0, keepdim=call["keepdim"])
+    drift = mean.abs() * min(call.first.numel() // mean.numel(), _LONGEST_RUNNING_MEAN) / 32
+    moved = drift * spread if call.op.base.startswith("var") else drift / 2
+    return dict(zip(call.result_names(), (moved, drift / 2), strict=False))
+
+
 @provides("wide_scale", "_log_softmax_backward_data")
 def _gradient_terms(call: Call) -> torch.Tensor:
     sizes: torch.Tensor = call["grad_output"].abs()
