@@ -314,13 +314,15 @@ class Comparison:
         return self._dtypes.get(name) or max(self._dtypes.values(), key=roundoff)
 
     @cached_property
-    def _scales(self) -> list[Scale]:
-        return [scale(self._call) if scale else 0.0 for scale in (self._rule.scale, self._rule.wide_scale)]
+    def _scales(self) -> list[dict[str, torch.Tensor | float]]:
+        return [
+            self._by_output(scale(self._call) if scale else 0.0) for scale in (self._rule.scale, self._rule.wide_scale)
+        ]
 
-    def _scales_of(self, name: str) -> list[torch.Tensor | float]:
-        if name not in self._dtypes:
-            return [0.0, 0.0]
-        return [_finite(scale.get(name) if isinstance(scale, dict) else scale) for scale in self._scales]
+    def _by_output(self, scale: Scale) -> dict[str, torch.Tensor | float]:
+        if isinstance(scale, dict):
+            return {name: _finite(scale.get(name)) for name in self._dtypes}
+        return dict.fromkeys(self._dtypes, _finite(scale))
 
     def _allowance(self, name: str, claim: Claim) -> torch.Tensor:
         dtype, movement = self._dtype_of(name), self._movement.get(name)
@@ -333,7 +335,7 @@ class Comparison:
         size = claim.expected.to(widened(claim.expected.dtype)).abs().nan_to_num_(0.0, 0.0)
         if self._rule.normwise and size.numel() and size.dim():
             size = size.amax(tuple(range(-min(size.dim(), 2), 0)), keepdim=True)
-        scale, wide_scale = self._scales_of(name)
+        scale, wide_scale = (scales[name] for scales in self._scales) if name in self._dtypes else (0.0, 0.0)
         size = size + _finite(claim.scale) + scale
         unit, accumulator = self._precision.unit(dtype), self._precision.accumulator(dtype)
         summing = max(2 * math.sqrt(self._terms) * accumulator, min(self._drift(dtype), _MOST_DRIFT))
