@@ -36,7 +36,8 @@ def _finding(trace: Trace, event: Event, late: str) -> Finding:
         finding = Finding(FindingKind.HANG.value, message, step=event.step, related=places)
         finding.help.append("look for a collective that another rank never joined, or a kernel launched directly")
         return finding
-    place = f" on {event.device}" if event.progress == Progress.STARTED else ""
+    # Until an op returns its end mark is not queued, so it may as well be stuck on the host.
+    place = f" on {event.device}" if event.progress == Progress.STARTED and event.status == Status.RETURNED else ""
     finding = Finding.at(event, FindingKind.HANG, f"{event.name} {late}{place}", details=describe_inputs(event))
     finding.related += enclosing(trace, event)
     return finding
