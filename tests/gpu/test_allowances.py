@@ -41,12 +41,13 @@ def test_convolutions(precision, monkeypatch):
     assert_all_right(judgements)
 
 
-def test_running_means_of_ramps():
+def test_running_means_and_totals_of_ramps():
     judgements = {}
     for shape in [(16, 512, 16), (4096, 64, 1), (64, 4096, 1), (1, 512, 4096), (1, 2**20, 1)]:
         ramp = torch.linspace(0, 1, torch.Size(shape).numel(), device="cuda").view(shape)
         for func in (aten.var.correction, aten.std_mean.correction):
             judgements[shape, str(func)] = judge(func, ramp, [1])
+        judgements[shape, "cumsum"] = judge(aten.cumsum.default, ramp[-1, :, ::8], 0)
     assert_all_right(judgements)
 
 

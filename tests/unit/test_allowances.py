@@ -1,5 +1,7 @@
 """The allowances that are made for an algorithm admit it, and still catch a small fault."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -122,6 +124,15 @@ def test_a_running_mean_may_drift_on_a_ramp(name, length, highest):
     assert_right(given(right))
     for spoiled in right:
         assert given([one * 1.001 if one is spoiled else one for one in right]).mismatch
+
+
+def test_a_running_total_may_drift_on_a_ramp():
+    ramp = torch.linspace(0, 1, 2**17)[-8192::16]
+    totals = torch.stack(list(itertools.accumulate(ramp)))
+    right = judge(aten.cumsum.default, ramp, 0, gives=totals)
+    assert_right(right)
+    assert right.note is None
+    assert judge(aten.cumsum.default, ramp, 0, gives=totals * 1.00002).mismatch
 
 
 def test_a_gamma_draws_gradient():

@@ -2,9 +2,11 @@
 
 import math
 
+import numpy as np
 import torch
 
 from dispatchdbg.ops.call import Call, Outputs
+from dispatchdbg.ops.precision import roundings, roundoff
 from dispatchdbg.ops.reference import direct_claims
 from dispatchdbg.ops.registry import Claims, declare, provides
 
@@ -65,6 +67,16 @@ def _running_mean(call: Call) -> Outputs:
     drift = mean.abs() * min(call.first.numel() // mean.numel(), _LONGEST_RUNNING_MEAN) / 32
     moved = drift * spread if call.op.base.startswith("var") else drift / 2
     return dict(zip(call.result_names(), (moved, drift / 2), strict=False))
+
+
+@provides("wide_scale", "cumsum")
+def _running_total(call: Call) -> torch.Tensor:
+    """A GPU adds along an outer dimension term by term, and a ramp's terms can all round one way. Measure that."""
+    terms = torch.atleast_1d(call.first).numpy(force=True)
+    narrow, unit = np.complex64 if call.first.is_complex() else np.float32, roundoff(torch.float32)
+    with np.errstate(all="ignore"):  # torch's CPU kernel keeps its total in float64, so numpy has to do it
+        drift = abs(terms.cumsum(call["dim"], narrow) - terms.cumsum(call["dim"]))
+    return torch.from_numpy(drift).reshape(call.first.shape) / (roundings(unit) * unit)
 
 
 @provides("wide_scale", "_log_softmax_backward_data")
