@@ -42,3 +42,45 @@ def jacobi_svd(matrix, sweeps=10):
         columns = torch.cat([cosine * left - sine * right, sine * left + cosine * right])[shuffle]
     values, order = columns[:, :size].norm(dim=1).sort(descending=True)
     return F.normalize(columns[order, :size]).T, values, columns[order, size:]
+
+
+def block_sums(terms):
+    """Each channel's sum of float32 terms by a block of 512 threads, whose partial sums travel in bfloat16."""
+    terms = terms.flatten(2).transpose(0, 1)
+    columns = min(max(1 << (terms.shape[2] - 1).bit_length(), 32), 512)
+    rows = 512 // columns
+    terms = F.pad(terms, (0, -terms.shape[2] % columns, 0, -terms.shape[1] % rows))
+    partial = terms.unflatten(2, (-1, columns)).unflatten(1, (-1, rows)).sum((1, 3)).reshape(-1, 16, 32)
+    for dim in (2, 1):  # within each warp, and then among the warps
+        while partial.shape[dim] > 1:
+            kept, sent = partial.chunk(2, dim)
+            partial = kept + sent.bfloat16()
+    return partial.flatten()
+
+
+SMOOTH_GRADIENTS = {
+    "by sample": ((64, 64, 7, 7), (0,)),
+    "by position": ((512, 4, 8, 8), (2, 3)),
+    "by row": ((32, 4, 64, 8), (2,)),
+    "by column": ((1, 4, 512, 64), (3,)),
+}
+
+
+def batch_norm_call(shape, varied, device="cpu"):
+    """Backward, in bfloat16. The gradient varies along some dimensions only, and nearly cancels in each channel."""
+    torch.manual_seed(0)
+    x = torch.randn(shape, device=device).bfloat16()
+    gradient = torch.randn([size if dim in (1, *varied) else 1 for dim, size in enumerate(shape)], device=device)
+    gradient = (gradient - gradient.mean((0, 2, 3), keepdim=True)) * (1 + torch.randn(shape, device=device) / 10)
+    variance, mean = torch.var_mean(x.float(), (0, 2, 3), correction=0)
+    statistics = (torch.ones_like(mean), None, None, mean, variance.rsqrt())
+    return torch.ops.aten.native_batch_norm_backward.default, gradient.bfloat16(), x, *statistics, True, 0.0, [True] * 3
+
+
+def batch_norm_backward(gradient, x, mean, inverse):
+    """With a weight of 1, from `block_sums`."""
+    gradient, inverse = gradient.float(), inverse[:, None, None]
+    centred, count = x - mean[:, None, None], x.numel() / len(mean)
+    plain, weighted = (block_sums(terms.bfloat16().float())[:, None, None] for terms in (gradient, gradient * centred))
+    by_input = (gradient - (plain + centred * inverse**2 * weighted) / count) * inverse
+    return by_input.bfloat16(), (weighted * inverse).flatten(), plain.flatten()

@@ -55,6 +55,7 @@ class Rule:
     wide_scale: Callable[[Call], Scale] | None = None  # the same, where they cancel in float32
     spread: Callable[[Call, torch.Tensor, float], torch.Tensor] | None = None  # see `sensitivity.of_products`
     origin: Callable[[Call], float] | None = None  # the size of what it adds to its `coordinates`, if not 1
+    blocks: Callable[[Call], list[list[int]]] | None = None  # see `sensitivity.by_noise`
     # These get the call as it was made.
     prepare: Callable[[Call], Call] | None = None  # pins the defaults that depend on the dtype
     terms: Callable[[Call], int] | None = None  # the length of its longest sum

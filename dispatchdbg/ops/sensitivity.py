@@ -1,7 +1,8 @@
 """How far the reference moves when its inputs move by one rounding."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from dispatchdbg.ops.registry import Claims, NoReference, rule_for
 
 Movement = dict[str, torch.Tensor]
 MOST_DRAWS = 24
+_DRAWS_OF_A_BLOCK = 8
 _MOST_POOLING = 8  # an element borrows from its neighbours at most this multiple of its own movement
 
 
@@ -85,15 +87,20 @@ def _scaled(call: Call, argument: str, factor: float) -> Call | None:
 
 
 def by_noise(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]) -> Iterator[Movement]:
-    """Ever better estimates from seeded noise. One draw may happen to leave an element still, so callers take more."""
+    """Ever better estimates from seeded noise. One draw may happen to leave an element still, so callers take more.
+
+    A kernel that rounds partial sums moves their terms together. A rule's `blocks` are shapes of noise that do the same
+    to the first argument.
+    """
     generator, rule = torch.Generator().manual_seed(0), rule_for(call.op)
     origin = rule.origin(call) if rule.origin else 1
 
-    def shake(name: str, value: Any) -> Any:
+    def shake(block: list[int] | None, name: str, value: Any) -> Any:
         if not _is_perturbed(call, name, value):
             return value
 
-        def factors(shape: tuple[int, ...]) -> torch.Tensor:
+        def factors(shape: Sequence[int]) -> torch.Tensor:
+            shape = block if block and value is call.first else shape
             noise = torch.empty(shape, dtype=torch.float64, device="cpu").uniform_(-1.5, 1.5, generator=generator)
             return noise.mul_(units[name]).add_(1)
 
@@ -104,8 +111,10 @@ def by_noise(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]
         return sparse.map_values(value, lambda values: (values * factors(values.shape)).to(values.dtype))
 
     worst: Movement = {}
-    for _ in range(MOST_DRAWS):
-        worst = _combine(worst, _moved(base, call.map(shake, torch.Tensor | float), outputs), torch.maximum)
+    blocks = rule.blocks(call) if rule.blocks else []
+    for block in [None] * MOST_DRAWS + blocks * _DRAWS_OF_A_BLOCK:
+        shaken = call.map(partial(shake, block), torch.Tensor | float)
+        worst = _combine(worst, _moved(base, shaken, outputs), torch.maximum)
         yield {name: _pooled(movement) if name in base else movement for name, movement in worst.items()}
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.algorithms import SMOOTH_GRADIENTS, batch_norm_call
 from tests.judging import judge
 
 aten = torch.ops.aten
@@ -56,3 +57,8 @@ def test_the_gradient_of_gamma_draws():
     shapes = {least: least * (1 + torch.rand(100_000, device="cuda") / 4) for least in (0.05, 1, 7, 8, 100)}
     gradient = aten._standard_gamma_grad.default
     assert_all_right({least: judge(gradient, one, torch._standard_gamma(one)) for least, one in shapes.items()})
+
+
+def test_the_partial_sums_of_batch_norm():
+    cases = {**SMOOTH_GRADIENTS, "after a global pool": ((256, 2048, 7, 7), (0,))}
+    assert_all_right({name: judge(*batch_norm_call(*case, "cuda")) for name, case in cases.items()})

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from tests.algorithms import jacobi_svd, welford, winograd
+from tests.algorithms import SMOOTH_GRADIENTS, batch_norm_backward, batch_norm_call, jacobi_svd, welford, winograd
 from tests.judging import assert_right, judge
 
 aten = torch.ops.aten
@@ -133,6 +133,14 @@ def test_a_running_total_may_drift_on_a_ramp():
     assert_right(right)
     assert right.note is None
     assert judge(aten.cumsum.default, ramp, 0, gives=totals * 1.00002).mismatch
+
+
+@pytest.mark.parametrize("name", SMOOTH_GRADIENTS)
+def test_batch_norm_may_round_the_partial_sums_of_a_smooth_gradient(name):
+    call = batch_norm_call(*SMOOTH_GRADIENTS[name])
+    by_input, by_weight, by_bias = batch_norm_backward(*call[1:3], *call[6:8])
+    assert_right(judge(*call, gives=(by_input, by_weight, by_bias)))
+    assert judge(*call, gives=(by_input, by_weight, by_bias + call[1].float().abs().sum((0, 2, 3)) / 100)).mismatch
 
 
 def test_a_gamma_draws_gradient():

@@ -61,6 +61,17 @@ def _batch_norm_backward(call: Call) -> Outputs:
     )
 
 
+@provides("blocks", "native_batch_norm_backward batch_norm_backward batch_norm_backward_reduce")
+def _partial_sums(call: Call) -> list[list[int]]:
+    """CUDA's threads pass their totals on in the input's dtype. Each has some samples, rows, columns or positions."""
+    shape = call.first.shape
+    if len(shape) < 3:  # another kernel, which keeps float32
+        return []
+    kept = dict.fromkeys([*((dim,) for dim in _others(call.first)), tuple(range(2, len(shape)))])
+    blocks = ([size if dim in dims else 1 for dim, size in enumerate(shape)] for dims in kept)
+    return [block for block in blocks if math.prod(block) > 1]
+
+
 @provides("reference", "batch_norm_stats")
 def _stats(call: Call) -> Outputs:
     variance, mean = torch.var_mean(call["input"], _others(call["input"]), correction=0)
