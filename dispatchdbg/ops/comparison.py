@@ -283,11 +283,14 @@ class Comparison:
     @cached_property
     def _estimates(self) -> Iterator[sensitivity.Movement]:
         if self._rule.exact or self._call is self._own:
-            return iter(())
+            return
+        given = (self._call, self._outputs, self._claims, self._units)
         if self._rule.products and self._inputs_are_finite and not self._rule.claims:
-            return sensitivity.of_products(self._call, self._claims, max(self._units.values()))
-        estimate = sensitivity.elementwise if self._elementwise else sensitivity.by_noise
-        return estimate(self._call, self._outputs, self._claims, self._units)
+            yield from sensitivity.of_products(self._call, self._claims, max(self._units.values()))
+        else:
+            yield from (sensitivity.elementwise if self._elementwise else sensitivity.by_noise)(*given)
+        if self._longest > _SHORT_SUM and _SUMS.search(self._own.op.base):
+            yield sensitivity.combine(self._movement, sensitivity.of_partial_sums(*given), torch.maximum)
 
     @cached_property
     def _inputs_are_finite(self) -> bool:

@@ -17,6 +17,7 @@ from dispatchdbg.ops.registry import Claims, NoReference, rule_for
 Movement = dict[str, torch.Tensor]
 MOST_DRAWS = 24
 _DRAWS_OF_A_BLOCK = 8
+_FRONTS = (1 / 7, 3 / 7, 5 / 7)  # not halves and quarters, where terms that repeat would all have cancelled
 _MOST_POOLING = 8  # an element borrows from its neighbours at most this multiple of its own movement
 
 
@@ -54,7 +55,7 @@ def _moved(base: Claims, call: Call, outputs: Outputs) -> Movement:
     return movement
 
 
-def _combine(into: Movement, more: Movement, how: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Movement:
+def combine(into: Movement, more: Movement, how: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Movement:
     return {**into, **{name: how(into[name], value) if name in into else value for name, value in more.items()}}
 
 
@@ -66,9 +67,9 @@ def elementwise(call: Call, outputs: Outputs, base: Claims, units: dict[str, flo
         for sign in (1, -1):
             nudged = _scaled(call, argument, 1 + sign * units[argument])
             if nudged is not None:
-                worst = _combine(worst, _moved(base, nudged, outputs), torch.maximum)
+                worst = combine(worst, _moved(base, nudged, outputs), torch.maximum)
         if worst:
-            total = _combine(total, worst, torch.add)
+            total = combine(total, worst, torch.add)
             yield total
 
 
@@ -114,7 +115,7 @@ def by_noise(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]
     blocks = rule.blocks(call) if rule.blocks else []
     for block in [None] * MOST_DRAWS + blocks * _DRAWS_OF_A_BLOCK:
         shaken = call.map(partial(shake, block), torch.Tensor | float)
-        worst = _combine(worst, _moved(base, shaken, outputs), torch.maximum)
+        worst = combine(worst, _moved(base, shaken, outputs), torch.maximum)
         yield {name: _pooled(movement) if name in base else movement for name, movement in worst.items()}
 
 
@@ -149,3 +150,33 @@ def of_products(call: Call, base: Claims, unit: float) -> Iterator[Movement]:
         squares = spread(call, squares, unit) if spread else squares
         movement[name] = squares.sqrt().nan_to_num(math.inf, math.inf) * (1.5 * unit)
     yield movement
+
+
+def of_partial_sums(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]) -> Movement:
+    """Half a rounding of what a running total reaches on its way, beyond its end: much, where sorted terms cancel.
+
+    The summed dimensions are not known, so the front of each is nudged against its back.
+    """
+    step = 1 / 8 if rule_for(call.op).products else 1 / 4  # both factors move
+    steps = {
+        name: step * units[name]
+        for name, value in call.arguments.items()
+        if torch.is_tensor(value) and _is_perturbed(call, name, value) and not sparse.is_sparse(value)
+    }
+
+    def tilt(front: float, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if name not in steps:
+            return tensor
+        sides = [torch.where(torch.arange(size, device="cpu") < front * size, 1.0, -1.0) for size in tensor.shape]
+        slope = sum(side.double().view(-1, *[1] * back) for back, side in enumerate(reversed(sides)))
+        return (tensor * (1 + steps[name] * slope)).to(tensor.dtype)
+
+    worst: Movement = {}
+    for front in _FRONTS:
+        worst = combine(worst, _moved(base, call.map(partial(tilt, front)), outputs), torch.maximum)
+    of_the_total = sum(size * call[name].dim() for name, size in steps.items())
+    return {
+        name: (worst[name] - of_the_total * claim.expected.abs()).nan_to_num_(0.0).clamp_min_(0)
+        for name, claim in base.items()
+        if name in worst and is_inexact(claim.expected.dtype)
+    }

@@ -32,11 +32,19 @@ def padded(shape):
     return x
 
 
+def opposed(shape):
+    """Two classes, sorted. A sum over the batch cancels, and its partial sums do not."""
+    x = 1 + torch.randn(shape) / 10
+    x[shape[0] // 2 :] *= -1
+    return x
+
+
 INPUTS = {
     "constant": lambda shape: torch.full(shape, 0.3),
     "zeros": torch.zeros,
     "ones": torch.ones,
     "padded": padded,
+    "opposed": opposed,
     "bytes": lambda shape: torch.randint(256, shape) / 255,
     "offset": lambda shape: 100 + torch.randn(shape),
     "ramp": lambda shape: torch.linspace(0, 1, torch.Size(shape).numel()).view(shape),
@@ -164,15 +172,15 @@ CASES = {
 }
 
 
-def try_inputs(name, dtype, device, sliced):
+def try_inputs(name, dtype, device, sliced, kinds):
     """The alarms, and counts of what ran."""
     (run, shape), alarms, counts = CASES[name], [], Counter()
     slicing = sliced_above(512) if sliced else contextlib.nullcontext()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()), slicing:
         warnings.simplefilter("ignore")
-        for kind, make in INPUTS.items():
+        for kind in kinds:
             torch.manual_seed(0)
-            x = make(shape).to(device, getattr(torch, dtype)).requires_grad_()
+            x = INPUTS[kind](shape).to(device, getattr(torch, dtype)).requires_grad_()
             with dispatchdbg.trace(Path(folder, "trace.arrow"), shadow=True) as recording:
                 try:
                     if (y := run(x)) is not None and y.requires_grad:
@@ -193,11 +201,13 @@ def main():
     parser.add_argument("names", nargs="*", default=list(CASES), metavar="NAME")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
+    parser.add_argument("--inputs", nargs="+", choices=INPUTS, default=list(INPUTS))
     parser.add_argument("--sliced", action="store_true", help="check these tensors on slices, as if they were large")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start nothing after this long")
     options = parser.parse_args()
-    tasks = [(name, dtype, options.device, options.sliced) for dtype in options.dtypes for name in options.names]
+    how = (options.device, options.sliced, options.inputs)
+    tasks = [(name, dtype, *how) for dtype in options.dtypes for name in options.names]
     totals = Counter(alarms=0)
     for task, result in crew.results(try_inputs, tasks, options.jobs, options.seconds):
         problems, counts = ([f"{task} failed: {result}"], {"failed": 1}) if isinstance(result, str) else result

@@ -151,6 +151,8 @@ def recorded(step, seconds, options):
         for row in table.filter(table["kind"].to_numpy() == "value").to_pylist():
             stored[row["step"] == 0] += (detail := json.loads(row["detail"]))["stop"] - detail["start"]
         state = spent.get("values", 0) * stored[True] / max(sum(stored.values()), 1)
+        for finding in recording.report.findings:  # the workloads are healthy, so each needs explaining
+            print("finding:", finding.message, *finding.details, file=sys.__stderr__)
         ops = int((table["kind"].to_numpy() == "op").sum())
         return {
             "step": each + (at_exit - state) / (count + 1),

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 import dispatchdbg
+from tests.bench.alarms import opposed
 from tests.judging import assert_right, judge
 from tests.replaying import replay_here
 
@@ -118,3 +119,33 @@ def test_a_pairwise_sum_of_many_distinct_terms_gets_none_either():
 def test_a_total_that_drifts_by_percents_is_reported_with_its_likely_cause():
     (note,) = judge(*into_one(torch.full((4_000_000,), 0.1))).mismatch.notes
     assert "terms are alike" in note
+
+
+def sorted_by_sign(*shape):
+    return opposed(shape) * 0.01
+
+
+def running_total(terms):
+    return torch.from_numpy(terms.numpy().cumsum(0)[-1:])
+
+
+def test_sorted_terms_that_cancel_may_round_their_running_total():
+    terms = sorted_by_sign(8192, 32)
+    total, shuffled = running_total(terms), terms[torch.randperm(len(terms))]
+    for call in (
+        lambda rows: (aten.mm.default, torch.ones(1, len(rows)), rows),
+        lambda rows: (aten.index_add.default, torch.zeros(1, 32), 0, torch.zeros(len(rows), dtype=torch.long), rows),
+    ):
+        right = judge(*call(terms), gives=total)
+        assert_right(right)
+        assert right.note is None
+        assert judge(*call(terms), gives=total - terms[-1]).mismatch
+        assert judge(*call(shuffled), gives=total + 1e-4).mismatch
+
+
+def test_a_product_in_half_precision_may_round_the_halves_of_such_a_sum():
+    rows = sorted_by_sign(8192, 32).half()
+    call = (aten.mm.default, torch.ones(1, len(rows)).half(), rows)
+    total = sum(half.float().sum(0, keepdim=True).half() for half in rows.chunk(2))
+    assert_right(judge(*call, gives=total))
+    assert judge(*call, gives=total - rows[-16:].sum(0)).mismatch
