@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.algorithms import SMOOTH_GRADIENTS, batch_norm_call
+from tests.bench.alarms import opposed
 from tests.judging import judge
 
 aten = torch.ops.aten
@@ -62,3 +63,17 @@ def test_the_gradient_of_gamma_draws():
 def test_the_partial_sums_of_batch_norm():
     cases = {**SMOOTH_GRADIENTS, "after a global pool": ((256, 2048, 7, 7), (0,))}
     assert_all_right({name: judge(*batch_norm_call(*case, "cuda")) for name, case in cases.items()})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_sorted_terms_that_cancel(dtype):
+    torch.manual_seed(0)
+    judgements = {}
+    for rows, columns in [(8192, 32), (65536, 256)]:
+        terms = opposed((rows, columns)).to("cuda", dtype)
+        judgements[rows, "mm"] = judge(aten.mm.default, terms.T, torch.rand_like(terms))
+        judgements[rows, "sum"] = judge(aten.sum.dim_IntList, terms, [0])
+        judgements[rows, "pool"] = judge(aten.avg_pool2d.default, terms[None], [rows, 2])
+        first = torch.zeros(rows, dtype=torch.long, device="cuda")
+        judgements[rows, "index_add"] = judge(aten.index_add.default, terms[:1].float(), 0, first, terms.float())
+    assert_all_right(judgements)
