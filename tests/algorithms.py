@@ -17,6 +17,11 @@ def winograd(images, weight):
     return result.transpose(3, 4).flatten(4).flatten(2, 3)
 
 
+def running_totals(rows):
+    """Added one row at a time. torch's `cumsum` keeps its total in float64 on the CPU."""
+    return torch.from_numpy(rows.numpy().cumsum(0))
+
+
 def welford(rows):
     """The variance and mean of each column, in one pass."""
     mean = squares = torch.zeros_like(rows[0])

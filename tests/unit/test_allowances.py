@@ -1,11 +1,17 @@
 """The allowances that are made for an algorithm admit it, and still catch a small fault."""
 
-import itertools
-
 import pytest
 import torch
 
-from tests.algorithms import SMOOTH_GRADIENTS, batch_norm_backward, batch_norm_call, jacobi_svd, welford, winograd
+from tests.algorithms import (
+    SMOOTH_GRADIENTS,
+    batch_norm_backward,
+    batch_norm_call,
+    jacobi_svd,
+    running_totals,
+    welford,
+    winograd,
+)
 from tests.judging import assert_right, judge
 
 aten = torch.ops.aten
@@ -128,7 +134,7 @@ def test_a_running_mean_may_drift_on_a_ramp(name, length, highest):
 
 def test_a_running_total_may_drift_on_a_ramp():
     ramp = torch.linspace(0, 1, 2**17)[-8192::16]
-    totals = torch.stack(list(itertools.accumulate(ramp)))
+    totals = running_totals(ramp)
     right = judge(aten.cumsum.default, ramp, 0, gives=totals)
     assert_right(right)
     assert right.note is None

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 import dispatchdbg
+from tests.algorithms import running_totals
 from tests.bench.alarms import opposed
 from tests.judging import assert_right, judge
 from tests.replaying import replay_here
@@ -125,13 +126,9 @@ def sorted_by_sign(*shape):
     return opposed(shape) * 0.01
 
 
-def running_total(terms):
-    return torch.from_numpy(terms.numpy().cumsum(0)[-1:])
-
-
 def test_sorted_terms_that_cancel_may_round_their_running_total():
     terms = sorted_by_sign(8192, 32)
-    total, shuffled = running_total(terms), terms[torch.randperm(len(terms))]
+    total, shuffled = running_totals(terms)[-1:], terms[torch.randperm(len(terms))]
     for call in (
         lambda rows: (aten.mm.default, torch.ones(1, len(rows)), rows),
         lambda rows: (aten.index_add.default, torch.zeros(1, 32), 0, torch.zeros(len(rows), dtype=torch.long), rows),
