@@ -132,7 +132,8 @@ class Recording(contextlib.ContextDecorator):
         try:
             with _no_collection():
                 session.finish()
-                self._report = report_of(OwnTrace(self.path), session.run) if report else None
+                is_last = Identity.current().launch is None  # a `dispatchdbg run` that started us reports after us
+                self._report = report_of(OwnTrace(self.path), session.run, is_last=is_last) if report else None
         except Exception as failure:
             if was_active:
                 cause = getattr(failure, "strerror", None) or (

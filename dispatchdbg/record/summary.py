@@ -10,9 +10,9 @@ from dispatchdbg.report.report import Report
 from dispatchdbg.store.reader import Trace
 
 
-def report_of(trace: Trace, run: str) -> Report | None:
+def report_of(trace: Trace, run: str, *, is_last: bool = True) -> Report | None:
     """None if another run has taken the path since."""
-    return _report(trace) if trace.info.run == run else None
+    return _report(trace, is_last=is_last) if trace.info.run == run else None
 
 
 def report_of_all(paths: Sequence[Path]) -> Report:
@@ -25,8 +25,8 @@ def report_of_all(paths: Sequence[Path]) -> Report:
     return JobReport(parts, ranks.combine(members))
 
 
-def _report(trace: Trace) -> Report:
+def _report(trace: Trace, *, is_last: bool = True) -> Report:
     found = examine(trace)
     capturing.advise(trace, muting.apply(found, trace.info))
     ranks.place(trace, found)
-    return Report(trace, found, replayed=False, just_recorded=True)
+    return Report(trace, found, replayed=False, just_recorded=True, is_last=is_last)

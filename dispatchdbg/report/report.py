@@ -35,12 +35,14 @@ class Report:
         *,
         replayed: bool,
         just_recorded: bool = False,
+        is_last: bool = True,
         replay_flags: Sequence[str] = (),
     ) -> None:
         self._replay_flags = replay_flags  # the next command needs the same device and imports
         self._has_values = trace.files.values.exists() and not trace.info.options.get("light")
         self._path, self._info = trace.path, trace.info
         self._replayed, self._just_recorded = replayed, just_recorded
+        self._is_last = is_last  # if another report follows, that one gives the next command
         self._divergences: dict[int, float] = {}  # by op, from the replay; `export` plots them
         self._conclude(conclusions)
 
@@ -87,7 +89,7 @@ class Report:
         else:
             summary = f"{found}; {text.coverage_text(self.coverage)}"
             closing = labelled(f"dispatchdbg: {self.verdict}", VERDICT_STYLES[self._verdict], summary)
-        following = self._next_command()
+        following = self._next_command() if self._is_last else None
         return [closing, *([labelled("next", "bold", following)] if following else [])]
 
     def _where(self) -> str:

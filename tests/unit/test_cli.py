@@ -76,6 +76,9 @@ def test_run_goes_straight_on_to_bisect(tmp_path, name, status, kind):
     _, done = support.record(tmp_path, support.PROGRAMS / f"{name}.py", "--bisect")
     assert done.returncode == status
     assert f"error[{kind}]" in done.stderr and "dispatchdbg: found: 1 finding" in done.stderr
+    if status == 0:  # after a crash it is the watcher that reports, and it cannot know that its launcher lives
+        assert "next: dispatchdbg bisect" not in done.stderr
+    assert "next: dispatchdbg " in done.stderr.partition("dispatchdbg: found")[2]
 
 
 @pytest.fixture(scope="module")
