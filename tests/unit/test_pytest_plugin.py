@@ -69,7 +69,7 @@ def run_pytest(folder, *words, **env):
     """The plugin is loaded by the name that the package gives it, whether or not this copy is installed."""
     project = tomllib.loads((support.ROOT / "pyproject.toml").read_text())["project"]
     plugin = project["entry-points"]["pytest11"]["dispatchdbg"]
-    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "200", **env}
+    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "COLUMNS": "200", **env}
     return support.python("-m", "pytest", "-p", plugin, "--strict-markers", *words, cwd=folder, env=env)
 
 
