@@ -7,13 +7,13 @@ import dispatchdbg
 from dispatchdbg.model.run import RunInfo
 from tests import crafting
 
-GPU = "cuda:0"
+GPU, SECOND = "cuda:0", "cuda:1"
 
 
 class Schedule:
-    def __init__(self, **facts):
+    def __init__(self, gpus=(GPU,), **facts):
         self.rows, self.storages = [], 0
-        self.info = RunInfo("0", "ended", devices={GPU: {"waits": True}}, **facts)
+        self.info = RunInfo("0", "ended", devices={name: {"waits": True, "marks": True} for name in gpus}, **facts)
 
     def tensor(self, shape=(4, 4), device=GPU, address=None):
         self.storages += 1
@@ -36,16 +36,26 @@ class Schedule:
         outputs = [{**make, "name": "0", "access": "write" if role == "compute" else "none"}] if make else []
         return self._add("op", op, stream, inputs, outputs, role=role, **columns)
 
-    def copy(self, stream, source, target, pinned=True):
+    def copy(self, stream, source, target, pinned=True, **columns):
         way = "host_to_device" if source["device"] == "cpu" else "device_to_host"
-        return self.op(stream, source, target, op="aten.copy_.default", non_blocking=True, direction=way, pinned=pinned)
+        columns |= {"non_blocking": True, "direction": way, "pinned": pinned}
+        return self.op(stream, source, target, op="aten.copy_.default", **columns)
+
+    def copy_across(self, source, source_stream, target, target_stream, waits_for=None, **columns):
+        """From one GPU to another, with the two waits that torch makes inside."""
+        detail = {"other_streams": {source["device"]: source_stream}} | ({"waits_for": waits_for} if waits_for else {})
+        columns |= {"device": target["device"], "direction": "device_to_device", "detail": detail}
+        index = self.op(target_stream, source, target, op="aten.copy_.default", **columns)
+        for tensor, stream in ((source, source_stream), (target, target_stream)):
+            self.sync("event.wait", stream, tensor["device"], within=index)
+        return index
 
     def record_stream(self, tensor, stream):
         inputs, args = [{**tensor, "name": "self", "access": "none"}], json.dumps({"s": {"stream": stream}})
         return self._add("op", "aten.record_stream.default", 0, inputs, role="view", args=args)
 
-    def sync(self, what, stream=None, **detail):
-        return self._add("sync", what, stream, detail=detail, device=GPU)
+    def sync(self, what, stream=None, device=GPU, **detail):
+        return self._add("sync", what, stream, detail=detail, device=device)
 
     def wait_stream(self, waiter, other):
         event = self.sync("event.record", other, event=len(self.rows))

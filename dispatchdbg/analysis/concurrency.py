@@ -32,15 +32,17 @@ def _waits_for_stream(event: Event) -> bool:
 def in_flight(trace: Trace, event: Event) -> list[Related]:
     """Recent copies, and work on other streams, that the host is not known to have waited for when the op began."""
     found: list[Related] = []
-    drained, shown = set(), {event.stream}
+    drained: set[tuple[str | None, int | None]] = set()  # a stream of None stands for each of the device's
+    shown = {(event.device, event.stream)}
     recent = trace.where(["role", "op"], _computes_or_waits, backward=True, before=event.index)
     for earlier in itertools.islice(recent, _LOOK_BACK):
+        stream = (earlier.device, earlier.stream)
         if earlier.op == Sync.DEVICE_SYNCHRONIZE:
-            break
-        if earlier.stream is None or earlier.stream in drained:
+            drained.add((earlier.device, None))
+        if earlier.stream is None or drained & {stream, (earlier.device, None)}:
             continue
         if _waits_for_stream(earlier):
-            drained.add(earlier.stream)
+            drained.add(stream)
         elif earlier.non_blocking and earlier.pinned is not None:
             way = "upload" if earlier.direction == "host_to_device" else "download"
             found.append(
@@ -48,8 +50,8 @@ def in_flight(trace: Trace, event: Event) -> list[Related]:
                     earlier, "in-flight", f"a non_blocking {way} of {earlier.inputs[-1]} may have been in flight"
                 )
             )
-        elif earlier.stream not in shown:
-            shown.add(earlier.stream)
+        elif stream not in shown and event.device in (earlier.device, "cpu"):
+            shown.add(stream)
             found.append(
                 Related.at(earlier, "in-flight", f"{earlier.name} may have been running on stream {earlier.stream:#x}")
             )

@@ -4,7 +4,7 @@ import itertools
 import re
 
 from dispatchdbg.analysis import hangs
-from dispatchdbg.analysis.progress import describe_inputs, enclosing, innermost, neighbours
+from dispatchdbg.analysis.progress import describe_inputs, enclosing, innermost, may_be_stuck, neighbours
 from dispatchdbg.analysis.selection import matching
 from dispatchdbg.model.events import Event, Kind, Progress, Status
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Related
@@ -19,8 +19,11 @@ _MOST_NOTES = 3
 
 def examine(trace: Trace, found: Conclusions) -> None:
     info = trace.info
+    # Dead GPUs are one fault, and the program may hear of it on any of them.
+    first_gpu = next((device for device in info.device_errors if device in info.gpus), None)
     for device, error in info.device_errors.items():
-        _device_fault(trace, device, error, found)
+        if device == first_gpu or device not in info.gpus:
+            _device_fault(trace, device, info.gpus if device == first_gpu else [device], error, found)
     hung = hangs.examine(trace, found)
     if info.state == State.DIED and not (info.device_errors or trace.truncated or hung):
         _crash(trace, found)
@@ -79,16 +82,16 @@ def _add_surfacing(trace: Trace, finding: Finding, index: int) -> None:
         finding.notes.append("the program had not met the error yet when the recording ended; its next CUDA call will")
 
 
-def _device_fault(trace: Trace, device: str, error: str, found: Conclusions) -> None:
-    if not trace.info.devices.get(device, {}).get("marks"):
-        failed = matching(trace, status=Status.RAISED, device=device)
+def _device_fault(trace: Trace, device: str, suspects: list[str], error: str, found: Conclusions) -> None:
+    if not all(trace.info.devices.get(name, {}).get("marks") for name in suspects):
+        failed = (event for event in matching(trace, status=Status.RAISED) if event.device in suspects)
         raised = next((one for one in failed if _is_device_error(one) or error in one.details.get("error", "")), None)
         if raised and (trace.info.options.get("sync") or trace.info.options.get("shadow")):
             found.findings.append(device_fault_at(trace, raised, error))
         else:
             found.doubts.append(f"{device} died ({error}), and it took no marks that would say in which op: use --sync")
         return
-    started = innermost(matching(trace, progress=Progress.STARTED, device=device))
+    started = innermost(event for event in matching(trace, progress=Progress.STARTED) if event.device in suspects)
     if len(started) == 1:
         found.findings.append(device_fault_at(trace, started[0], error))
     elif started:
@@ -98,23 +101,26 @@ def _device_fault(trace: Trace, device: str, error: str, found: Conclusions) -> 
     elif trace.truncated or trace.info.state == State.ABANDONED:
         found.doubts.append(f"{device} died ({error}), in no op that this incomplete trace holds")
     else:
-        found.findings.append(_outside_the_dispatcher(trace, device, error))
+        stopped = [name for name in suspects if may_be_stuck(trace, name)]
+        found.findings.append(_outside_the_dispatcher(trace, stopped or suspects, error))
 
 
 def _one_of_several(trace: Trace, started: list[Event], error: str) -> Finding:
     message = f"one of {len(started)} ops that were running on different streams killed the CUDA context: {error}"
     finding = Finding(FindingKind.DEVICE_FAULT.value, message, evidence={"error": error, "device": started[0].device})
-    finding.related = [
-        Related.at(event, "candidate", f"{event.name} was running on stream {event.stream:#x}") for event in started
-    ]
+    for event in started:
+        of = f" of {event.device}" if len(trace.info.gpus) > 1 else ""
+        finding.related.append(
+            Related.at(event, "candidate", f"{event.name} was running on stream {event.stream:#x}{of}")
+        )
     _add_surfacing(trace, finding, started[-1].index)
     return finding
 
 
-def _outside_the_dispatcher(trace: Trace, device: str, error: str) -> Finding:
-    where, places = neighbours(trace, device)
+def _outside_the_dispatcher(trace: Trace, devices: list[str], error: str) -> Finding:
+    where, places = neighbours(trace, devices)
     message = f"a launch outside the dispatcher killed the CUDA context{where}: {error}"
-    finding = Finding(FindingKind.DEVICE_FAULT.value, message, evidence={"error": error, "device": device})
+    finding = Finding(FindingKind.DEVICE_FAULT.value, message, evidence={"error": error, "device": devices[0]})
     finding.related += places
     finding.help.append("look for a kernel launched directly (CuPy, a C++ extension), or by another thread")
     _add_surfacing(trace, finding, next((place.index or 0 for place in places if place.role == "after"), 0))

@@ -2,7 +2,7 @@
 
 from dispatchdbg.analysis.progress import describe_inputs, enclosing, neighbours
 from dispatchdbg.analysis.selection import matching
-from dispatchdbg.model.events import Event, Progress, Status
+from dispatchdbg.model.events import WAITS_FOR, Event, Progress, Status
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Related
 from dispatchdbg.store.reader import Trace
 
@@ -11,7 +11,7 @@ def examine(trace: Trace, found: Conclusions) -> bool:
     """Whether the trace ends in a hang."""
     index, seconds = trace.info.hang.get("index"), trace.info.hang.get("seconds")
     event = next(matching(trace, index=index), None) if isinstance(index, int) else None
-    if event is None or event.device in trace.info.device_errors:
+    if event is None or trace.info.is_dead(event.device):
         return False
     # An op that was interrupted, and so ended the recording, never did finish.
     interrupted = trace.info.failure is not None and trace.info.failure.index == event.index
@@ -31,7 +31,7 @@ def examine(trace: Trace, found: Conclusions) -> bool:
 
 def _finding(trace: Trace, event: Event, late: str) -> Finding:
     if event.progress == Progress.QUEUED:
-        where, places = neighbours(trace, event.device or "")
+        where, places = neighbours(trace, event.details.get(WAITS_FOR) or [event.device or ""])
         message = f"a launch outside the dispatcher, or a wait for one, {late}{where}"
         finding = Finding(FindingKind.HANG.value, message, step=event.step, related=places)
         finding.help.append("look for a collective that another rank never joined, or a kernel launched directly")

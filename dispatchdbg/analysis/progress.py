@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from dispatchdbg.analysis.selection import matching
-from dispatchdbg.model.events import Event, Kind, Progress
+from dispatchdbg.model.events import WAITS_FOR, Event, Kind, Progress
 from dispatchdbg.model.findings import Related
 from dispatchdbg.store.reader import Trace
 
@@ -30,16 +30,33 @@ def enclosing(trace: Trace, event: Event) -> list[Related]:
     return [Related.at(outer, "region", f"it is part of {outer.name}") for outer in earlier if _encloses(outer, event)]
 
 
-def neighbours(trace: Trace, device: str) -> tuple[str, list[Related]]:
-    """The two ops between which a device stopped, as the end of a sentence and as places."""
-    following = next(matching(trace, progress=Progress.QUEUED, device=device), None)
-    # With several streams, ops on the others may have finished after the launch was queued.
-    limit = following.index if following else 2**62
-    last = next(matching(trace, progress=Progress.FINISHED, device=device, backward=True, before=limit), None)
-    bounds = [f"{word} {event.location}" for word, event in (("after", last), ("before", following)) if event]
-    places = [Related.at(last, "after", f"{last.name} was the last op to finish")] if last else []
-    places += [Related.at(following, "before", f"{following.name} was next, and never began")] if following else []
-    return f"{', ' * bool(bounds)}{' and '.join(bounds)}", places
+def _next_on(trace: Trace, device: str) -> Event | None:
+    return next((event for event in matching(trace, progress=Progress.QUEUED) if device in event.devices), None)
+
+
+def may_be_stuck(trace: Trace, device: str) -> bool:
+    """Not one that was never given work, or that only waits for another GPU."""
+    if following := _next_on(trace, device):
+        return device in following.details.get(WAITS_FOR, [device])
+    return any(matching(trace, progress=Progress.FINISHED, device=device))
+
+
+def neighbours(trace: Trace, devices: list[str]) -> tuple[str, list[Related]]:
+    """The two ops between which each device stopped, as the end of a sentence and as places."""
+    where, places = "", []
+    for device in devices:
+        following = _next_on(trace, device)
+        # With several streams, ops on the others may have finished after the launch was queued.
+        limit = following.index if following else 2**62
+        last = next(matching(trace, progress=Progress.FINISHED, device=device, backward=True, before=limit), None)
+        bounds = [f"{word} {event.location}" for word, event in (("after", last), ("before", following)) if event]
+        on = f" on {device}" if len(trace.info.gpus) > 1 else ""
+        where = f"{on}{', ' * bool(bounds)}{' and '.join(bounds)}"
+        if last:
+            places.append(Related.at(last, "after", f"{last.name} was the last op to finish{on}"))
+        if following:
+            places.append(Related.at(following, "before", f"{following.name} was next{on}, and never began"))
+    return f" on one of {len(devices)} GPUs" if len(devices) > 1 else where, places
 
 
 def streams(trace: Trace) -> dict[str, str]:

@@ -28,6 +28,8 @@ def cause_first(findings: list[Finding], causes: Mapping[int, int]) -> list[Find
 def _same_fault(earlier: Finding, later: Finding) -> bool:
     if earlier.index is not None and earlier.index == later.index:
         return True
+    if earlier.kind == FindingKind.BAD_INPUT and later.kind == FindingKind.DEVICE_FAULT:
+        return any(place.role == "candidate" and place.index == earlier.index for place in later.related)
     # A later call of a kernel that is known to be wrong.
     return earlier.kind == FindingKind.WRONG_RESULT and later.kind == FindingKind.NON_FINITE and earlier.op == later.op
 

@@ -14,6 +14,8 @@ StreamId = int
 START = "at the start"  # the reason of a wait after which nothing is queued, and nothing earlier is known
 SPARSE = "sparse"  # the trait of a tensor whose memory is that of its parts, which follow it
 COMPILED_REGION = "inductor.compiled_region"  # the `op` of a call of what torch.compile generated
+OTHER_STREAMS = "other_streams"  # in the `detail` of work that spans GPUs: its stream on each of the others
+WAITS_FOR = "waits_for"  # in the `detail` of such work that its own device has reached: the GPUs that have not
 
 
 class Kind(StrEnum):
@@ -198,6 +200,11 @@ class Event:
     @property
     def settings(self) -> dict[str, Any]:
         return _object(self.flags)
+
+    @property
+    def devices(self) -> list[str | None]:
+        """Its own, and any other GPU that it runs on."""
+        return [self.device, *self.details.get(OTHER_STREAMS, ())]
 
     @property
     def computes(self) -> bool:

@@ -43,6 +43,15 @@ class RunInfo:
     segments: list[dict[str, int]] = field(default_factory=list)
     rows: int = 0
 
+    @property
+    def gpus(self) -> list[str]:
+        return sorted(name for name in self.devices if name.startswith("cuda"))
+
+    def is_dead(self, device: str | None) -> bool:
+        """A fault on one GPU takes the process's others with it, though the program may not have asked them."""
+        gpus = self.gpus
+        return any(dead == device or (dead in gpus and device in gpus) for dead in self.device_errors)
+
     def source(self, file: str | None, line: int | None) -> str | None:
         return self.sources.get(file or "", {}).get(str(line))
 

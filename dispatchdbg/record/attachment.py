@@ -15,6 +15,7 @@ from dispatchdbg.model.version import untested_torch
 from dispatchdbg.record import frames
 from dispatchdbg.record.compiled import CompiledWork
 from dispatchdbg.record.escapes import Escapes
+from dispatchdbg.record.exchanges import Exchanges
 from dispatchdbg.record.kernels import Kernels
 from dispatchdbg.record.mode import RecordingMode
 from dispatchdbg.record.patching import replaced
@@ -56,7 +57,7 @@ class Attachment:
     def attach(self) -> None:
         for device in (torch.device("cpu"), *_devices_in_use()):
             self._recorder.backend_of(device)
-        for hooks in (self.steps, Escapes(self._recorder), Kernels(self._recorder)):
+        for hooks in (self.steps, Escapes(self._recorder), Kernels(self._recorder), Exchanges(self._mode)):
             hooks.install(self._undo)
         self._compiled.install()
         if torch.distributed.is_available():

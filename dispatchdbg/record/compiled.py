@@ -23,6 +23,12 @@ def _with_dynamo(original: Callable[[], Any]) -> Iterator[None]:
         yield
 
 
+def _note_device(original: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
+    """A graph replays on the device that it was captured on, and does not say which that is."""
+    original(graph, *args, **kwargs)
+    graph._dispatchdbg = torch.device("cuda", torch.cuda.current_device())
+
+
 class CompiledWork:
     def __init__(self, mode: RecordingMode) -> None:
         self._mode, self._recorder, self._session = mode, mode.recorder, mode.session
@@ -30,6 +36,7 @@ class CompiledWork:
         self._plans: dict[Any, Any] = {}
 
     def install(self) -> None:
+        self._undo.enter_context(replaced(torch.cuda.CUDAGraph, "capture_begin", _note_device))
         self._undo.enter_context(replaced(torch.cuda.CUDAGraph, "replay", self._graph_replay))
         self._undo.enter_context(when_imported("torch._inductor.output_code", self._hook_inductor))
         if self._session.options.eager:
@@ -47,8 +54,11 @@ class CompiledWork:
     def _graph_replay(self, original: Callable[..., None], graph: Any) -> None:
         if not self._mode.is_recording_here():
             return original(graph)
-        device = torch.device("cuda", torch.cuda.current_device())
-        self._recorder.storages.place(device).forget(Source.OPAQUE)
+        gpus = [device for device in list(self._recorder.backends) if device.type == "cuda"]
+        likeliest = gpus[0] if len(gpus) == 1 else torch.device("cuda", torch.cuda.current_device())
+        device = getattr(graph, "_dispatchdbg", likeliest)
+        for gpu in {device, *gpus}:  # a capture can spread to other devices
+            self._recorder.storages.place(gpu).forget(Source.OPAQUE)
         with self._mode.suspended():
             self._recorder.launch("cuda.graph_replay", device, {}, lambda: original(graph))
         return None

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +12,7 @@ from dispatchdbg.model.events import Access, Kind, Role, Source, Status
 from dispatchdbg.ops import sparse
 from dispatchdbg.record import nesting
 from dispatchdbg.record.origins import next_sequence_number
+from dispatchdbg.record.peers import Peers
 from dispatchdbg.record.regions import Results, undigested
 from dispatchdbg.record.signatures import describe
 
@@ -29,8 +30,9 @@ def launch(
     named: Named,
     work: Callable[[], Any],
     results: Results | None = None,
+    others: Sequence[torch.device] = (),
 ) -> Any:
-    """`named` is emptied, so that it keeps no tensor alive."""
+    """`named` is emptied, so that it keeps no tensor alive. `others` are GPUs that the work runs on too."""
     try:
         ledger, refs = recorder.segments.ledger, list[int]()
         labels = [(part, how) for label, (tensor, how) in named.items() for part, _ in sparse.with_parts(label, tensor)]
@@ -42,7 +44,8 @@ def launch(
         # A kernel inside a compiled region is called from generated code, so it gets the region's line.
         at, backend = recorder.position(nesting.launch_frame() or sys._getframe()), recorder.backend_of(device)
         stream = backend.stream() if backend else NO_STREAM
-        runs = backend is not None and not (stream > 0 and backend.is_capturing(stream))
+        peers = Peers.among(others, recorder.backend_of)
+        runs = backend is not None and not any(one.is_capturing() for one in (Peers([backend]), peers))
         marks = backend if backend and backend.marks and runs else None
         if recorder.extras and backend and runs:
             recorder.extras.before(ledger, backend, stream, at, name, list(zip(inputs, tensors, states, strict=True)))
@@ -52,9 +55,13 @@ def launch(
         tensors.clear()  # `del` would leave them in the frame's copy of its locals, and CUDA graph trees count on this
         columns = {"kind": Kind.LAUNCH, "op": name, "role": Role.OPAQUE, "device": str(device)}
         index = ledger.begin(columns, at, stream, inputs, refs, marks is not None)
-        # Autograd made a compiled function's node just before the call.
+        # Autograd made the node of a compiled or custom function just before the call.
         if results and (upcoming := next_sequence_number()) != recorder.origins.seen.get(threading.get_ident(), 0):
-            recorder.origins.add(threading.get_ident(), upcoming, index, at.site)
+            recorder.origins.add(threading.get_ident(), upcoming, index, at.site, "", device)
+        if recorder.shadow:
+            recorder.shadow.pass_over(runs)
+        if peers and runs:
+            peers.begin(ledger.segment, index)
         if marks:
             marks.begin(index, stream)
     except Exception as error:
@@ -75,8 +82,8 @@ def launch(
         if not runs:
             ledger.segment.amend(index, captured=True)
         if results:
-            digesting = backend if backend and runs and recorder.wants_digests(backend) else None
-            results.end(ledger, index, digesting, stream, result)
+            digesting = [one for one in (backend, *peers) if one and runs and recorder.wants_digests(one)]
+            results.end(ledger, index, digesting, result)
         else:
             ledger.end(index, Status.RETURNED)
     if index >= recorder.segments.look_at:

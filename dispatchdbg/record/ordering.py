@@ -39,13 +39,13 @@ class Ordering:
         self._tags: weakref.WeakValueDictionary[int, _Tag] = weakref.WeakValueDictionary()  # by handle, which is reused
         self._next_id = itertools.count(1).__next__
 
-    def start(self) -> None:
-        """Once CUDA is in use. Until then there is nothing to order."""
+    def start(self, device: torch.device) -> None:
+        """Once a CUDA device is in use. Any other, even the current one, must not be given a context."""
         if self._tried:
             return
         self._tried = True
         try:
-            with own_work():
+            with own_work(), torch.cuda.device(device):
                 waits.tap().listen(self._on_wait)
         except (DriverError, RuntimeError) as error:
             self._session.warn(f"races will not be found: {error}")

@@ -2,7 +2,8 @@
 
 import bisect
 import threading
-from typing import NamedTuple
+from collections import deque
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,6 +11,7 @@ from dispatchdbg.record.sites import Site
 
 next_sequence_number = torch._C._autograd._get_sequence_nr
 _MOST_KEPT = 1 << 17
+_MOST_ENDED = 32  # threads
 
 
 class Origin(NamedTuple):
@@ -17,6 +19,8 @@ class Origin(NamedTuple):
     event: int
     site: Site
     task: int  # the backward pass during which the node was made, or -1
+    op: str  # empty inside a custom function
+    device: torch.device
 
 
 class Origins:
@@ -24,29 +28,46 @@ class Origins:
 
     def __init__(self) -> None:
         self.seen = {threading.get_ident(): next_sequence_number()}
-        self._last: tuple[int, int, Origin | None] = (-1, -1, None)
+        self._last: tuple[object, Origin | None] = (None, None)
         self._by_thread: dict[int, list[Origin]] = {}
+        self._ended: deque[list[Origin]] = deque(maxlen=_MOST_ENDED)
 
-    def add(self, thread: int, upcoming: int, event: int, site: Site) -> None:
+    def add(self, thread: int, upcoming: int, event: int, site: Site, op: str, device: torch.device) -> None:
         self.seen[thread] = upcoming
         origins = self._by_thread.setdefault(thread, [])
         if origins and origins[-1].number >= upcoming:  # a new thread with an old one's id
-            origins.clear()
-        origins.append(Origin(upcoming - 1, event, site, torch._C._current_graph_task_id()))
+            self._ended.append(origins)
+            origins = self._by_thread[thread] = []
+        task = torch._C._current_graph_task_id()
+        origins.append(Origin(upcoming - 1, event, site, task, op if torch.is_grad_enabled() else "", device))
         if len(origins) > _MOST_KEPT:
             del origins[: _MOST_KEPT // 2]
 
-    def find(self, number: int) -> Origin | None:
-        """The op with this number or, for nodes that autograd adds after an op, the nearest below it."""
+    def find(self, node: Any) -> Origin | None:
+        """The op with its number or, for nodes that autograd adds after an op, the nearest below it."""
+        number, task = node._sequence_nr(), torch._C._current_graph_task_id()
         if number >= 2**63:  # AccumulateGrad
             return None
-        best, task = None, torch._C._current_graph_task_id()
-        if (last := self._last)[0] == number and last[1] == task:  # a node runs several ops
-            return last[2]
-        for origins in tuple(self._by_thread.values()):
+        alone = len(self._by_thread) == 1 and not self._ended
+        key = (number, task) if alone else (number, task, node.name(), threading.get_ident())
+        if (last := self._last)[0] == key:  # a node runs several ops
+            return last[1]
+        candidates = []
+        for origins in (*self._by_thread.values(), *self._ended):
             at = bisect.bisect_left(origins, (number + 1,)) - 1
-            # A node does not run in the backward pass that made it. Between threads, the latest is the likeliest.
-            if at >= 0 and (origin := origins[at]).task != task and (best is None or origin[:2] > best[:2]):
-                best = origin
-        self._last = (number, task, best)
+            if at >= 0 and origins[at].task != task:  # a node does not run in the backward pass that made it
+                candidates.append(origins[at])
+        best = _likeliest(node, candidates) if len(candidates) > 1 else next(iter(candidates), None)
+        self._last = (key, best)
         return best
+
+
+def _likeliest(node: Any, candidates: list[Origin]) -> Origin:
+    """Threads repeat each other's numbers. A node is named after its op, and runs with that op's GPU current."""
+    is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+    name = "" if is_custom else node.name().partition("Backward")[0].lower()
+    gpu = torch._C._cuda_getDevice() if torch.cuda.is_initialized() else None
+    return max(
+        candidates,
+        key=lambda one: (one.number, one.op.replace("_", "") == name, one.device.index == gpu, one.event),
+    )

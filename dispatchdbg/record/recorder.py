@@ -62,7 +62,7 @@ class Recorder:
                 backend = self.backends[device] = open_backend(device, self, light=self._light)
                 self._drain(backend)
                 if device.type == "cuda":
-                    self.ordering.start()
+                    self.ordering.start(device)
                 able = {"marks": backend.marks, "waits": device.type == "cuda" and self.ordering.heard}
                 self.journal.tell(devices={backend.name: {**backend.describe(), **able}})
         return self.backends[device]
@@ -97,7 +97,7 @@ class Recorder:
                 return Position(self.sites.backward_call(), _BACKWARD, -1, self.step)
             in_step = self.optimizer is not None and not torch.is_grad_enabled()  # a closure turns grad back on
             return Position(site, _OPTIMIZER if in_step else _FORWARD, -1, self.step)
-        origin = self.origins.find(node._sequence_nr())
+        origin = self.origins.find(node)
         if not site.stack:  # no hook or custom backward of the user's is running
             site = origin.site if origin else self.sites.backward_call()
         return Position(site, _BACKWARD, origin.event if origin else -1, self.step)
@@ -126,6 +126,8 @@ class Recorder:
             stream = backend.stream() if backend else NO_STREAM
             # Work that goes into a CUDA graph does not run now, and nothing of ours may go in with it.
             runs = signature.computes and backend is not None and not (stream > 0 and backend.is_capturing(stream))
+            if (peers := signature.peers) and peers.is_capturing():
+                runs = False
             marked, flags = runs and signature.marked, -1
             if runs:
                 values = tuple(map(call, signature.flag_getters))
@@ -158,10 +160,12 @@ class Recorder:
                 self.collectives.note(signature, op.bind(args, kwargs), states, ledger.segment, index)
             upcoming = next_sequence_number()
             if upcoming != self.origins.seen.get(thread, 0):
-                self.origins.add(thread, upcoming, index, site)
+                self.origins.add(thread, upcoming, index, site, op.base, signature.device)
             newest = storages.newest
             if check and self.shadow:
                 self.shadow.forewarn(check, index, at)
+            if peers and runs:
+                peers.begin(ledger.segment, index)
             if marked:
                 backend.begin(index, stream)  # type: ignore[union-attr]
         except Exception as error:
@@ -201,6 +205,8 @@ class Recorder:
                 ledger.segment.amend(index, result=scalar_detail(result))
             if signature.computes and not runs:
                 ledger.segment.amend(index, captured=True)
+                if self.shadow:
+                    self.shadow.pass_over(False)
             if op.leaves_unwritten and not self._light and allocations.is_direct(frame):
                 ledger.segment.amend(index, direct=True)
             if check and self.shadow:

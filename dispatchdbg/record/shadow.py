@@ -55,6 +55,10 @@ class Shadow:
             self._unchecked["its inputs could not be read"] += 1
             return None
 
+    def pass_over(self, ran: bool) -> None:
+        """Count a launch, or an op that only went into a graph."""
+        self._unchecked["opaque" if ran else "that never ran"] += 1
+
     def forewarn(self, pending: Pending, index: int, at: Position) -> None:
         """Report a bad input before the op runs, since the op may kill the context or the process."""
         violation, pending.violation = pending.violation, None

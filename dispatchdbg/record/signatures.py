@@ -18,6 +18,7 @@ from dispatchdbg.model.events import SPARSE, Access, Kind, Role, Status, extent,
 from dispatchdbg.ops import dispatch, flags, sparse
 from dispatchdbg.ops.arguments import dtype_name, encode
 from dispatchdbg.ops.operator import Operator, leaves
+from dispatchdbg.record.peers import Peers
 from dispatchdbg.record.storages import StorageState, shape_of
 from dispatchdbg.store.journal import Begin, Record, Segment, Table, shape_of_record
 
@@ -180,6 +181,9 @@ class Signature:
         crosses = self.copy.get("direction") in ("host_to_device", "device_to_host")
         self.blocks = crosses and not self.copy["non_blocking"]  # the op itself waits for its stream
         self.in_flight = self.copy.get("direction") == "device_to_host" and not self.blocks
+        origin = tensors[self.source].device if self.copy else self.device
+        between_gpus = origin != self.device and origin.type == self.device.type == "cuda"
+        self.peers = Peers.among([origin] * between_gpus, backend_of)
         self.outcomes: dict[tuple[Any, ...], Outcome] = {}
         counter = itertools.count()
         encoded = {name: encode(value, lambda _: next(counter)) for name, value in arguments.items()}

@@ -160,12 +160,7 @@ def _explain_early_stop(trace: Trace, found: Conclusions, replayed: child.Replay
     finding = next(
         (finding for finding in found.findings if finding.index == event.index and finding.kind in _ENDINGS), None
     )
-    if (
-        finding is None
-        and replayed.device_error
-        and event.device in trace.info.device_errors
-        and event.progress != "finished"
-    ):
+    if finding is None and replayed.device_error and trace.info.is_dead(event.device) and event.progress != "finished":
         # The marks left several candidates, or there were none. The replay decides.
         found.findings = [
             other for other in found.findings if other.kind != FindingKind.DEVICE_FAULT or other.index is not None

@@ -120,7 +120,10 @@ class Player:
         return call.with_arguments(pin_memory=False) if call.get("pin_memory") else call
 
     def _decode(self, value: Any, event: Event) -> Any:
-        return arguments.decode(value, lambda position: self.memory.tensor(event.inputs[position]), self.memory.device)
+        def device(name: str) -> torch.device:  # plain "cuda" meant the one that was current
+            return self.device_of(event) if (event.device or "").startswith(f"{name}:") else self.memory.device(name)
+
+        return arguments.decode(value, lambda position: self.memory.tensor(event.inputs[position]), device)
 
     def execute(self, event: Event, call: Call) -> Outputs:
         """Run an op and wait for it. Raises what it raises, or DeviceDied."""

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dispatchdbg.model.digest import POSITION_BITS, RECORD
-from dispatchdbg.model.events import Phase, Progress, Status
+from dispatchdbg.model.events import OTHER_STREAMS, WAITS_FOR, Phase, Progress, Status
 from dispatchdbg.model.run import RunInfo
 from dispatchdbg.store import schema
 from dispatchdbg.store.board import marks_reached, published_digests
@@ -196,6 +196,7 @@ class SegmentRows:
         columns |= {name: table.take(_nullable(words[begins + Begin.SITE])) for name, table in self._sites.items()}
         settled = {name: table.take(_nullable(outcome)) for name, table in self._outcomes.items()}
         offsets, _, fields = self._inputs.expand(signature, begins + Begin.REFS, words)
+        progress, held = self._progress(index, words[begins + Begin.MARKED] != 0, columns["device"])
         columns |= {
             "index": pa.array(index),
             "stream": _nullable(words[begins + Begin.STREAM]),
@@ -208,10 +209,10 @@ class SegmentRows:
             "inputs": _list_of(offsets, fields, schema.INPUT),
             "outputs": self._output_column(index, outcome, ends + 3),
             "status": settled["status"].fill_null(Status.RUNNING.value),
-            "progress": self._progress(index, words[begins + Begin.MARKED] != 0, columns["device"]),
+            "progress": progress,
         }
         amended = _find(self._amended, index)
-        amendments = [self._log.amendments[int(event)] for event in index[amended >= 0]]
+        amendments = [self._log.amendments[event] | held.get(event, {}) for event in index[amended >= 0].tolist()]
         rows = _nullable(np.where(amended >= 0, np.cumsum(amended >= 0) - 1, -1))
         columns["divergence"] = _column("divergence", [row.get("divergence") for row in amendments]).take(rows)
         columns["args"] = pc.coalesce(
@@ -230,13 +231,21 @@ class SegmentRows:
         digests = pa.StructArray.from_arrays(parts, fields=list(schema.DIGEST), mask=pa.array(found < 0))
         return _list_of(offsets, [*fields, digests], schema.OUTPUT)
 
-    def _progress(self, index: Ints, marked: npt.NDArray[np.bool_], device: pa.Array) -> pa.Array:
+    def _progress(
+        self, index: Ints, marked: npt.NDArray[np.bool_], device: pa.Array
+    ) -> tuple[pa.Array, dict[int, dict[str, Any]]]:
+        """The column, and details for the events that only wait for another GPU."""
         progress = np.full(len(index), -1)
         for name, board in self._boards.items():
             here = marked & pc.equal(device, name).fill_null(False).to_numpy(zero_copy_only=False)
             reached = marks_reached(board, index[here])
             progress[here] = np.where(reached[:, 1], 2, reached[:, 0])
-        return _column("progress", [state.value for state in Progress]).take(_nullable(progress))
+        held = {}
+        for row in np.flatnonzero(progress == 1):
+            others = self._boards.keys() & self._log.amendments.get(int(index[row]), {}).get(OTHER_STREAMS, ())
+            if behind := [name for name in sorted(others) if not marks_reached(self._boards[name], index[[row]])[0, 0]]:
+                progress[row], held[int(index[row])] = 0, {WAITS_FOR: behind}
+        return _column("progress", [state.value for state in Progress]).take(_nullable(progress)), held
 
 
 def is_settled(log: SegmentLog, boards: Boards) -> bool:

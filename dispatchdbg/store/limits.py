@@ -10,6 +10,7 @@ DICTIONARY_BYTES = 32 << 20
 EXPANSION = 1000  # a file decompresses to at most BATCH_BYTES plus this many times its size
 DIMENSIONS = 1024
 FRAMES = 1024
+DEVICES = 256
 STORAGE_BYTES = 1 << 48
 JSON_BYTES = 32 << 20
 JSON_ITEMS = 2_000_000

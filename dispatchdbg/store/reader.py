@@ -58,6 +58,7 @@ class Trace:
             raise TraceError(f"{shown(self.path)} is corrupt: its description of the run is malformed")
         with refusing(self.path):
             limits.at_most(limits.EVENTS, self.info.rows, "events")
+            limits.at_most(limits.DEVICES, len(self.info.devices), "devices")
 
     @contextmanager
     def on_trust(self, *others: "Trace") -> Iterator[None]:

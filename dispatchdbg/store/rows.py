@@ -13,7 +13,18 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dispatchdbg.model.events import Access, Event, Kind, Phase, Progress, Role, Source, Status
+from dispatchdbg.model.events import (
+    OTHER_STREAMS,
+    WAITS_FOR,
+    Access,
+    Event,
+    Kind,
+    Phase,
+    Progress,
+    Role,
+    Source,
+    Status,
+)
 from dispatchdbg.store import limits, schema
 from dispatchdbg.store.limits import Malformed
 
@@ -124,12 +135,23 @@ def _inspect(name: str, text: str) -> int:
 def _parse(name: str, text: str) -> int:
     """Check one cell of JSON, and say how many inputs it needs its row to have."""
     parsed = limits.json_object(text, f"a row's {name}")
-    if name == "detail" and not isinstance(parsed.get("error", ""), str):
-        raise Malformed("a row's error is not text")
+    if name == "detail":
+        _detail(parsed)
     return _inputs_needed(list(parsed.values())) if name == "args" else 0
 
 
 _parse_cached = lru_cache(8192)(_parse)
+
+
+def _detail(parsed: dict[str, Any]) -> None:
+    if not isinstance(parsed.get("error", ""), str):
+        raise Malformed("a row's error is not text")
+    streams, awaited = parsed.get(OTHER_STREAMS, {}), parsed.get(WAITS_FOR, [])
+    if not (isinstance(streams, dict) and all(type(stream) is int for stream in streams.values())):
+        raise Malformed("a row's other streams are not numbers")
+    limits.at_most(limits.DEVICES, len(streams), "devices in one row")
+    if not (isinstance(awaited, list) and all(isinstance(name, str) and name in streams for name in awaited)):
+        raise Malformed("a row waits for a device that it does not run on")
 
 
 def _inputs_needed(value: Any) -> int:

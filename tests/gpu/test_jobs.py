@@ -1,8 +1,9 @@
-"""Ranks and threads on one GPU: NCCL with one rank, and gloo with CUDA tensors for two."""
+"""Ranks and threads. Ranks share a GPU if there are too few."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
 import dispatchdbg
@@ -27,7 +28,32 @@ def test_nccl(tmp_path):
     assert [one["ranks"] for one in details if one.get("collective") == "all_reduce"] == [[0]] * 3
 
 
-def test_two_ranks_share_the_gpu(tmp_path):
+def test_nccl_between_two_ranks(tmp_path):
+    healthy, faulty = ["ddp", "scaled", "fsdp", "dtensor", "pipeline"], ["ddp", "fsdp", "dtensor", "pipeline"]
+    jobs.run_sharded(tmp_path, 2, [*healthy, *(f"{name}-nan" for name in faulty)], DEV="cuda", BACKEND="nccl")
+    for name in healthy:
+        assert_each_replays_clean(tmp_path / name)
+    for name in faulty:
+        report = dispatchdbg.bisect(tmp_path / f"{name}-nan", replay=False)
+        line = support.line_of(jobs.HERE / "sharded.py", "sender" if name == "pipeline" else "gate")
+        assert [(finding.rank, finding.line) for finding in report.findings] == [(1, line)], str(report)
+
+
+@pytest.mark.parametrize("name", ["all_reduce", "reduce", "all_gather", "reduce_scatter"])
+@pytest.mark.parametrize("value", [1, -1])
+def test_a_nan_is_followed_through_nccl_in_one_process(path, name, value):
+    with dispatchdbg.trace(path):
+        sent, received = torch.full((4,), value, device="cuda").sqrt(), torch.empty(4, device="cuda")
+        getattr(torch.cuda.nccl, name)([sent], received if name == "reduce" else [received])
+        torch.cuda.nccl.broadcast([received])
+        received.sum().item()
+    launched = [event.op for event in dispatchdbg.load(path).events() if event.kind == "launch"]
+    assert launched == [f"cuda.nccl_{name}", "cuda.nccl_broadcast"]
+    report = dispatchdbg.bisect(path, replay=False)
+    assert [finding.op for finding in report.findings] == ["aten.sqrt.default"] * (value < 0), str(report)
+
+
+def test_gloo_with_cuda_tensors(tmp_path):
     jobs.run_sharded(tmp_path, 2, ["ddp", "ddp-nan"], DEV="cuda")
     assert_each_replays_clean(tmp_path / "ddp")
     report = dispatchdbg.bisect(tmp_path / "ddp-nan", replay=False)

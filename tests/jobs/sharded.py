@@ -73,9 +73,9 @@ def dtensor(faulty):
 def pipeline(faulty):
     """Only the receiver uses the value."""
     if rank == last:
-        dist.send((torch.ones(4) * (-1 if faulty else 1)).sqrt(), 0)  # sender
+        dist.send((torch.ones(4, device=device) * (-1 if faulty else 1)).sqrt(), 0)  # sender
         return []
-    received = torch.empty(4)
+    received = torch.empty(4, device=device)
     dist.recv(received, last)
     return [received.sum().item()]
 
@@ -103,7 +103,9 @@ def main(number):
     global rank
     rank = number
     if device == "cuda":
-        torch.cuda.set_device(0)  # every rank shares it
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        if torch.cuda.device_count() <= last:  # NCCL takes one rank per GPU and host, so each is a host, on loopback
+            os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_NET="Socket")
     dist.init_process_group(os.environ.get("BACKEND", "gloo"), f"file://{folder}/store", world_size=last + 1, rank=rank)
     for name in sys.argv[3:]:
         work, faulty = globals()[name.removesuffix("-nan")], name.endswith("-nan")

@@ -83,3 +83,10 @@ def test_eager_shows_the_line_inside_a_compiled_function_and_ends_with_the_trace
     assert (finding.op, finding.line, graphs) == ("aten.sqrt.default", root.__wrapped__.__code__.co_firstlineno + 2, [])
     root(torch.ones(2))
     assert len(graphs) == 1
+
+
+def test_the_shadow_counts_a_launch_as_opaque(path):
+    flex()
+    with dispatchdbg.trace(path, shadow=True) as recording:
+        flex()
+    assert set(recording.report.coverage.unchecked) == {"opaque"}

@@ -33,6 +33,25 @@ def test_a_fault_in_a_thread_is_found_on_its_line(path):
     ]
 
 
+def test_backward_ops_get_the_lines_of_their_own_threads(path):
+    """Each thread numbers its autograd nodes from 0, and one that has ended leaves its id to the next."""
+    x, results = torch.rand(3, requires_grad=True), []
+    works = [
+        lambda: results.append(x.sin().tanh()),
+        lambda: results.append(x.cos().sigmoid()),
+    ]
+    with dispatchdbg.trace(path):
+        for work in works:
+            thread = threading.Thread(target=work)
+            thread.start()
+            thread.join()
+        torch.autograd.backward(results, [torch.ones(3)] * 2)
+    lines = {event.name: event.line for event in dispatchdbg.load(path).events() if event.phase == "backward"}
+    first, second = (work.__code__.co_firstlineno for work in works)
+    expected = {"aten.tanh_backward": first, "aten.cos": first, "aten.sigmoid_backward": second, "aten.sin": second}
+    assert {name: lines[name] for name in expected} == expected
+
+
 def test_a_thread_that_outlives_the_trace_goes_on_unrecorded(path, capsys):
     busy, stop = threading.Event(), threading.Event()
 

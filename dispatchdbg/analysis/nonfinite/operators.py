@@ -12,12 +12,12 @@ _SCRATCH = {
     r"_cudnn_rnn|miopen_rnn|mkldnn_rnn_layer": "34",
     r"cudnn_batch_norm|_batch_norm_(with|no)_update": "3",
 }
-_PER_ELEMENT = r"_foreach_\w+|_fused_(adam|adamw|sgd|adagrad)|_amp_foreach_\w+"
+_PER_ELEMENT = r"_foreach_\w+|_fused_(adam|adamw|sgd|adagrad)|_amp_foreach_\w+|cuda\.broadcast_coalesced"
 _INFINITY_IS_A_SETTING = r"\w*norm\w*|\w*dist\w*|clamp\w*|nan_to_num|hardtanh\w*|softplus\w*"
 _CLEANS = r"nan\w+|where|masked_(fill|select)|index(_put)?|_index_put_impl|clamp\w*|fm(in|ax)"
 _MOVES = (
     r"_to_copy|copy|clone|cat|stack|where|fill|masked_\w+|index(_put|_select|_copy|_fill)?|gather|scatter|\w+_scatter"
-    r"|tri[ul]|repeat|flip|roll|constant_pad_nd|sort|topk"
+    r"|tri[ul]|repeat|flip|roll|constant_pad_nd|sort|topk|cuda\.(nccl_)?(broadcast\w*|all_gather)"
 )
 _POINTWISE = r"add|r?sub|mul|div|exp|expm1|pow|_to_copy"
 _SOFTMAX = r"_(safe_|log_|masked_)?softmax"
@@ -60,5 +60,5 @@ def traits_of(op: str) -> Traits:
 
 
 def element_of(name: str) -> str:
-    """`[3]` for `self[3]`, and empty for a tensor that is in no list."""
-    return name[name.index("[") :] if name.endswith("]") else ""
+    """`[3]` for `self[3]` and `0[1][3]`, and empty for a tensor that is in no list."""
+    return name[name.rindex("[") :] if name.endswith("]") else ""

@@ -26,6 +26,13 @@ class Wait(NamedTuple):
     event: int | None = None
 
 
+class Meeting(NamedTuple):
+    """Streams of different GPUs wait for each other, as they do on both sides of a copy between them."""
+
+    index: int  # type: ignore[assignment]
+    timelines: list[Timeline]
+
+
 def wait_for_everything(index: int) -> Wait:
     return Wait(index, Sync.EVENT_SYNCHRONIZE, HOST)
 
@@ -56,6 +63,13 @@ class Clocks:
             # dropped from the trace stands for work that was dropped too.
             clock = {_EVERY: index} if event is None else self._events.get(event, {})
             self._join(timeline if what == Sync.EVENT_WAIT else HOST, clock)
+
+    def meet(self, meeting: Meeting) -> None:
+        first, *others = meeting.timelines
+        for other in others:
+            self.order(first, other, meeting.index)
+        for other in others:
+            self.order(other, first, meeting.index)
 
     def order(self, waiter: Timeline, other: Timeline, index: int) -> None:
         self._join(waiter, self._now(other, index))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dispatchdbg.analysis.races.clocks import HOST, Clocks, Timeline, Wait
+from dispatchdbg.analysis.races.clocks import HOST, Clocks, Meeting, Timeline, Wait
 from dispatchdbg.analysis.races.spans import Spans
 from dispatchdbg.analysis.races.steps import Born, Changed, Protected, Step, Touch, Unseen
 from dispatchdbg.model.events import is_dense
@@ -46,6 +46,8 @@ class Detector:
                 self._touch(step)
             case Wait():
                 self._clocks.take(step)
+            case Meeting():
+                self._clocks.meet(step)
             case Born():
                 self._homes.setdefault(*step)
             case Protected():

@@ -13,10 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dispatchdbg.analysis import gaps
-from dispatchdbg.analysis.races.clocks import HOST, Timeline, Wait, wait_for_everything
+from dispatchdbg.analysis.races.clocks import HOST, Meeting, Timeline, Wait, wait_for_everything
 from dispatchdbg.analysis.selection import as_mask, is_one_of, plain_values
-from dispatchdbg.model.events import START, Access, Kind, Phase, Role, Sync, extent, is_dense
+from dispatchdbg.model.events import OTHER_STREAMS, START, Access, Kind, Phase, Role, Sync, extent, is_dense
 from dispatchdbg.model.overlap import View
+from dispatchdbg.store import schema
 from dispatchdbg.store.reader import Trace
 
 _Ints = npt.NDArray[np.int64]
@@ -66,18 +67,25 @@ class Unseen:
     """The program ran for a while out of the trace's sight, where it may have called record_stream."""
 
 
-Step = Touch | Born | Protected | Changed | Unseen | Wait
+Step = Touch | Born | Protected | Changed | Unseen | Wait | Meeting
 
 
 def _works(batch: pa.RecordBatch) -> _Flags:
     return as_mask(is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE)) | as_mask(is_one_of(batch["kind"], Kind.ACCESS))
 
 
+def _spans_gpus(batch: pa.RecordBatch) -> _Flags:
+    return as_mask(pc.match_substring(batch["detail"], f'"{OTHER_STREAMS}"'))
+
+
 def concurrent_devices(trace: Trace) -> set[str]:
     """Those with more than one stream, or with a copy that the host did not wait for."""
     streams: dict[str, set[int]] = defaultdict(set)
-    for batch in trace.batches(["kind", "role", "device", "stream", "non_blocking", "pinned"]):
+    for batch in trace.batches(["kind", "role", "device", "stream", "non_blocking", "pinned", "detail"]):
         batch = batch.filter(_works(batch) & as_mask(batch["stream"].is_valid()))
+        for detail in pc.unique(batch["detail"].filter(_spans_gpus(batch))).to_pylist():
+            for device, stream in json.loads(detail).get(OTHER_STREAMS, {}).items():
+                streams[device].add(stream)
         for device in pc.unique(batch["device"]).to_pylist():
             here = batch.filter(pc.equal(batch["device"], device))
             streams[device].update(pc.unique(here["stream"]).to_pylist())
@@ -91,8 +99,11 @@ class _Contested:
 
     def __init__(self, trace: Trace) -> None:
         ranges: dict[int, set[tuple[int, int]]] = defaultdict(set)
-        for batch in trace.batches(["kind", "role", "stream", "pinned", "inputs", "outputs"]):
+        gpus = pa.array(trace.info.gpus, schema.TEXT)
+        for batch in trace.batches(["kind", "role", "device", "stream", "pinned", "inputs", "outputs"]):
             works, stream = _works(batch), batch["stream"].fill_null(-1).to_numpy()
+            # Each GPU calls its default stream 0. Other handles are addresses.
+            stream = np.where(stream == 0, -2 - pc.index_in(batch["device"], gpus).fill_null(0).to_numpy(), stream)
             for name in ("inputs", "outputs"):
                 refs, rows = batch[name].flatten(), pc.list_parent_indices(batch[name]).to_numpy()
                 by_host = as_mask(is_one_of(refs.field("device"), "cpu")) & ~as_mask(batch["pinned"])[rows]
@@ -138,16 +149,24 @@ class _Reader:
         }
         self._last_inner: dict[int, int] = {}  # an op that waits inside touches its tensors after that
         # The engine calls record_stream only for a stream that it also makes wait, for an event of its own.
-        self._engine_streams: set[int] = set()
-        for batch in trace.batches(["index", "kind", "op", "stream", "detail"]):
+        self._engine_streams: set[Timeline] = set()
+        self._spanning: set[int] = set()  # work on several GPUs
+        for batch in trace.batches(["index", "kind", "op", "device", "stream", "detail"]):
+            self._spanning.update(batch["index"].filter(_spans_gpus(batch)).to_pylist())
             for row in batch.filter(is_one_of(batch["kind"], Kind.SYNC)).to_pylist():
                 detail = json.loads(row["detail"] or "{}")
+                if self._is_meeting(row, detail):
+                    continue
                 if (within := detail.get("within")) is not None:
                     self._last_inner[within] = row["index"]
                 if row["op"] == Sync.EVENT_WAIT and detail.get("event") is None:
-                    self._engine_streams.add(row["stream"])
+                    self._engine_streams.add(self._timeline(row["device"], row["stream"]))
         # A light recording does not follow which memory is still as `empty` left it.
         self._unwritten: set[int] | None = set() if trace.info.options.get("light") else None
+
+    def _is_meeting(self, row: dict[str, Any], detail: dict[str, Any]) -> bool:
+        """Such a wait has an unseen event, but what it stands for is known."""
+        return bool(row["op"] == Sync.EVENT_WAIT and detail.get("within") in self._spanning)
 
     def steps(self) -> Iterator[Step]:
         held: dict[int, list[Step]] = defaultdict(list)
@@ -193,6 +212,7 @@ class _Reader:
                 refs_of[row].append(dict(zip(_REF, values, strict=True)))
         wanted = as_mask(is_one_of(kind, Kind.SYNC, Kind.WAIT)) | as_mask(pc.match_substring(op, "barrier"))
         wanted |= as_mask(batch["non_blocking"]) & as_mask(pc.invert(batch["pinned"]))
+        wanted |= _spans_gpus(batch)
         wanted[list(refs_of)] = True
         table = batch.select([*_ROW, *_COPY]).filter(wanted)
         for number, row in zip(np.flatnonzero(wanted).tolist(), table.to_pylist(), strict=True):
@@ -205,7 +225,8 @@ class _Reader:
     def _steps_of(self, row: dict[str, Any], refs: list[dict[str, Any]]) -> Iterator[Step]:
         index, kind, own = row["index"], row["kind"], self._timeline(row["device"], row["stream"])
         if kind == Kind.SYNC:
-            yield Wait(index, row["op"], own, json.loads(row["detail"] or "{}").get("event"))
+            if not self._is_meeting(row, detail := json.loads(row["detail"] or "{}")):
+                yield Wait(index, row["op"], own, detail.get("event"))
         elif kind == Kind.WAIT:
             if json.loads(row["detail"] or "{}").get("reason") == START:  # what came before is out of sight
                 yield from (Wait(index, Sync.DEVICE_SYNCHRONIZE, own), Unseen())
@@ -223,26 +244,32 @@ class _Reader:
             stream = json.loads(row["args"]).get("s", {}).get("stream")
             on = None if stream is None else self._timeline(row["device"], stream)
             yield from (Protected(ref["storage"], on) for ref in refs)
+        elif index in self._spanning:
+            others = json.loads(row["detail"]).get(OTHER_STREAMS, {})
+            timelines = [own, *itertools.starmap(self._timeline, others.items())]
+            yield from (Meeting(index - 1, timelines), *self._work(row, timelines, refs), Meeting(index, timelines))
         else:
-            yield from self._work(row, own, refs)
+            yield from self._work(row, [own], refs)
 
-    def _work(self, row: dict[str, Any], own: Timeline, refs: list[dict[str, Any]]) -> Iterator[Step]:
+    def _work(self, row: dict[str, Any], timelines: list[Timeline], refs: list[dict[str, Any]]) -> Iterator[Step]:
+        own = timelines[0]
+        streams = {"cpu": own} | {timeline.device: timeline for timeline in timelines}
         index, is_direct = row["index"], bool(row["pinned"]) and _is_direct(refs)
         is_launch, is_opaque = row["kind"] == Kind.LAUNCH, row["role"] == Role.OPAQUE
-        by_engine = row["phase"] == Phase.BACKWARD and row["stream"] in self._engine_streams
         # A download that passes through pageable memory is over when the call returns.
         waits = row["non_blocking"] and not is_direct and row["direction"] == "device_to_host"
         on_host: list[Step] = [Wait(index, Sync.STREAM_SYNCHRONIZE, own)] if waits else []
         for ref in refs:
-            if ref["device"] not in (own.device, "cpu"):  # on a stream that was not recorded
+            if (stream := streams.get(ref["device"])) is None:  # it was not recorded
                 continue
+            by_engine = row["phase"] == Phase.BACKWARD and stream in self._engine_streams
             if ref["device"] != "cpu" and (ref["name"][0].isdigit() or row["op"] == _FROM_DATA):
-                yield Born(ref["storage"], own)
+                yield Born(ref["storage"], stream)
                 if self._unwritten is not None and row["role"] == Role.ALLOCATE:
                     self._unwritten.add(ref["storage"])
             if ref["access"] == Access.NONE or 0 in ref["shape"] or not ref["storage"]:
                 continue
-            timeline = own if ref["device"] != "cpu" or is_direct else HOST
+            timeline = stream if ref["device"] != "cpu" or is_direct else HOST
             # A launch is given "update" for any tensor that it might write.
             updates = not is_launch
             if self._unwritten and ref["storage"] in self._unwritten:

@@ -18,6 +18,19 @@ _VERBS = {"repr": "print", "reduce_ex": "torch.save or pickle", "dlpack": "DLPac
 class _Side(NamedTuple):
     event: Event
     touch: Touch
+    names_gpu: bool
+
+    @property
+    def stream(self) -> str:
+        timeline = self.touch.timeline
+        if timeline == HOST:
+            return "the host"
+        name = f"stream {timeline.stream:#x}" if timeline.stream else "the default stream"
+        return f"{name} of {timeline.device}" if self.names_gpu else name
+
+    @property
+    def current_stream(self) -> str:
+        return f"torch.cuda.current_stream({self.touch.timeline.device.partition(':')[2] * self.names_gpu})"
 
     @property
     def name(self) -> str:
@@ -38,13 +51,7 @@ class _Side(NamedTuple):
     def line(self) -> str:
         view = self.touch.view
         shown = f"{view.dtype}[{', '.join(map(str, view.shape))}] on {view.device}"
-        return f"{self.name} {self.verb} {shown}, from {_named(self.touch.timeline)}"
-
-
-def _named(timeline: Timeline) -> str:
-    if timeline == HOST:
-        return "the host"
-    return f"stream {timeline.stream:#x}" if timeline.stream else "the default stream"
+        return f"{self.name} {self.verb} {shown}, from {self.stream}"
 
 
 def conclude(trace: Trace, detector: Detector, found: Conclusions) -> None:
@@ -67,7 +74,9 @@ def conclude(trace: Trace, detector: Detector, found: Conclusions) -> None:
     for key, conflict in first.items():
         unsure = conflict.unsure or (unseen and f"a wait or a poll through {unseen} may have ordered them")
         if len(notes) < _MOST_NOTES if unsure else len(findings) < _MOST_FINDINGS:
-            earlier, later = (_Side(trace.event(touch.index), touch) for touch in (conflict.earlier, conflict.later))
+            earlier, later = (
+                _Side(trace.event(touch.index), touch, len(trace.info.gpus) > 1) for touch in conflict[:2]
+            )
             if unsure:
                 pair = " and ".join(f"{side.name} ({side.event.place})" for side in (earlier, later))
                 notes.append(f"{pair} may race, but {unsure}")
@@ -86,13 +95,13 @@ def conclude(trace: Trace, detector: Detector, found: Conclusions) -> None:
 
 
 def _finding(earlier: _Side, later: _Side, freed_on: Timeline | None) -> Finding:
-    theirs, ours = _named(earlier.touch.timeline), _named(later.touch.timeline)
+    theirs, ours = earlier.stream, later.stream
     wait_stream = (
-        f"before {later.event.location}, call torch.cuda.current_stream().wait_stream(s), "
+        f"before {later.event.location}, call {later.current_stream}.wait_stream(s), "
         f"where s is the stream of {earlier.event.location}"
     )
     synchronize = (
-        f"after the copy, call done = torch.cuda.current_stream().record_event(), and before {later.event.location}, "
+        f"after the copy, call done = {earlier.current_stream}.record_event(), and before {later.event.location}, "
         "done.synchronize()"
     )
     at, other = later, earlier

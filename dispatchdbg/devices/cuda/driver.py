@@ -15,6 +15,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuGetErrorString": (c_int, _POINTER),
     "cuDeviceGet": (_POINTER, c_int),
     "cuDevicePrimaryCtxRetain": (_POINTER, c_int),
+    "cuCtxGetCurrent": (_POINTER,),
     "cuCtxSetCurrent": (_POINTER,),
     "cuCtxPushCurrent_v2": (_POINTER,),
     "cuCtxPopCurrent_v2": (_POINTER,),
@@ -96,9 +97,15 @@ class Context:
         finally:
             self.driver.cuCtxPopCurrent_v2(byref(c_void_p()))
 
+    def _is_current(self) -> bool:
+        """Not the same as torch's current device: torch puts off going back to one that it has not used."""
+        current = c_void_p()
+        self.driver.cuCtxGetCurrent(byref(current))
+        return current.value == self._handle.value
+
     def call(self, function: Any, *arguments: object) -> None:
         """The death of the context is no error here: it is noted in `fault`, and torch tells the program."""
-        if self.alone or torch._C._cuda_getDevice() == self.index:
+        if self.alone or self._is_current():
             status = function(*arguments)
             if not status:
                 return

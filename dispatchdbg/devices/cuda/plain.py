@@ -24,6 +24,9 @@ class PlainCudaBackend(Backend):
     def is_capturing(self, stream: int) -> bool:
         # torch's answer is for the current device, and asking a dead context raises.
         try:
-            return bool(torch._C._cuda_isCurrentStreamCapturing())
+            if torch._C._cuda_getDevice() == self.device.index:
+                return bool(torch._C._cuda_isCurrentStreamCapturing())
+            with torch.cuda.device(self.device):
+                return bool(torch._C._cuda_isCurrentStreamCapturing())
         except RuntimeError:
             return False

@@ -76,6 +76,8 @@ class Patrol:
         kinds = {device.type, *(tensor.device.type for _, tensor in call.tensors())}
         if event.device in setup.standing_in or not kinds <= self._guards.keys():
             return None, "for a device that is not here, or has no guard pages"
+        if len(event.devices) > 1:  # guarded memory is mapped for its own GPU alone
+            return None, "that copy between GPUs"
         if spared:
             return None, "that fault when their tensors are moved"
         for at_end in (False, True):

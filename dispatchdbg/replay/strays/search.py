@@ -23,7 +23,7 @@ SECONDS = 60  # for finding the tensor
 _MOST_SPARED = 3
 _EVERY_BLOCK = -1
 _GUARDED = ("all", "arguments")
-_HARMLESS = ("opaque", "that raised", "that never ran")  # a plain replay does not run these either
+_HARMLESS = ("opaque", "that raised", "that never ran", "that copy between GPUs")  # a note is enough for these
 _LONGEST_KERNEL = 200
 
 

@@ -1,0 +1,78 @@
+"""What torch.cuda.nccl and torch.cuda.comm, and so DataParallel, move between GPUs with no op."""
+
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from dispatchdbg.model.events import Access
+from dispatchdbg.ops.operator import leaves
+from dispatchdbg.record import launches
+from dispatchdbg.record.mode import RecordingMode
+from dispatchdbg.record.patching import replaced
+from dispatchdbg.record.regions import Results
+
+# Functions of torch._C, and their leading parameters.
+_FUNCTIONS = {
+    "_nccl_all_reduce": ("inputs", "outputs", "op", "streams"),
+    "_nccl_reduce": ("inputs", "output", "root", "op", "streams"),
+    "_nccl_broadcast": ("buffers", "root", "streams"),
+    "_nccl_all_gather": ("inputs", "outputs", "streams"),
+    "_nccl_reduce_scatter": ("inputs", "outputs", "op", "streams"),
+    "_broadcast": ("input", "devices"),
+    "_broadcast_out": ("input", "outputs"),
+    "_broadcast_coalesced": ("inputs", "devices"),
+}
+
+
+class Exchanges:
+    def __init__(self, mode: RecordingMode) -> None:
+        self._mode, self._recorder = mode, mode.recorder
+        self._plans: dict[Any, Any] = {}
+
+    def install(self, undo: ExitStack) -> None:
+        for name in _FUNCTIONS:
+            if hasattr(torch._C, name):
+                undo.enter_context(replaced(torch._C, name, partial(self._exchange, name)))
+
+    def _exchange(self, name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        work = partial(original, *args, **kwargs)
+        if not self._mode.is_recording_here():
+            return work()
+        given = dict(zip(_FUNCTIONS[name], args, strict=False))
+        named = _tensors(given)
+        indices = [tensor.get_device() for tensor, _ in named.values() if tensor.is_cuda]
+        indices += [index for index in _items(given.get("devices")) if isinstance(index, int) and index >= 0]
+        if not indices:
+            return work()
+        device, *others = (torch.device("cuda", index) for index in dict.fromkeys(indices))
+        results = None
+        with self._mode.suspended(), ExitStack() as streams:
+            for stream in _items(given.get("streams")):  # so that our marks and digests go where the work does
+                if isinstance(stream, torch.cuda.Stream):
+                    streams.enter_context(torch.cuda.stream(stream))
+            with self._mode.session.guarded():
+                # A broadcast hands its input back among its results.
+                results = Results(self._recorder.storages, named, self._plans, reuses="devices" not in given)
+            return launches.launch(self._recorder, f"cuda.{name[1:]}", device, named, work, results, others)
+
+
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Collection) and not torch.is_tensor(value) else [value]
+
+
+def _tensors(given: dict[str, Any]) -> launches.Named:
+    named: launches.Named = {}
+    for parameter, value in given.items():
+        found = list(leaves(parameter, value if torch.is_tensor(value) else _items(value)))
+        for number, (label, tensor) in enumerate(one for one in found if torch.is_tensor(one[1])):
+            if parameter != "buffers":
+                access = Access.WRITE if parameter.startswith("output") else Access.READ
+            elif len(found) == 1:  # the other ranks are other processes, and ours is not known
+                access = Access.UPDATE
+            else:
+                access = Access.READ if number == given.get("root") else Access.WRITE
+            named[label] = (tensor, access)
+    return named
