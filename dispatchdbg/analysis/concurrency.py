@@ -1,13 +1,14 @@
 """What else was going on around an op: other streams, and copies that the host did not wait for."""
 
 import itertools
+import json
 from collections import defaultdict
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dispatchdbg.analysis.selection import is_one_of, plain_values
-from dispatchdbg.model.events import Access, Event, Role, Sync
+from dispatchdbg.model.events import OTHER_STREAMS, Access, Event, Role, Sync
 from dispatchdbg.model.findings import Related
 from dispatchdbg.store.reader import Trace
 
@@ -65,7 +66,7 @@ def contended_storages(trace: Trace, *, written: bool = False) -> set[int]:
     """
     streams: dict[int, set[int]] = defaultdict(set)
     contended: set[int] = set()
-    for batch in trace.batches(["role", "stream", "non_blocking", "pinned", "inputs", "outputs"]):
+    for batch in trace.batches(["role", "stream", "non_blocking", "pinned", "detail", "inputs", "outputs"]):
         batch = batch.filter(pc.and_(_computes(batch), pc.is_valid(batch["stream"])))
         for name in ("inputs", "outputs"):
             refs, rows = batch[name].flatten(), pc.list_parent_indices(batch[name])
@@ -76,8 +77,11 @@ def contended_storages(trace: Trace, *, written: bool = False) -> set[int]:
                 refs.field("device"),
                 batch["stream"].take(rows),
                 loose,
+                batch["detail"].take(rows),
             )
-            for storage, access, device, stream, unwaited in zip(*map(plain_values, columns), strict=True):
+            for storage, access, device, stream, unwaited, detail in zip(*map(plain_values, columns), strict=True):
+                if detail and OTHER_STREAMS in detail:
+                    stream = json.loads(detail).get(OTHER_STREAMS, {}).get(device, stream)
                 if access != Access.NONE:
                     if not (written and name == "outputs"):  # a mutated argument is among the inputs too
                         streams[storage].add(stream)

@@ -4,7 +4,7 @@ import itertools
 import re
 
 from dispatchdbg.analysis import hangs
-from dispatchdbg.analysis.progress import describe_inputs, enclosing, innermost, may_be_stuck, neighbours
+from dispatchdbg.analysis.progress import describe_inputs, enclosing, innermost, may_be_stuck, neighbours, stopped_apart
 from dispatchdbg.analysis.selection import matching
 from dispatchdbg.model.events import Event, Kind, Progress, Status
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Related
@@ -92,10 +92,11 @@ def _device_fault(trace: Trace, device: str, suspects: list[str], error: str, fo
             found.doubts.append(f"{device} died ({error}), and it took no marks that would say in which op: use --sync")
         return
     started = innermost(event for event in matching(trace, progress=Progress.STARTED) if event.device in suspects)
-    if len(started) == 1:
+    gaps = stopped_apart(trace, suspects, started) if started else []
+    if len(started) == 1 and not gaps:
         found.findings.append(device_fault_at(trace, started[0], error))
     elif started:
-        found.findings.append(_one_of_several(trace, started, error))
+        found.findings.append(_one_of_several(trace, started, gaps, error))
     elif trace.info.paused:
         found.doubts.append(f"{device} died ({error}), in a step that was not recorded")
     elif trace.truncated or trace.info.state == State.ABANDONED:
@@ -105,14 +106,18 @@ def _device_fault(trace: Trace, device: str, suspects: list[str], error: str, fo
         found.findings.append(_outside_the_dispatcher(trace, stopped or suspects, error))
 
 
-def _one_of_several(trace: Trace, started: list[Event], error: str) -> Finding:
-    message = f"one of {len(started)} ops that were running on different streams killed the CUDA context: {error}"
+def _one_of_several(trace: Trace, started: list[Event], gaps: list[str], error: str) -> Finding:
+    who = started[0].name if len(started) == 1 else f"one of {len(started)} ops that were running on different streams"
+    where, places = neighbours(trace, gaps)
+    unseen = f", or a launch outside the dispatcher{where}," if gaps else ""
+    message = f"{who}{unseen} killed the CUDA context: {error}"
     finding = Finding(FindingKind.DEVICE_FAULT.value, message, evidence={"error": error, "device": started[0].device})
     for event in started:
         of = f" of {event.device}" if len(trace.info.gpus) > 1 else ""
         finding.related.append(
             Related.at(event, "candidate", f"{event.name} was running on stream {event.stream:#x}{of}")
         )
+    finding.related += places
     _add_surfacing(trace, finding, started[-1].index)
     return finding
 

@@ -1,9 +1,10 @@
 """What the marks say each stream was doing."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from dispatchdbg.analysis.selection import matching
-from dispatchdbg.model.events import WAITS_FOR, Event, Kind, Progress
+from dispatchdbg.model.events import OTHER_STREAMS, WAITS_FOR, Event, Kind, Progress
 from dispatchdbg.model.findings import Related
 from dispatchdbg.store.reader import Trace
 
@@ -41,6 +42,17 @@ def may_be_stuck(trace: Trace, device: str) -> bool:
     return any(matching(trace, progress=Progress.FINISHED, device=device))
 
 
+def stopped_apart(trace: Trace, devices: list[str], running: list[Event]) -> list[str]:
+    """The devices that stopped between two ops, and not before work that they share with one that was in an op."""
+    busy = {device for event in running for device in event.devices}
+    following = {device: _next_on(trace, device) for device in devices if device not in busy}
+    return [
+        device
+        for device, event in following.items()
+        if event and busy.isdisjoint(event.devices) and may_be_stuck(trace, device)
+    ]
+
+
 def neighbours(trace: Trace, devices: list[str]) -> tuple[str, list[Related]]:
     """The two ops between which each device stopped, as the end of a sentence and as places."""
     where, places = "", []
@@ -62,21 +74,28 @@ def neighbours(trace: Trace, devices: list[str]) -> tuple[str, list[Related]]:
 def streams(trace: Trace) -> dict[str, str]:
     """For each stream and thread, what it is executing."""
     doing: dict[str, str] = {}
-    table = trace.columns("device", "stream", "progress").drop_null()
-    counts = table.group_by(table.column_names).aggregate([([], "count_all")]).to_pylist()
-    running = innermost(matching(trace, progress=Progress.STARTED))
-    for device, stream in sorted({(row["device"], row["stream"]) for row in counts}):
-        here = {
-            row["progress"]: row["count_all"] for row in counts if (row["device"], row["stream"]) == (device, stream)
-        }
-        event = next((event for event in running if (event.device, event.stream) == (device, stream)), None)
-        text = f"in {event.name} ({event.place})" if event else "idle"
-        if queued := here.get(Progress.QUEUED):
-            first = next(matching(trace, progress=Progress.QUEUED, device=device, stream=stream))
-            text = text if event else f"waiting, or in a launch that is no op, before {first.name} ({first.place})"
-            text += f", with {queued:,} queued"
-        doing[f"{device} stream {stream:#x}"] = text
+    used = trace.columns("device", "stream", "progress").drop_null().group_by(["device", "stream"]).aggregate([])
+    running = {on: event for event in innermost(matching(trace, progress=Progress.STARTED))[::-1] for on in _on(event)}
+    following: dict[tuple[str, int], Event] = {}
+    queued: Counter[tuple[str, int]] = Counter()
+    for event in matching(trace, progress=Progress.QUEUED):
+        for on in _on(event):
+            following.setdefault(on, event)
+            queued[on] += 1
+    for on in sorted({(row["device"], row["stream"]) for row in used.to_pylist()} | {*running, *following}):
+        text = f"in {running[on].name} ({running[on].place})" if on in running else "idle"
+        if first := following.get(on):
+            behind = first.details.get(WAITS_FOR, [on[0]])
+            why = "waiting, or in a launch that is no op," if on[0] in behind else f"waiting for {', '.join(behind)}"
+            text = text if on in running else f"{why} before {first.name} ({first.place})"
+            text += f", with {queued[on]:,} queued"
+        doing[f"{on[0]} stream {on[1]:#x}"] = text
     for event in matching(trace, status="running"):
         if event.kind in (Kind.OP, Kind.LAUNCH):
             doing[f"thread {event.thread}"] = f"in {event.name} ({event.place})"
     return doing
+
+
+def _on(event: Event) -> list[tuple[str, int]]:
+    own = [(event.device, event.stream)] if event.device and event.stream is not None else []
+    return [*own, *event.details.get(OTHER_STREAMS, {}).items()]

@@ -51,6 +51,8 @@ def _add_places(finding: Finding, places: list[Related]) -> None:
 
 def _merge(finding: Finding, lesser: Finding) -> None:
     _add_places(finding, [place for place in lesser.related if place.role in _CONSEQUENCES])
+    if lesser.index is None:
+        _add_places(finding, [one for one in lesser.related if one.role == "candidate" and one.index != finding.index])
     if (
         lesser.kind in (FindingKind.DEVICE_FAULT, FindingKind.CRASH, FindingKind.OP_ERROR)
         and lesser.kind != finding.kind

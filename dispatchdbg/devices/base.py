@@ -116,6 +116,10 @@ class Backend:
         with own_work():
             torch.get_device_module(self.device.type).synchronize(*which)
 
+    def is_busy(self) -> bool:
+        """Whether the current stream has work left, asked without waiting."""
+        return False
+
     def fault(self, stream: int) -> str | None:
         """What has killed the device so far, asked without waiting."""
         return None
@@ -128,8 +132,8 @@ class Backend:
             return first_line(error)
         return None
 
-    def close(self) -> None:
-        """Send what is left to the trace, and release everything. The device is idle or dead."""
+    def close(self, *, release: bool = True) -> None:
+        """Send what is left to the trace. To release what it holds, the device must be idle or dead."""
 
     def _waited(self, reason: str) -> None:
         if self.listener:

@@ -15,7 +15,7 @@ START = "at the start"  # the reason of a wait after which nothing is queued, an
 SPARSE = "sparse"  # the trait of a tensor whose memory is that of its parts, which follow it
 COMPILED_REGION = "inductor.compiled_region"  # the `op` of a call of what torch.compile generated
 OTHER_STREAMS = "other_streams"  # in the `detail` of work that spans GPUs: its stream on each of the others
-WAITS_FOR = "waits_for"  # in the `detail` of such work that its own device has reached: the GPUs that have not
+WAITS_FOR = "waits_for"  # in the `detail` of such work while it is queued: the GPUs that have not reached it
 
 
 class Kind(StrEnum):

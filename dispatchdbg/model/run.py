@@ -48,7 +48,7 @@ class RunInfo:
         return sorted(name for name in self.devices if name.startswith("cuda"))
 
     def is_dead(self, device: str | None) -> bool:
-        """A fault on one GPU takes the process's others with it, though the program may not have asked them."""
+        """A fault on one GPU may stop the process's others, and the program may not have asked them."""
         gpus = self.gpus
         return any(dead == device or (dead in gpus and device in gpus) for dead in self.device_errors)
 

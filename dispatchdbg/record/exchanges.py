@@ -16,11 +16,11 @@ from dispatchdbg.record.regions import Results
 
 # Functions of torch._C, and their leading parameters.
 _FUNCTIONS = {
-    "_nccl_all_reduce": ("inputs", "outputs", "op", "streams"),
-    "_nccl_reduce": ("inputs", "output", "root", "op", "streams"),
-    "_nccl_broadcast": ("buffers", "root", "streams"),
-    "_nccl_all_gather": ("inputs", "outputs", "streams"),
-    "_nccl_reduce_scatter": ("inputs", "outputs", "op", "streams"),
+    "_nccl_all_reduce": ("inputs", "outputs", "op", "streams", "comms"),
+    "_nccl_reduce": ("inputs", "output", "root", "op", "streams", "comms"),
+    "_nccl_broadcast": ("buffers", "root", "streams", "comms"),
+    "_nccl_all_gather": ("inputs", "outputs", "streams", "comms"),
+    "_nccl_reduce_scatter": ("inputs", "outputs", "op", "streams", "comms"),
     "_broadcast": ("input", "devices"),
     "_broadcast_out": ("input", "outputs"),
     "_broadcast_coalesced": ("inputs", "devices"),
@@ -53,9 +53,10 @@ class Exchanges:
             for stream in _items(given.get("streams")):  # so that our marks and digests go where the work does
                 if isinstance(stream, torch.cuda.Stream):
                     streams.enter_context(torch.cuda.stream(stream))
-            with self._mode.session.guarded():
-                # A broadcast hands its input back among its results.
-                results = Results(self._recorder.storages, named, self._plans, reuses="devices" not in given)
+            if given.get("comms") is None:  # or other processes take part, and a NaN may be theirs
+                with self._mode.session.guarded():
+                    # A broadcast hands its input back among its results.
+                    results = Results(self._recorder.storages, named, self._plans, reuses="devices" not in given)
             return launches.launch(self._recorder, f"cuda.{name[1:]}", device, named, work, results, others)
 
 
@@ -70,9 +71,9 @@ def _tensors(given: dict[str, Any]) -> launches.Named:
         for number, (label, tensor) in enumerate(one for one in found if torch.is_tensor(one[1])):
             if parameter != "buffers":
                 access = Access.WRITE if parameter.startswith("output") else Access.READ
-            elif len(found) == 1:  # the other ranks are other processes, and ours is not known
+            elif given.get("root") == 0 and given.get("comms") is None:
+                access = Access.WRITE if number else Access.READ
+            else:  # the sender is not known: torch checks `root`, and then sends from rank 0 all the same
                 access = Access.UPDATE
-            else:
-                access = Access.READ if number == given.get("root") else Access.WRITE
             named[label] = (tensor, access)
     return named

@@ -60,7 +60,9 @@ def launch(
             recorder.origins.add(threading.get_ident(), upcoming, index, at.site, "", device)
         if recorder.shadow:
             recorder.shadow.pass_over(runs)
-        if peers and runs:
+        if not runs:
+            peers.clear()
+        if peers:
             peers.begin(ledger.segment, index)
         if marks:
             marks.begin(index, stream)
@@ -72,11 +74,14 @@ def launch(
         if recorder.waits_after_ops and backend and runs:
             backend.synchronize()
     except BaseException as error:
+        with recorder.session.guarded():
+            peers.end(index)
         recorder.failed(ledger, index, marks, stream, written, error)
         raise
     with recorder.session.guarded():
         if marks:
             marks.end(index, stream)
+        peers.end(index)
         for state in written:
             state.forget(Source.OPAQUE)
         if not runs:

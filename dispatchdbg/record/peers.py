@@ -1,5 +1,6 @@
-"""The other GPUs that one piece of work runs on, such as the source of a copy."""
+"""GPUs that depend on each other: those that one piece of work runs on, such as both ends of a copy."""
 
+import time
 from collections.abc import Callable, Iterable
 
 import torch
@@ -7,6 +8,8 @@ import torch
 from dispatchdbg.devices.base import Backend
 from dispatchdbg.model.events import OTHER_STREAMS
 from dispatchdbg.store.journal import Segment
+
+PATIENCE_S = 10.0
 
 
 class Peers(list[Backend]):
@@ -23,3 +26,22 @@ class Peers(list[Backend]):
         segment.amend(index, **{OTHER_STREAMS: streams})
         for backend in self:
             backend.begin(index, streams[backend.name])
+
+    def end(self, index: int) -> None:
+        """For an exchange, whose parts end apart. A copy is over when it is over on its target."""
+        for backend in self:
+            backend.end(index, backend.stream())
+
+    def stranded(self) -> list[Backend]:
+        """Wait for each one's current stream, and give those that stay busy after another has died.
+
+        They may be in an exchange with it, and then a wait for them would never end.
+        """
+        deadline = None
+        while len(self) > 1 and (busy := [backend for backend in self if backend.is_busy()]):
+            if deadline is None and any(backend.fault(backend.stream()) for backend in self):
+                deadline = time.monotonic() + PATIENCE_S
+            if deadline and time.monotonic() > deadline:
+                return busy
+            time.sleep(0.001)
+        return []

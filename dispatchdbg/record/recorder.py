@@ -22,6 +22,7 @@ from dispatchdbg.record.extras import Extras
 from dispatchdbg.record.ledger import Ledger, Position, scalar_detail
 from dispatchdbg.record.ordering import Ordering
 from dispatchdbg.record.origins import Origins, next_sequence_number
+from dispatchdbg.record.peers import Peers
 from dispatchdbg.record.segments import Segments
 from dispatchdbg.record.session import Session
 from dispatchdbg.record.shadow import Shadow
@@ -300,15 +301,18 @@ class Recorder:
         """Wait for each device, so that a fault still on its way is caught, and release it."""
         if self.extras:
             self.extras.close()
+        stranded = []
+        with self.session.guarded():
+            stranded = Peers(backend for backend in self.backends.values() if backend.marks).stranded()
         for backend in self.backends.values():
             if backend.device.type != "cpu":
                 with contextlib.suppress(OSError):
                     self.waited(backend.name, "at the end")
             with self.session.guarded():
-                if error := backend.error():
+                if backend not in stranded and (error := backend.error()):
                     self.session.device_died(backend.name, error)
             with self.session.guarded():
-                backend.close()
+                backend.close(release=not stranded)  # freeing memory may wait for any GPU
         if self.shadow:
             with self.session.guarded():
                 self.shadow.save()

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dispatchdbg.model.digest import POSITION_BITS, RECORD
-from dispatchdbg.model.events import OTHER_STREAMS, WAITS_FOR, Phase, Progress, Status
+from dispatchdbg.model.events import OTHER_STREAMS, WAITS_FOR, Kind, Phase, Progress, Status
 from dispatchdbg.model.run import RunInfo
 from dispatchdbg.store import schema
 from dispatchdbg.store.board import marks_reached, published_digests
@@ -196,7 +196,6 @@ class SegmentRows:
         columns |= {name: table.take(_nullable(words[begins + Begin.SITE])) for name, table in self._sites.items()}
         settled = {name: table.take(_nullable(outcome)) for name, table in self._outcomes.items()}
         offsets, _, fields = self._inputs.expand(signature, begins + Begin.REFS, words)
-        progress, held = self._progress(index, words[begins + Begin.MARKED] != 0, columns["device"])
         columns |= {
             "index": pa.array(index),
             "stream": _nullable(words[begins + Begin.STREAM]),
@@ -209,10 +208,16 @@ class SegmentRows:
             "inputs": _list_of(offsets, fields, schema.INPUT),
             "outputs": self._output_column(index, outcome, ends + 3),
             "status": settled["status"].fill_null(Status.RUNNING.value),
-            "progress": progress,
         }
         amended = _find(self._amended, index)
-        amendments = [self._log.amendments[event] | held.get(event, {}) for event in index[amended >= 0].tolist()]
+        amendments = [self._log.amendments[int(event)] for event in index[amended >= 0]]
+        progress = self._progress(index, words[begins + Begin.MARKED] != 0, columns["device"])
+        for at, row in enumerate(np.flatnonzero(amended >= 0).tolist()):
+            if (others := amendments[at].get(OTHER_STREAMS)) and progress[row] >= 0:
+                device, kind = (columns[name][row].as_py() for name in ("device", "kind"))
+                progress[row], behind = self._on_all_gpus(index[[row]], progress[row], device, kind, others)
+                amendments[at] = amendments[at] | ({WAITS_FOR: behind} if behind else {})
+        columns["progress"] = _column("progress", [state.value for state in Progress]).take(_nullable(progress))
         rows = _nullable(np.where(amended >= 0, np.cumsum(amended >= 0) - 1, -1))
         columns["divergence"] = _column("divergence", [row.get("divergence") for row in amendments]).take(rows)
         columns["args"] = pc.coalesce(
@@ -231,21 +236,23 @@ class SegmentRows:
         digests = pa.StructArray.from_arrays(parts, fields=list(schema.DIGEST), mask=pa.array(found < 0))
         return _list_of(offsets, [*fields, digests], schema.OUTPUT)
 
-    def _progress(
-        self, index: Ints, marked: npt.NDArray[np.bool_], device: pa.Array
-    ) -> tuple[pa.Array, dict[int, dict[str, Any]]]:
-        """The column, and details for the events that only wait for another GPU."""
+    def _progress(self, index: Ints, marked: npt.NDArray[np.bool_], device: pa.Array) -> Ints:
+        """Positions in Progress, or -1."""
         progress = np.full(len(index), -1)
         for name, board in self._boards.items():
             here = marked & pc.equal(device, name).fill_null(False).to_numpy(zero_copy_only=False)
             reached = marks_reached(board, index[here])
             progress[here] = np.where(reached[:, 1], 2, reached[:, 0])
-        held = {}
-        for row in np.flatnonzero(progress == 1):
-            others = self._boards.keys() & self._log.amendments.get(int(index[row]), {}).get(OTHER_STREAMS, ())
-            if behind := [name for name in sorted(others) if not marks_reached(self._boards[name], index[[row]])[0, 0]]:
-                progress[row], held[int(index[row])] = 0, {WAITS_FOR: behind}
-        return _column("progress", [state.value for state in Progress]).take(_nullable(progress)), held
+        return progress
+
+    def _on_all_gpus(
+        self, index: Ints, own: int, device: str, kind: str, others: Iterable[str]
+    ) -> tuple[int, list[str]]:
+        """Work that spans GPUs is as far as its slowest. Gives its progress, and the GPUs that have not reached it."""
+        marks = {name: marks_reached(self._boards[name], index)[0] for name in others if name in self._boards}
+        behind = ([] if own else [device]) + [name for name, (began, _) in marks.items() if not began]
+        lingers = kind == Kind.LAUNCH and not all(ended for _, ended in marks.values())
+        return 0 if behind else 1 if lingers else own, behind
 
 
 def is_settled(log: SegmentLog, boards: Boards) -> bool:

@@ -150,8 +150,10 @@ def _detail(parsed: dict[str, Any]) -> None:
     if not (isinstance(streams, dict) and all(type(stream) is int for stream in streams.values())):
         raise Malformed("a row's other streams are not numbers")
     limits.at_most(limits.DEVICES, len(streams), "devices in one row")
-    if not (isinstance(awaited, list) and all(isinstance(name, str) and name in streams for name in awaited)):
-        raise Malformed("a row waits for a device that it does not run on")
+    if not (isinstance(awaited, list) and all(isinstance(name, str) for name in awaited)):
+        raise Malformed("a row waits for something other than devices")
+    if len(awaited) > len(streams) + 1:
+        raise Malformed("a row waits for more devices than it runs on")
 
 
 def _inputs_needed(value: Any) -> int:

@@ -53,6 +53,16 @@ def test_a_nan_is_followed_through_nccl_in_one_process(path, name, value):
     assert [finding.op for finding in report.findings] == ["aten.sqrt.default"] * (value < 0), str(report)
 
 
+def test_nccl_with_a_communicator_of_the_programs_own(path):
+    comm = torch.cuda.nccl.init_rank(1, torch.cuda.nccl.unique_id(), 0)
+    with dispatchdbg.trace(path):
+        total = torch.zeros(4, device="cuda")
+        torch.cuda.nccl.all_reduce([torch.ones(4, device="cuda")], [total], comms=[comm])
+        assert total.sum().item() == 4
+    report = dispatchdbg.bisect(path)
+    assert (report.verdict, dict(report.coverage.unchecked)) == ("clean", {"opaque": 1}), str(report)
+
+
 def test_gloo_with_cuda_tensors(tmp_path):
     jobs.run_sharded(tmp_path, 2, ["ddp", "ddp-nan"], DEV="cuda")
     assert_each_replays_clean(tmp_path / "ddp")

@@ -61,6 +61,7 @@ def lines(finding):
         *(("data_parallel", flags) for flags in ("", "--check-inputs", "--shadow")),
         *((name, "") for name in ("only_the_second", "graph", "nccl_by_hand", "compiled", "fault_before_a_copy op")),
         ("graph", "--shadow"),
+        ("exchange_after_a_fault", ""),
         ("transformer", ""),
     ],
 )
@@ -87,6 +88,7 @@ def test_a_healthy_program_runs_unchanged_and_is_clean(tmp_path, two, program, f
         ("split label", "--light", "device-fault", "aten.nll_loss_forward.default", "label"),
         ("split nan", "", "non-finite", "aten.sqrt.default", "nan"),
         ("fault_before_a_copy op", "--light", "device-fault", "aten.gather.default", "gather"),
+        ("exchange_after_a_fault", "--light", "device-fault", "aten.gather.default", "before-exchange"),
         ("graph", "", "device-fault", "cuda.graph_replay", "graph"),
         ("data_parallel", "", "non-finite", "aten.div.Tensor", "root"),
         ("compiled", "", "device-fault", "triton.", "compiled"),

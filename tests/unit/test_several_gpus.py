@@ -2,8 +2,18 @@
 
 import random
 
+import numpy as np
 import pytest
+import torch
 
+import dispatchdbg
+from dispatchdbg.analysis import concurrency, progress
+from dispatchdbg.devices.base import Backend
+from dispatchdbg.model.events import Kind, Role, Status
+from dispatchdbg.record import peers
+from dispatchdbg.record.ledger import Position
+from dispatchdbg.record.sites import Site
+from dispatchdbg.store.board import BOARD_BYTES
 from tests.schedules import GPU, SECOND, Schedule
 
 BOTH, ERROR = (GPU, SECOND), "device-side assert triggered"
@@ -75,6 +85,15 @@ def test_ops_that_ran_on_both_are_only_candidates(path):
     assert finding.related[1].message.endswith("of cuda:1")
 
 
+def test_an_op_is_only_a_candidate_if_another_gpu_stopped_between_ops(path):
+    schedule = Schedule(BOTH, device_errors={SECOND: ERROR})
+    states = [(SECOND, "finished"), (GPU, "started"), (SECOND, "queued")]
+    last, running, following = (schedule.op(0, device=gpu, progress=state) for gpu, state in states)
+    (finding,) = schedule.report(path).findings
+    assert (finding.index, places(finding)) == (None, [("candidate", running), ("after", last), ("before", following)])
+    assert finding.message.startswith("aten.work, or a launch outside the dispatcher on cuda:1")
+
+
 @pytest.mark.parametrize("ending", ["fault", "hang"])
 def test_an_unseen_launch_is_placed_on_the_gpu_that_the_other_waits_for(path, ending):
     facts = {"device_errors": {GPU: ERROR}} if ending == "fault" else {"hang": {"index": 2, "seconds": 1}}
@@ -86,6 +105,8 @@ def test_an_unseen_launch_is_placed_on_the_gpu_that_the_other_waits_for(path, en
     (finding,) = schedule.report(path).findings
     assert (finding.op, places(finding)) == (None, [("after", last), ("before", copy)])
     assert "on cuda:1, after job.py:1" in finding.message
+    doing = progress.streams(dispatchdbg.load(path))
+    assert doing["cuda:0 stream 0x0"].startswith("waiting for cuda:1") and "no op" in doing["cuda:1 stream 0x0"]
 
 
 @pytest.mark.parametrize(("used", "where"), [([SECOND], "on cuda:1, after"), (BOTH, "on one of 2 GPUs")])
@@ -94,3 +115,61 @@ def test_an_unseen_launch_may_be_on_any_gpu_that_had_work(path, used, where):
     last = [schedule.op(0, make=schedule.tensor(device=gpu), device=gpu, progress="finished") for gpu in used]
     (finding,) = schedule.report(path).findings
     assert where in finding.message and places(finding) == [("after", index) for index in last]
+
+
+@pytest.mark.parametrize(("stream", "contended"), [(16, False), (0, True)])
+def test_the_source_of_a_copy_is_read_on_its_own_gpus_stream(path, stream, contended):
+    schedule = Schedule(BOTH)
+    source = schedule.tensor()
+    schedule.op(16, make=source)
+    schedule.copy_across(source, stream, schedule.tensor(device=SECOND), 0)
+    assert (source["storage"] in concurrency.contended_storages(dispatchdbg.load(schedule.write(path)))) == contended
+
+
+@pytest.mark.parametrize(
+    ("kind", "own", "other", "expected"),
+    [
+        (Kind.OP, 0, 1, ("queued", [GPU])),
+        (Kind.OP, 1, 0, ("queued", [SECOND])),
+        (Kind.OP, 1, 1, ("started", None)),
+        (Kind.OP, 2, 1, ("finished", None)),
+        (Kind.LAUNCH, 2, 0, ("queued", [SECOND])),
+        (Kind.LAUNCH, 2, 1, ("started", None)),
+        (Kind.LAUNCH, 2, 2, ("finished", None)),
+    ],
+)
+def test_work_on_both_is_as_far_as_the_slower(path, kind, own, other, expected):
+    """`own` and `other` count the marks that each has written."""
+    with dispatchdbg.trace(path):
+        recorder = torch.utils._python_dispatch._get_current_dispatch_mode().recorder
+        ledger, columns = recorder.segments.ledger, {"kind": kind, "op": "work", "role": Role.OPAQUE, "device": GPU}
+        index = ledger.begin(columns, Position(Site([], None), 0, -1, 0), 0, [], [], marked=True)
+        ledger.segment.amend(index, other_streams={SECOND: 0})
+        ledger.end(index, Status.RETURNED)
+        for number, count in enumerate((own, other)):
+            board = np.zeros(BOARD_BYTES, np.uint8)
+            board.view("<u4")[2 * index :][:count] = index + 1
+            recorder.journal.tell(devices={BOTH[number]: {"marks": True}})
+            recorder.journal.save_board(number, board.data)
+    event = dispatchdbg.load(path).event(index)
+    assert (event.progress, event.details.get("waits_for")) == expected
+
+
+class Gpu(Backend):
+    def __init__(self, polls, error=None):
+        super().__init__(torch.device(GPU))
+        self.polls, self.death = polls, error
+
+    def is_busy(self):
+        self.polls -= 1
+        return self.polls > 0
+
+    def fault(self, stream):
+        return self.death
+
+
+def test_the_end_of_a_recording_waits_for_a_busy_gpu_unless_another_has_died(monkeypatch):
+    monkeypatch.setattr(peers, "PATIENCE_S", 0.001)
+    slow, stuck = Gpu(20), Gpu(float("inf"))
+    assert (peers.Peers([slow, Gpu(0)]).stranded(), slow.polls) == ([], 0)
+    assert peers.Peers([stuck, Gpu(0, ERROR)]).stranded() == [stuck]

@@ -65,11 +65,11 @@ class Clocks:
             self._join(timeline if what == Sync.EVENT_WAIT else HOST, clock)
 
     def meet(self, meeting: Meeting) -> None:
-        first, *others = meeting.timelines
-        for other in others:
-            self.order(first, other, meeting.index)
-        for other in others:
-            self.order(other, first, meeting.index)
+        merged: _Clock = {}
+        for clock in {id(clock): clock for clock in map(self._clocks.__getitem__, meeting.timelines)}.values():
+            merged = _later(merged, clock) if clock else merged
+        merged = _later(merged, dict.fromkeys(meeting.timelines, meeting.index))
+        self._clocks.update(dict.fromkeys(meeting.timelines, merged))
 
     def order(self, waiter: Timeline, other: Timeline, index: int) -> None:
         self._join(waiter, self._now(other, index))
@@ -78,7 +78,9 @@ class Clocks:
         return {**self._clocks[timeline], timeline: index}
 
     def _join(self, timeline: Timeline, clock: _Clock) -> None:
-        own = self._clocks[timeline]
-        for key, index in clock.items():
-            if index > own.get(key, -1):
-                own[key] = index
+        self._clocks[timeline] = _later(self._clocks[timeline], clock)
+
+
+def _later(own: _Clock, other: _Clock) -> _Clock:
+    """A new clock, since timelines may share one."""
+    return own | {key: index for key, index in other.items() if index > own.get(key, -1)}

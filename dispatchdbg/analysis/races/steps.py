@@ -246,7 +246,7 @@ class _Reader:
             yield from (Protected(ref["storage"], on) for ref in refs)
         elif index in self._spanning:
             others = json.loads(row["detail"]).get(OTHER_STREAMS, {})
-            timelines = [own, *itertools.starmap(self._timeline, others.items())]
+            timelines = [own, *(self._timeline(*one) for one in others.items() if one[0] in self._trace.info.devices)]
             yield from (Meeting(index - 1, timelines), *self._work(row, timelines, refs), Meeting(index, timelines))
         else:
             yield from self._work(row, [own], refs)

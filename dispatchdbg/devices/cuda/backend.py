@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -24,6 +25,9 @@ from dispatchdbg.store.lifecycle import SHARED_MEMORY, board_path
 
 _COLLECT_EVERY_S = 0.02
 _NON_BLOCKING = 1  # among a stream's flags
+_LONG_WAIT_S = 5
+_OPEN: weakref.WeakSet["CudaBackend"] = weakref.WeakSet()
+_UNRELEASED: list["CudaBackend"] = []  # their devices may still write to their memory
 
 
 class CudaBackend(PlainCudaBackend):
@@ -48,6 +52,7 @@ class CudaBackend(PlainCudaBackend):
             raise
         if not light:
             self._open_rings()
+        _OPEN.add(self)
 
     def _warn(self, message: str) -> None:
         if self.listener:
@@ -144,13 +149,16 @@ class CudaBackend(PlainCudaBackend):
                 return
 
     def _wait_until(self, ready: Callable[[], bool], stream: int, reason: str) -> bool:
-        """False if the context died instead."""
+        """False if the context died instead, or another that this one may be waiting for."""
         self._waited(reason)
+        long = time.monotonic() + _LONG_WAIT_S
         while True:
             self._collect()
             if ready():
                 return True
             if self._context.is_dead(stream):
+                return False
+            if time.monotonic() > long and any(other.fault(other.stream()) for other in list(_OPEN)):
                 return False
             time.sleep(0.0005)
 
@@ -171,19 +179,26 @@ class CudaBackend(PlainCudaBackend):
     def settle(self, stream: int) -> None:
         self._call(self._context.driver.cuStreamSynchronize, stream)
 
+    def is_busy(self) -> bool:
+        return self._context.is_busy(self.stream())
+
     def fault(self, stream: int) -> str | None:
         return self._context.fault if self._context.is_dead(stream) else None
 
     def error(self) -> str | None:
         return self._context.synchronize()
 
-    def close(self) -> None:
+    def close(self, *, release: bool = True) -> None:
+        _OPEN.discard(self)
+        if not release:
+            _UNRELEASED.append(self)
         self._stop.set()
         if self._collector:
             self._collector.join()
         with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._board.unlink)
             for resource in (self._board, self._digests, self._captures):
-                if resource:
+                if resource and release:
                     cleanup.callback(resource.close)
             if self.listener:
                 self.listener.journal.save_board(self.device.index, self._board.bytes.data)

@@ -103,12 +103,12 @@ class Context:
         self.driver.cuCtxGetCurrent(byref(current))
         return current.value == self._handle.value
 
-    def call(self, function: Any, *arguments: object) -> None:
+    def call(self, function: Any, *arguments: object) -> int:
         """The death of the context is no error here: it is noted in `fault`, and torch tells the program."""
         if self.alone or self._is_current():
             status = function(*arguments)
             if not status:
-                return
+                return 0
             if status == _NO_CONTEXT:  # a thread's first CUDA call; torch is about to do the same
                 self.driver.cuCtxSetCurrent(self._handle)
                 status = function(*arguments)
@@ -116,6 +116,7 @@ class Context:
             with self._pushed():
                 status = function(*arguments)
         self._check(function.__name__, status)
+        return int(status)
 
     def create(self, function: Any, *arguments: object) -> int:
         """Call a function whose first parameter receives a handle or an address."""
@@ -135,6 +136,9 @@ class Context:
     def synchronize(self) -> str | None:
         self.call(self.driver.cuCtxSynchronize)
         return self.fault
+
+    def is_busy(self, stream: int) -> bool:
+        return self.call(self.driver.cuStreamQuery, stream) == _NOT_READY
 
     def is_dead(self, stream: int) -> bool:
         """Ask without waiting."""

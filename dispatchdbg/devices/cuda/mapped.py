@@ -23,7 +23,7 @@ class MappedMemory:
         try:
             self._map = self._map_file(path, size) if path else self._map_anonymous(size)
         except OSError as error:
-            self._unlink()
+            self.unlink()
             raise DriverError(f"{path or 'host memory'}: {error.strerror}") from None
         self.bytes = np.frombuffer(self._map, np.uint8)
         self.host = int(self.bytes.ctypes.data)
@@ -53,7 +53,7 @@ class MappedMemory:
             file.flush()
             return mmap.mmap(file.fileno(), size)
 
-    def _unlink(self) -> None:
+    def unlink(self) -> None:
         if self._path:
             with contextlib.suppress(OSError):
                 self._path.unlink()
@@ -61,7 +61,7 @@ class MappedMemory:
     def close(self) -> None:
         """The mapping goes when its last view does."""
         self._release()
-        self._unlink()
+        self.unlink()
 
 
 def _unregister(context: Context, mapped: npt.NDArray[np.uint8], owner: int) -> None:

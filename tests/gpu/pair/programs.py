@@ -186,6 +186,8 @@ def nccl_by_hand():
     torch.cuda.nccl.all_reduce(parts)
     parts[0].add_(parts[1].to(FIRST))
     torch.cuda.comm.broadcast(parts[0], out=parts[1:])
+    parts[1].mul_(2)
+    torch.cuda.nccl.broadcast(parts, root=1)
     streams = [torch.cuda.Stream(part.device) for part in parts]
     for stream, part in zip(streams, parts, strict=True):
         stream.wait_stream(torch.cuda.current_stream(part.device))
@@ -195,6 +197,15 @@ def nccl_by_hand():
     for stream in streams:
         stream.synchronize()
     print([part.sum().item() for part in parts])
+
+
+def exchange_after_a_fault():
+    """The first GPU has reached the broadcast, which the second never will."""
+    parts = [torch.ones(4, device=FIRST), torch.ones(4, device=SECOND)]
+    for index in (0, 0 if HEALTHY else 4):
+        parts[1].gather(0, torch.full((1,), index, device=SECOND))  # before-exchange
+        torch.cuda.nccl.broadcast(parts)
+    print(parts[1].sum().item())
 
 
 def compiled():
