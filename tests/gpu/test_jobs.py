@@ -1,5 +1,6 @@
 """Ranks and threads. Ranks share a GPU if there are too few."""
 
+import ctypes
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -53,8 +54,16 @@ def test_a_nan_is_followed_through_nccl_in_one_process(path, name, value):
     assert [finding.op for finding in report.findings] == ["aten.sqrt.default"] * (value < 0), str(report)
 
 
+def communicator(name=b"torch.cuda.nccl.Communicator"):
+    """What torch.cuda.nccl.init_rank gives. In torch 2.11 on Python 3.12, that raises SystemError."""
+    handle = ctypes.c_void_p()
+    assert ctypes.CDLL("libnccl.so.2").ncclCommInitAll(ctypes.byref(handle), 1, None) == 0
+    wrap = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    return wrap(("PyCapsule_New", ctypes.pythonapi))(handle, name, None)
+
+
 def test_nccl_with_a_communicator_of_the_programs_own(path):
-    comm = torch.cuda.nccl.init_rank(1, torch.cuda.nccl.unique_id(), 0)
+    comm = communicator()
     with dispatchdbg.trace(path):
         total = torch.zeros(4, device="cuda")
         torch.cuda.nccl.all_reduce([torch.ones(4, device="cuda")], [total], comms=[comm])

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -141,6 +142,14 @@ def test_a_hang_is_not_blamed_on_the_copy_that_waits_for_it(tmp_path, two, launc
         assert (finding["message"], finding["line"]) == ("demo.slow did not finish in 10 s on cuda:1", line("slow"))
     else:
         assert (finding["kind"], finding["op"], lines(finding)["after"]) == ("hang", None, line("slow"))
+
+
+def test_the_trace_is_written_though_a_gpu_stays_busy_after_the_other_died(tmp_path, two):
+    run = Run(tmp_path, two, "stranded")
+    info = dispatchdbg.load(run.path).info
+    assert (run.done.returncode, info.state, info.device_errors) == (0, "ended", {"cuda:1": "pretended"})
+    assert [event.progress for event in run.events() if event.op == "aten.neg.default"] == ["finished", "queued"]
+    assert not list(Path("/dev/shm").glob(f"*{info.run}*"))
 
 
 def test_backward_ops_of_replicas_have_their_own_forward_lines(tmp_path, two):

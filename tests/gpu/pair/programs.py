@@ -208,6 +208,15 @@ def exchange_after_a_fault():
     print(parts[1].sum().item())
 
 
+def stranded():
+    """Two contexts on one GPU die together, so the death of the second alone is pretended."""
+    x = torch.ones(4, device=SECOND).to(FIRST).neg()
+    torch.cuda.synchronize(FIRST)
+    torch.cuda._sleep(HALF_A_MINUTE)
+    x.neg()
+    torch.utils._python_dispatch._get_current_dispatch_mode().recorder.backends[SECOND]._context.fault = "pretended"
+
+
 def compiled():
     pick = torch.compile(lambda table, index: table[index].sin() + 1)  # compiled
     table = torch.ones(8, device=FIRST).to(SECOND)
