@@ -168,6 +168,8 @@ def transformer():
     """Under DataParallel and autocast, with tied weights and a mask."""
     import transformers
 
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)  # or its losses differ from run to run, traced or not
     config = transformers.GPT2Config(vocab_size=50, n_positions=8, n_embd=16, n_layer=1, n_head=2)
     model = nn.DataParallel(transformers.GPT2LMHeadModel(config).to(FIRST), [0, 1])
     optimizer = torch.optim.AdamW(model.parameters())
@@ -178,7 +180,7 @@ def transformer():
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        print(round(loss.item(), 2))
+        print(loss.item())
 
 
 def nccl_by_hand():
