@@ -20,10 +20,13 @@ _MOST_NOTES = 3
 def examine(trace: Trace, found: Conclusions) -> None:
     info = trace.info
     # Dead GPUs are one fault, and the program may hear of it on any of them.
-    first_gpu = next((device for device in info.device_errors if device in info.gpus), None)
+    gpus = info.gpus
+    first_gpu = next((device for device in info.device_errors if device in gpus), None)
     for device, error in info.device_errors.items():
-        if device == first_gpu or device not in info.gpus:
-            _device_fault(trace, device, info.gpus if device == first_gpu else [device], error, found)
+        if device == first_gpu:
+            _device_fault(trace, device, gpus, error, found)
+        elif device not in gpus:
+            _device_fault(trace, device, [device], error, found)
     hung = hangs.examine(trace, found)
     if info.state == State.DIED and not (info.device_errors or trace.truncated or hung):
         _crash(trace, found)

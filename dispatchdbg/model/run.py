@@ -50,7 +50,7 @@ class RunInfo:
     def is_dead(self, device: str | None) -> bool:
         """A fault on one GPU may stop the process's others, and the program may not have asked them."""
         gpus = self.gpus
-        return any(dead == device or (dead in gpus and device in gpus) for dead in self.device_errors)
+        return any(name in self.device_errors for name in (gpus if device in gpus else [device]))
 
     def source(self, file: str | None, line: int | None) -> str | None:
         return self.sources.get(file or "", {}).get(str(line))

@@ -67,7 +67,7 @@ def _items(value: Any) -> list[Any]:
 def _tensors(given: dict[str, Any]) -> launches.Named:
     named: launches.Named = {}
     for parameter, value in given.items():
-        found = list(leaves(parameter, value if torch.is_tensor(value) else _items(value)))
+        found = leaves(parameter, value if torch.is_tensor(value) else _items(value))
         for number, (label, tensor) in enumerate(one for one in found if torch.is_tensor(one[1])):
             if parameter != "buffers":
                 access = Access.WRITE if parameter.startswith("output") else Access.READ

@@ -45,7 +45,9 @@ def launch(
         at, backend = recorder.position(nesting.launch_frame() or sys._getframe()), recorder.backend_of(device)
         stream = backend.stream() if backend else NO_STREAM
         peers = Peers.among(others, recorder.backend_of)
-        runs = backend is not None and not any(one.is_capturing() for one in (Peers([backend]), peers))
+        runs = backend is not None and not (stream > 0 and backend.is_capturing(stream))
+        if peers and peers.is_capturing():
+            runs = False
         marks = backend if backend and backend.marks and runs else None
         if recorder.extras and backend and runs:
             recorder.extras.before(ledger, backend, stream, at, name, list(zip(inputs, tensors, states, strict=True)))

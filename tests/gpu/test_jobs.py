@@ -20,6 +20,12 @@ def assert_each_replays_clean(folder):
         assert (found.verdict, set(found.coverage.unchecked) - {"opaque"}) == ("clean", set()), (path, found)
 
 
+def assert_traced_to_rank_1(folder, marker):
+    report = dispatchdbg.bisect(folder, replay=False)
+    line = support.line_of(jobs.HERE / "sharded.py", marker)
+    assert [(finding.rank, finding.line) for finding in report.findings] == [(1, line)], str(report)
+
+
 def test_nccl(tmp_path):
     names = ["ddp", "scaled", "fsdp", "dtensor"]
     jobs.run_sharded(tmp_path, 1, names, DEV="cuda", BACKEND="nccl")
@@ -35,9 +41,7 @@ def test_nccl_between_two_ranks(tmp_path):
     for name in healthy:
         assert_each_replays_clean(tmp_path / name)
     for name in faulty:
-        report = dispatchdbg.bisect(tmp_path / f"{name}-nan", replay=False)
-        line = support.line_of(jobs.HERE / "sharded.py", "sender" if name == "pipeline" else "gate")
-        assert [(finding.rank, finding.line) for finding in report.findings] == [(1, line)], str(report)
+        assert_traced_to_rank_1(tmp_path / f"{name}-nan", "sender" if name == "pipeline" else "gate")
 
 
 @pytest.mark.parametrize("name", ["all_reduce", "reduce", "all_gather", "reduce_scatter"])
@@ -75,9 +79,7 @@ def test_nccl_with_a_communicator_of_the_programs_own(path):
 def test_gloo_with_cuda_tensors(tmp_path):
     jobs.run_sharded(tmp_path, 2, ["ddp", "ddp-nan"], DEV="cuda")
     assert_each_replays_clean(tmp_path / "ddp")
-    report = dispatchdbg.bisect(tmp_path / "ddp-nan", replay=False)
-    line = support.line_of(jobs.HERE / "sharded.py", "gate")
-    assert [(finding.rank, finding.line) for finding in report.findings] == [(1, line)], str(report)
+    assert_traced_to_rank_1(tmp_path / "ddp-nan", "gate")
 
 
 def test_a_command_whose_first_op_starts_cuda(tmp_path):

@@ -27,8 +27,10 @@ _MOST_HOPS = 12
 def failed_ops(trace: Trace) -> list[Event]:
     """The ops that killed a device, or the one whose exception ended the recording."""
     info = trace.info
-    if info.device_errors and (started := list(matching(trace, progress=Progress.STARTED))):
-        return started
+    if info.device_errors:
+        started = [event for event in matching(trace, progress=Progress.STARTED) if info.is_dead(event.device)]
+        if started:
+            return started
     if info.failure and info.failure.index is not None:
         return list(matching(trace, index=info.failure.index))
     return []
