@@ -6,11 +6,21 @@ import random
 import warnings
 from functools import cache
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 # Their results are uninitialized memory, or they launch kernels outside the dispatcher.
 UNDEFINED = ("empty", "new_empty", "resize_", "resize_as_", "jiterator")
+
+
+def _seed(seed):
+    """torch.manual_seed formats the whole stack for each kind of device that is not in use, and each sample seeds."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(seed)
+    random.seed(seed)
+    np.random.seed(seed)
 
 
 @cache
@@ -20,9 +30,12 @@ def database():
     from torch.testing._internal.common_methods_invocations import op_db
 
     vars(torch.backends.m)["__allow_nonbracketed_mutation_flag"] = frozen
+    from torch.testing._internal import common_utils
     from torch.testing._internal.opinfo import core
 
-    core.extract_test_fn = lambda: None  # it inspects the whole stack for each op, to find a test case of torch's
+    # It inspects the whole stack for each op, to find a test case of torch's.
+    core.extract_test_fn = common_utils.extract_test_fn = lambda: None
+    common_utils.set_rng_seed = _seed
     gc.freeze()  # or every later collection walks these millions of objects
     return [info for info in op_db if not info.name.startswith(UNDEFINED)]
 
