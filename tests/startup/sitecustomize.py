@@ -1,14 +1,18 @@
 """A third of a short torch process goes on searching torch's own objects for garbage, and the tests start hundreds.
 
-What a program makes after it has imported torch is collected as usual.
+What a program makes after it has imported torch and dynamo is collected as usual.
 """
 
 import gc
 import sys
 
 
+def _is_loading(name):
+    return getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False)
+
+
 def _freeze_while_torch_loads(phase, _):
-    if phase == "stop" and getattr(getattr(sys.modules.get("torch"), "__spec__", None), "_initializing", False):
+    if phase == "stop" and (_is_loading("torch") or _is_loading("torch._dynamo")):
         gc.freeze()
 
 

@@ -193,7 +193,8 @@ COMPILED = """
 
 
 def test_compiled_code_stays_compiled_and_is_not_blamed(tmp_path):
-    done = support.python(support.script(tmp_path, COMPILED), cwd=tmp_path)
+    scalar = {"TORCHINDUCTOR_VEC_ISA_OK": "0"}  # or inductor builds a program to try each vector extension
+    done = support.python(support.script(tmp_path, COMPILED), cwd=tmp_path, env=scalar)
     assert done.returncode == 0, done.stderr
     assert "inductor.compiled_region" in dispatchdbg.load(tmp_path / "trace.arrow").table["op"].to_pylist()
     assert support.bisect(tmp_path / "trace.arrow")["verdict"] == "clean"
