@@ -53,6 +53,8 @@ def record(folder, program, *flags, device="cpu", healthy=False, env=None):
     """The trace, and the finished process."""
     trace = folder / "trace.arrow"
     env = {"DEV": device, "HEALTHY": "1" if healthy else "", **(env or {})}
+    if device == "cpu":  # the other tests record with pandas at hand
+        env["WITHOUT_PANDAS"] = "1"
     return trace, cli("run", "-o", trace, *flags, program, env=env)
 
 

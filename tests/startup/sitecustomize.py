@@ -4,6 +4,7 @@ What a program makes after it has imported torch and dynamo is collected as usua
 """
 
 import gc
+import os
 import sys
 
 
@@ -17,3 +18,9 @@ def _freeze_while_torch_loads(phase, _):
 
 
 gc.callbacks.append(_freeze_while_torch_loads)
+
+# pandas is no dependency, but where it is installed pyarrow loads it, which takes a tenth of a short recording.
+if os.environ.get("WITHOUT_PANDAS"):
+    from dispatchdbg.model.children import keep_pandas_out
+
+    keep_pandas_out()
