@@ -14,11 +14,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 UNDEFINED = ("empty", "new_empty", "resize_", "resize_as_", "jiterator")
 
 
-def _seed(seed):
+def _seed_torch(seed):
     """torch.manual_seed formats the whole stack for each kind of device that is not in use, and each sample seeds."""
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_available():
         torch.cuda.manual_seed_all(seed)
+
+
+def _seed_all(seed):
+    _seed_torch(seed)
     random.seed(seed)
     np.random.seed(seed)
 
@@ -35,7 +39,7 @@ def database():
 
     # It inspects the whole stack for each op, to find a test case of torch's.
     core.extract_test_fn = common_utils.extract_test_fn = lambda: None
-    common_utils.set_rng_seed = _seed
+    common_utils.set_rng_seed = _seed_all
     gc.freeze()  # or every later collection walks these millions of objects
     return [info for info in op_db if not info.name.startswith(UNDEFINED)]
 
@@ -63,8 +67,7 @@ def _runner(info, sample):
 
     def run():
         first, args, kwargs = tree_map_only(torch.Tensor, copy, (sample.input, sample.args, sample.kwargs))
-        for generator in (torch.default_generator, *torch.cuda.default_generators):  # far quicker than manual_seed
-            generator.manual_seed(0)
+        _seed_torch(0)
         with warnings.catch_warnings(action="ignore"):
             results = tree_leaves(info(first, *args, **kwargs))
             leaves = [
