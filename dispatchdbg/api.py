@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import ParamSpec, TypeVar, overload
 
 from dispatchdbg.analysis.diff import Differ
+from dispatchdbg.model import patterns
 from dispatchdbg.model.options import Options
 from dispatchdbg.record.recording import Recording
 from dispatchdbg.replay import bisect as bisecting
@@ -77,6 +78,7 @@ def bisect(
     exhaustive: bool = False,
     memory: bool = False,
     imports: Sequence[_Path] = (),
+    ignore: str | Iterable[str] = (),
 ) -> Report:
     """Find the first op that went wrong: in a trace, or in those of a job's ranks, given as files or as their folder.
 
@@ -85,12 +87,14 @@ def bisect(
     exhaustive: check every element of large tensors, and not slices of them.
     memory: also run each op against guard pages, to find stray reads and writes.
     imports: modules or files to import first, which register the program's own ops and kernels.
+    ignore: mute findings of these kinds, ops or lines, and accept such ops where they cannot be checked.
     """
     targets = [imports] if isinstance(imports, str | os.PathLike) else imports
     names = [os.fspath(target) for target in targets]
     paths = [*([path] if isinstance(path, str | os.PathLike) else path), *more]
+    muted = patterns.words(ignore or ())
     return bisect_each(
-        paths, lambda one: bisecting.bisect(one, device and str(device), replay, names, exhaustive, memory)
+        paths, lambda one: bisecting.bisect(one, device and str(device), replay, names, exhaustive, memory, muted)
     )
 
 

@@ -18,7 +18,7 @@ def judge(func, *args, spoil=None, gives=None, exhaustive=False, **kwargs):
     op = operator_of(func)
     call = Call(op, op.bind(args, kwargs))
     device = next((tensor.device.type for _, tensor in call.tensors()), "cpu")
-    check = Check(call, flags.current(device, op.uses_libraries), device, exhaustive=exhaustive)
+    check = Check(call, flags.current(device, op), device, exhaustive=exhaustive)
     outputs = call.run() if gives is None else call.outputs(gives)
     if spoil:
         spoil(outputs)

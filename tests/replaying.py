@@ -15,7 +15,7 @@ from dispatchdbg.replay.unwritten.tally import Tally
 
 
 def replay_here(path):
-    trace, before = dispatchdbg.load(path), flags.current("cpu", True) | flags.current("cuda", True)
+    trace, before = dispatchdbg.load(path), flags.current("cpu") | flags.current("cuda")
     engine = Engine(trace, Setup(trace.info, None, []), lambda *_: None)
     try:
         with torch.random.fork_rng():
@@ -60,7 +60,7 @@ def assert_checked_and_caught(path, work, device, fragment):
 
 def follow_unwritten_here(path):
     """What the trace itself shows, together with what two patterns in unwritten memory show."""
-    trace, before = dispatchdbg.load(path), flags.current("cpu", True) | flags.current("cuda", True)
+    trace, before = dispatchdbg.load(path), flags.current("cpu") | flags.current("cuda")
     found = evidence.examine(trace)
     tally = Tally(trace, [finding.index for finding in found.findings], lambda _: None)
     try:

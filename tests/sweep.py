@@ -51,7 +51,7 @@ def values(tensor):
 
 
 def describe(trace, cases, finding):
-    event, before = trace.event(finding.index), flags.current("cpu", True) | flags.current("cuda", True)
+    event, before = trace.event(finding.index), flags.current("cpu") | flags.current("cuda")
     lines = [f"[{owner(trace, cases, event.index)}] x{finding.count} {finding.kind}: {finding.message}"]
     lines += [*finding.details, *finding.notes, f"settings {event.settings}"]
     try:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dispatchdbg.analysis.selection import is_one_of, plain_values
-from dispatchdbg.model.events import OTHER_STREAMS, Access, Event, Role, Sync
+from dispatchdbg.model.events import NATIVE_THREAD, OTHER_STREAMS, Access, Event, Role, Sync
 from dispatchdbg.model.findings import Related
 from dispatchdbg.store.reader import Trace
 
@@ -57,6 +57,22 @@ def in_flight(trace: Trace, event: Event) -> list[Related]:
                 Related.at(earlier, "in-flight", f"{earlier.name} may have been running on stream {earlier.stream:#x}")
             )
     return found[:_MOST_SHOWN]
+
+
+def written_across_threads(trace: Trace) -> set[int]:
+    """Storages that one Python thread writes in place and another uses. The trace does not show what orders them."""
+    users: dict[int, set[str]] = defaultdict(set)
+    written: set[int] = set()
+    for batch in trace.batches(["role", "thread", "inputs"]):
+        batch = batch.filter(_computes(batch))
+        refs, rows = batch["inputs"].flatten(), pc.list_parent_indices(batch["inputs"])
+        columns = (refs.field("storage"), refs.field("access"), batch["thread"].take(rows))
+        for storage, access, thread in zip(*map(plain_values, columns), strict=True):
+            if access in (Access.WRITE, Access.UPDATE):
+                written.add(storage)
+            if not (thread or "").startswith(NATIVE_THREAD):  # autograd's threads run while their caller waits
+                users[storage].add(thread)
+    return {storage for storage in written if storage and len(users[storage]) > 1}
 
 
 def contended_storages(trace: Trace, *, written: bool = False) -> set[int]:

@@ -90,10 +90,10 @@ def examine(trace: Trace, found: Conclusions) -> int | None:
     changes = [change for change in changes if change.ref.storage not in contended]
     for change in changes[:_MOST_EXAMINED]:
         reader = next(_between(trace, change.probe.index, 2**62), change.probe)
-        if extensions := trace.info.extensions:
+        if writer := trace.info.unseen_writer:
             found.doubts.append(
                 f"`{change.ref.name}` of {reader.name} ({reader.place}) changed though no op wrote it, "
-                f"but a native extension ({', '.join(extensions[:3])}) may have been given it to write"
+                f"but {writer} may have been given it to write"
             )
             break
         add_once(found.findings, _finding(trace, change, reader))

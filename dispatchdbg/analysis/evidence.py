@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 
 from dispatchdbg.analysis import corruption, faults, gaps, inputs, nonfinite, races, ranking
 from dispatchdbg.analysis.selection import is_one_of
+from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Role
 from dispatchdbg.model.findings import Conclusions
 from dispatchdbg.model.run import State
@@ -49,8 +50,7 @@ def examine(trace: Trace, found: Conclusions | None = None) -> Conclusions:
     found.findings += [finding for finding in inputs.examine(trace) if (finding.kind, finding.index) not in shadowed]
     nonfinite.examine(trace, found)
     total = computing_ops(trace)
-    if rest := max(total - found.coverage.total, 0):
-        found.coverage.unchecked["did not finish under the shadow" if info.shadow else "not replayed"] += rest
+    found.coverage.skip_many(Reason.UNFINISHED if info.shadow else Reason.NOT_REPLAYED, total - found.coverage.total)
     if not total and (steps := info.options.get("steps")):
         found.doubts.append(f"no op that computes was recorded in steps {steps}")
     elif not total and not trace.truncated:

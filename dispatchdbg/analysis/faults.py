@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from pathlib import PurePath
 
 from dispatchdbg.analysis import hangs
 from dispatchdbg.analysis.progress import describe_inputs, enclosing, innermost, may_be_stuck, neighbours, stopped_apart
@@ -33,11 +34,14 @@ def examine(trace: Trace, found: Conclusions) -> None:
     fatal = info.failure.index if info.failure else None
     if info.failure and not info.device_errors:
         event = next(matching(trace, index=fatal), None) if fatal is not None else None
-        if event and not info.failure.error.startswith("KeyboardInterrupt"):
+        if info.failure.error.partition(":")[0] == KeyboardInterrupt.__name__:
+            found.notes.append("the program was interrupted")
+        elif event:
             message = f"{event.name} raised {event.details.get('error')}"
             found.findings.append(Finding.at(event, FindingKind.OP_ERROR, message, details=describe_inputs(event)))
         else:
-            found.notes.append(f"the recording ended with an exception that no op raised: {info.failure.error}")
+            where = "".join(f" at {PurePath(frame.file).name}:{frame.line}" for frame in info.failure.stack[:1])
+            found.ending = f"the recording ended with an exception that no op raised{where}: {info.failure.error}"
     survived = (
         event
         for event in matching(trace, status=Status.RAISED)
@@ -152,7 +156,7 @@ def _crash(trace: Trace, found: Conclusions) -> None:
         last = next(matching(trace, kind=Kind.OP, backward=True), None)
         where = f"after {last.name} ({last.place})" if last else "before its first op"
         outside = "in a step that was not recorded" if trace.info.paused else "outside any op"
-        found.doubts.append(f"the process died {outside}, {where}")
+        found.ending = f"the process died {outside}, {where}"
         found.notes += [f"{place.message} (op {place.index})" for place in on_device]
         return
     event, *others = reversed(running)

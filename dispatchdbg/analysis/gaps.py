@@ -1,4 +1,4 @@
-"""The parts of a run that its trace does not hold."""
+"""The parts of a run that its trace does not hold, and the detectors that its recording turned off."""
 
 import itertools
 
@@ -17,6 +17,18 @@ def examine(trace: Trace, found: Conclusions) -> None:
     info = trace.info
     if steps := info.options.get("steps"):
         found.notes.append(f"only steps {steps} were recorded")
+        found.left_out.append(f"all but steps {steps}")
+    if only := info.options.get("only"):
+        found.left_out.append(f"all but {only} from the shadow")
+    if info.options.get("light"):
+        found.doubts.append(
+            "a light trace holds no values, so it has no replay and no search for NaN: record without light"
+        )
+    elif blind := [name for name, device in info.devices.items() if device.get("digests") is False]:
+        found.doubts.append(
+            f"results on {', '.join(blind)} have no digests, so NaNs and results that the replay does not repeat "
+            "were not looked for: record with --sync"
+        )
     if info.options.get("stress"):
         found.notes.append(f"streams were delayed at random, with stress_seed={info.options.get('stress_seed')}")
     total = max((segment.get("last", 0) for segment in info.segments), default=-1) + 1
@@ -26,4 +38,5 @@ def examine(trace: Trace, found: Conclusions) -> None:
         and len(info.segments) <= info.segments[-1]["segment"]
     ):
         why = "are not read while it runs" if info.state == State.LIVE else "were dropped to stay under max_size"
-        found.notes.append(f"{missing:,} earlier events of the run's {total:,} {why}, and are not checked here")
+        remedy = "" if info.state == State.LIVE else ": raise --max-size, or choose --steps"
+        found.doubts.append(f"{missing:,} earlier events of the run's {total:,} {why}, and are not checked{remedy}")

@@ -1,17 +1,63 @@
 """The `ignore` option. A muted finding takes its symptoms with it, and the report says that it was there."""
 
-from dispatchdbg.model.findings import Conclusions, Finding
-from dispatchdbg.model.patterns import names_finding, words
+import difflib
+from collections.abc import Sequence
+
+import pyarrow.compute as pc
+
+from dispatchdbg.model.events import short_name
+from dispatchdbg.model.findings import Conclusions, Finding, FindingKind
+from dispatchdbg.model.patterns import line_named, names_file, names_finding, names_op, names_unchecked, words
 from dispatchdbg.model.run import RunInfo
+from dispatchdbg.store.reader import Trace
+
+
+def _patterns(info: RunInfo) -> tuple[str, ...]:
+    return words(str(info.options.get("ignore") or ""))
+
+
+def extend(info: RunInfo, patterns: Sequence[str]) -> None:
+    """Add the patterns of `bisect` to those of the recording."""
+    if patterns:
+        info.options["ignore"] = ",".join(dict.fromkeys([*_patterns(info), *patterns]))
 
 
 def is_muted(finding: Finding, info: RunInfo) -> bool:
-    return any(names_finding(pattern, finding) for pattern in words(str(info.options.get("ignore") or "")))
+    return any(names_finding(pattern, finding) for pattern in _patterns(info))
 
 
 def apply(found: Conclusions, info: RunInfo) -> Conclusions:
     if muted := [finding for finding in found.findings if is_muted(finding, info)]:
         found.findings = [finding for finding in found.findings if finding not in muted]
         kinds = ", ".join(dict.fromkeys(finding.kind for finding in muted))
-        found.notes.append(f"`ignore` muted {len(muted):,} finding{'s' * (len(muted) > 1)} ({kinds})")
+        count = f"{len(muted):,} finding{'s' * (len(muted) > 1)} ({kinds})"
+        found.notes.append(f"`ignore` muted {count}")
+        found.left_out.append(count)
+    accepted = [
+        unchecked
+        for unchecked in found.coverage.unchecked_ops
+        if unchecked.prevents_clean and any(names_unchecked(pattern, unchecked) for pattern in _patterns(info))
+    ]
+    for unchecked in accepted:
+        unchecked.ignored = True
+    found.left_out += dict.fromkeys(short_name(unchecked.op or "") for unchecked in accepted)
     return found
+
+
+def unmatched(trace: Trace) -> list[str]:
+    """A warning for each pattern that names no kind of finding, and no op or line of this trace."""
+    patterns = [pattern for pattern in _patterns(trace.info) if pattern not in list(FindingKind)]
+    if not patterns:
+        return []
+    ops = pc.unique(trace.columns("op")["op"]).drop_null().to_pylist()
+    names = [*FindingKind, *(op.split(".")[1] for op in ops if "." in op)]
+    warnings = []
+    for pattern in patterns:
+        if wanted := line_named(pattern):
+            file, line = wanted
+            if not any(str(line) in lines and names_file(file, name) for name, lines in trace.info.sources.items()):
+                warnings.append(f"`ignore` has {pattern}, but no op of this trace was called from that line")
+        elif not any(names_op(pattern, op) for op in ops):
+            guess = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(pattern, names, 1))
+            warnings.append(f"`ignore` has {pattern}, which is no kind of finding and no op of this trace{guess}")
+    return warnings

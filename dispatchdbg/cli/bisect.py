@@ -18,6 +18,12 @@ from dispatchdbg.report import console
 @click.option(
     "--import", "imports", metavar="MODULE_OR_FILE", multiple=True, help="Import this first, for its ops and kernels."
 )
+@click.option(
+    "--ignore",
+    metavar="KIND_OP_OR_LINE",
+    multiple=True,
+    help="Mute such findings, and accept such ops unchecked. A line is FILE:LINE.",
+)
 def bisect(
     traces: tuple[str, ...],
     as_json: bool,
@@ -26,6 +32,7 @@ def bisect(
     exhaustive: bool,
     memory: bool,
     imports: tuple[str, ...],
+    ignore: tuple[str, ...],
 ) -> int:
     """Find the first op that went wrong. Exits 0 if clean, 1 if found, 125 if inconclusive.
 
@@ -34,7 +41,13 @@ def bisect(
     from dispatchdbg import api
 
     report = api.bisect(
-        traces, device=device, replay=not no_replay, exhaustive=exhaustive, memory=memory, imports=imports
+        traces,
+        device=device,
+        replay=not no_replay,
+        exhaustive=exhaustive,
+        memory=memory,
+        imports=imports,
+        ignore=ignore,
     )
     if as_json:
         console.write_text(json.dumps(report.to_json(), indent=1), sys.stdout)

@@ -1,5 +1,6 @@
 """dispatchdbg run"""
 
+import atexit
 import shutil
 import sys
 from dataclasses import dataclass
@@ -11,7 +12,6 @@ import click
 from dispatchdbg.model.children import python_command
 from dispatchdbg.model.errors import UsageError
 from dispatchdbg.model.options import Options
-from dispatchdbg.report import console
 
 if TYPE_CHECKING:
     from dispatchdbg.record.recording import Recording
@@ -26,24 +26,22 @@ class Launch:
     recording: "Recording"
 
     def execute(self) -> int:
+        """The recording stops at exit, since Python first waits for the program's other threads."""
         from dispatchdbg.record.frames import hide_our_frames
 
+        atexit.register(self.recording.stop)
         try:
             self.program.run()
-        except SystemExit:
-            self.recording.stop()
-            raise
         except BaseException as error:
-            report = self.recording._close(error)
+            self.recording._note_ending(error)
+            if isinstance(error, SystemExit):
+                raise
             hide_our_frames(error)
             sys.excepthook(type(error), error, error.__traceback__)
-            if report:
-                console.show(report.lines())
             if not isinstance(error, KeyboardInterrupt):
                 return 1
             sys.excepthook = lambda *_: None  # Python exits by the signal only if the exception reaches it
             raise
-        self.recording.stop()
         return 0
 
 

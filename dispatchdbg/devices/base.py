@@ -23,11 +23,17 @@ class _OwnWork(threading.local):
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
+        # The program may have asked torch to warn of, or raise at, each wait.
+        strictness = torch.cuda.get_sync_debug_mode() if torch.cuda.is_initialized() else 0
         self.depth += 1
         try:
+            if strictness:
+                torch.cuda.set_sync_debug_mode(0)
             yield
         finally:
             self.depth -= 1
+            if strictness:
+                torch.cuda.set_sync_debug_mode(strictness)
 
 
 own_work = _OwnWork()

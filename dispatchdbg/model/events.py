@@ -14,6 +14,8 @@ StreamId = int
 START = "at the start"  # the reason of a wait after which nothing is queued, and nothing earlier is known
 SPARSE = "sparse"  # the trait of a tensor whose memory is that of its parts, which follow it
 COMPILED_REGION = "inductor.compiled_region"  # the `op` of a call of what torch.compile generated
+GRAPH_REPLAY = "cuda.graph_replay"
+NATIVE_THREAD = "native-"  # how the name of a thread begins that Python did not start
 OTHER_STREAMS = "other_streams"  # in the `detail` of work that spans GPUs: its stream on each of the others
 WAITS_FOR = "waits_for"  # in the `detail` of such work while it is queued: the GPUs that have not reached it
 
@@ -92,6 +94,13 @@ class Frame(NamedTuple):
     line: int
     function: str
     library: bool  # in an installed package, not the user's own project
+
+
+def project_frame(stack: list[Frame]) -> Frame | None:
+    """The user's own innermost frame, where the innermost of all is a library's."""
+    if stack and stack[0].library:
+        return next((frame for frame in stack if not frame.library), None)
+    return None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,12 @@
 """What an analysis concludes."""
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any, Self
 
-from dispatchdbg.model.events import COMPILED_REGION, Event, Frame
+from dispatchdbg.model.coverage import Coverage
+from dispatchdbg.model.events import COMPILED_REGION, Event, project_frame
 
 
 class FindingKind(StrEnum):
@@ -86,35 +86,6 @@ class Finding:
         return cls(**{**data, "related": [Related(**place) for place in data["related"]]})
 
 
-def project_frame(stack: list[Frame]) -> Frame | None:
-    """The user's own innermost frame, where the innermost of all is a library's."""
-    if stack and stack[0].library:
-        return next((frame for frame in stack if not frame.library), None)
-    return None
-
-
-@dataclass
-class Coverage:
-    """Counts of ops that compute or copy values."""
-
-    checked: int = 0  # against the reference
-    sampled: int = 0  # the part of `checked` that was done on slices
-    unchecked: Counter[str] = field(default_factory=Counter)  # by reason
-    matched: int = 0  # replayed to the very bits that were recorded
-    close: int = 0  # replayed to within rounding or drift of what was recorded
-
-    @property
-    def total(self) -> int:
-        return self.checked + sum(self.unchecked.values())
-
-    def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "unchecked": dict(self.unchecked)}
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
-        return cls(**{**data, "unchecked": Counter(data["unchecked"])})
-
-
 @dataclass
 class Conclusions:
     """What one or more analyses established, and what kept them from calling the run clean."""
@@ -123,12 +94,18 @@ class Conclusions:
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
+    ending: str | None = None  # how the program died, where no finding explains that
+    left_out: list[str] = field(default_factory=list)  # by the user's options, which the report's last line repeats
+
+    @property
+    def all_doubts(self) -> list[str]:
+        return [*filter(None, [self.ending]), *self.doubts]
 
     @property
     def verdict(self) -> Verdict:
         if self.findings:
             return Verdict.FOUND
-        return Verdict.INCONCLUSIVE if self.doubts or not self.coverage.checked else Verdict.CLEAN
+        return Verdict.CLEAN if self.coverage.is_complete and not self.all_doubts else Verdict.INCONCLUSIVE
 
     def to_json(self) -> dict[str, Any]:
         findings = [finding.to_json() for finding in self.findings]
@@ -137,7 +114,7 @@ class Conclusions:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         findings = [Finding.from_json(finding) for finding in data["findings"]]
-        return cls(findings, list(data["notes"]), list(data["doubts"]), Coverage.from_json(data["coverage"]))
+        return cls(**{**data, "findings": findings, "coverage": Coverage.from_json(data["coverage"])})
 
 
 def add_once(findings: list[Finding], finding: Finding) -> bool:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from dispatchdbg.model.coverage import Unchecked
 from dispatchdbg.model.findings import Finding
 
 _FOREVER = 2**62
@@ -39,13 +40,28 @@ def names_file(pattern: str, file: str | None) -> bool:
     return file is not None and _has_run(parts[-len(wanted) :], wanted)
 
 
+def line_named(pattern: str) -> tuple[str, int] | None:
+    """The file and line, if the pattern is FILE:LINE."""
+    file, _, line = pattern.rpartition(":")
+    return (file, int(line)) if file and line.isdecimal() else None
+
+
+def _names_call(pattern: str, op: str | None, places: list[tuple[str | None, int | None]]) -> bool:
+    if wanted := line_named(pattern):
+        return any(line == wanted[1] and names_file(wanted[0], file) for file, line in places)
+    return names_op(pattern, op)
+
+
 def names_finding(pattern: str, finding: Finding) -> bool:
     """By its kind, its op, or FILE:LINE."""
-    file, _, line = pattern.rpartition(":")
-    if file and line.isdigit():
-        places = [(finding.file, finding.line), *((at.file, at.line) for at in finding.related if at.role == "caller")]
-        return any(number == int(line) and names_file(file, name) for name, number in places)
-    return pattern == finding.kind or names_op(pattern, finding.op)
+    places = [(finding.file, finding.line), *((at.file, at.line) for at in finding.related if at.role == "caller")]
+    return pattern == finding.kind or _names_call(pattern, finding.op, places)
+
+
+def names_unchecked(pattern: str, unchecked: Unchecked) -> bool:
+    """By its op, or FILE:LINE."""
+    places = [(unchecked.file, unchecked.line), (unchecked.caller_file, unchecked.caller_line)]
+    return _names_call(pattern, unchecked.op, places)
 
 
 def words(value: str | Iterable[str]) -> tuple[str, ...]:

@@ -36,6 +36,8 @@ class RunInfo:
     failure: Failure | None = None
     device_errors: dict[str, str] = field(default_factory=dict)  # devices found dead at the end
     extensions: list[str] = field(default_factory=list)  # native modules that can write tensors unseen
+    variables: dict[str, str] = field(default_factory=dict)  # of the environment, that choose a library's kernels
+    unrecorded_threads: list[str] = field(default_factory=list)  # that were running when the recording began
     unseen_waits: list[str] = field(default_factory=list)  # libraries that may have waited for the device
     paused: bool = False  # whether it ended in a step that was not recorded
     hang: dict[str, Any] = field(default_factory=dict)  # the `index` of an op that stalled, and for how many `seconds`
@@ -46,6 +48,15 @@ class RunInfo:
     @property
     def gpus(self) -> list[str]:
         return sorted(name for name in self.devices if name.startswith("cuda"))
+
+    @property
+    def unseen_writer(self) -> str | None:
+        """What may have written any tensor with no op in the trace."""
+        if self.extensions:
+            return f"a native extension ({', '.join(self.extensions[:3])})"
+        if self.unrecorded_threads:
+            return f"a thread that began before the trace ({', '.join(self.unrecorded_threads[:3])})"
+        return None
 
     def is_dead(self, device: str | None) -> bool:
         """A fault on one GPU may stop the process's others, and the program may not have asked them."""

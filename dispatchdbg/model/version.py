@@ -1,7 +1,7 @@
 """Versions of the package, of its file format, and of the torch builds it is tested on."""
 
 VERSION = "0.1.0"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 OLDEST_TORCH = (2, 11)
 NEWEST_TORCH = (2, 14)
 

@@ -17,6 +17,7 @@ class Call:
     op: Operator
     arguments: dict[str, Any]  # by name; those left at their defaults may be missing
     through: Callable[..., Any] | None = None  # runs in place of the op
+    autocast: tuple[str, torch.dtype] | None = None  # a device type, and the dtype of the ops that this op calls there
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name] if name in self.arguments else self.op.parameters[name].default_value
@@ -68,6 +69,9 @@ class Call:
         return self.op.random and bool(self.get("dropout_p", self.get("dropout", 1))) and bool(self.get("train", True))
 
     def run(self) -> Outputs:
+        if self.autocast:
+            with torch.autocast(*self.autocast, cache_enabled=False):
+                return replace(self, autocast=None).run()
         if self.through is None:
             return self.outputs(self.op.func(**self.arguments))
         keywords = {name: value for name, value in self.arguments.items() if self.op.parameters[name].kwarg_only}

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from dispatchdbg.model.coverage import Reason
+from dispatchdbg.model.errors import describe
 from dispatchdbg.model.events import Access
-from dispatchdbg.ops import reference, rules, slices, sparse, stock
+from dispatchdbg.ops import defects, reference, rules, slices, sparse, stock
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.comparison import Comparison, Judgement
 from dispatchdbg.ops.precision import Precision
@@ -20,7 +22,7 @@ class Check:
     """Make it before the op runs, since the op may overwrite its inputs. Then call `judge`."""
 
     def __init__(self, call: Call, flags: Mapping[str, Any], device_type: str, *, exhaustive: bool = False) -> None:
-        self._call, self._exhaustive = call, exhaustive
+        self._call, self._exhaustive, self._device_type = call, exhaustive, device_type
         self._precision, self._on_cpu = Precision.of(call.op, flags), device_type == "cpu"
         self._most = reference.MOST_WHOLE << (3 if exhaustive else 0)
         self._whole: Comparison | None = None
@@ -62,16 +64,26 @@ class Check:
     def judge(self, outputs: Outputs) -> Judgement:
         try:
             with stock.in_use():
-                return self._judge(outputs)
-        except NoReference as reason:
-            return Judgement(unchecked=str(reason))
+                return self._with_known_defect(self._judge(outputs))
+        except NoReference as refusal:
+            return Judgement(unchecked=refusal.reason)
         except (RuntimeError, MemoryError) as error:  # one op that cannot be checked must not cost the rest theirs
-            return Judgement(unchecked=f"whose check failed with {type(error).__name__}")
+            return Judgement(unchecked=Reason.CHECK_FAILED, note=f"could not be checked: {describe(error)}")
+
+    def _with_known_defect(self, judgement: Judgement) -> Judgement:
+        if found := judgement.mismatch:
+            dtypes = {tensor.dtype for _, tensor in self._call.tensors()}
+            if defect := defects.known(self._call.op, self._device_type, dtypes):
+                note, workaround = defect
+                found.notes.append(note)
+                found.help.append(f"to avoid the known defect, {workaround}")
+                found.evidence["known_defect"] = True
+        return judgement
 
     def _judge(self, outputs: Outputs) -> Judgement:
         tensors = {**outputs, **dict(self._call.tensors())}
         if not self._readable or any(_is_unusual(tensor) for tensor in outputs.values()):
-            return Judgement(unchecked="on nested, quantized or other unusual tensors")
+            return Judgement(unchecked=Reason.UNUSUAL_TENSORS)
         if self._whole is None:
             if self._early is not None or (splits := self._splits(tensors)):
                 return self._judge_pieces(self._early or self._pieces(splits, tensors, outputs), outputs)
@@ -79,7 +91,7 @@ class Check:
             large = any(tensor.numel() > slices.MOST_WHOLE for tensor in tensors.values())
             small = condense(self._call) if condense and large else None
             if small is None and not self._fits(tensors):
-                raise NoReference(reference.TOO_LARGE)
+                raise NoReference(Reason.TOO_LARGE)
             self._whole = self._comparison(small or self._call)
         return self._whole.judge(outputs, len(outputs) > 1)
 
@@ -89,7 +101,7 @@ class Check:
             pieces = slices.every_piece(split, shapes) if self._exhaustive else slices.sample(split, tensors, outputs)
             for piece in pieces:
                 if piece.largest(shapes) > self._most:
-                    raise NoReference(reference.TOO_LARGE)
+                    raise NoReference(Reason.TOO_LARGE)
                 yield piece, reference.snapshot(piece.call(self._call))
 
     def _judge_pieces(self, pieces: Iterable[tuple[slices.Piece, Call]], outputs: Outputs) -> Judgement:
@@ -102,6 +114,10 @@ class Check:
                 return judgement
             worst, note = max(worst, judgement.divergence or 0.0), note or judgement.note
         return Judgement(divergence=worst, note=note, sampled=not self._exhaustive)
+
+    def unit(self, dtype: torch.dtype) -> float:
+        """One rounding of a result, under the settings of this call."""
+        return self._precision.unit(dtype)
 
     def covers(self, name: str) -> bool:
         """After `judge`: whether anything was asked of this output."""

@@ -6,28 +6,31 @@ An element may be off by
 
 plus the dtype's underflow threshold, where `movement` is how far the reference moves when the inputs move by one
 rounding. Movement costs further runs of the reference, so it is estimated only while some element needs it.
+At a step, the value on its other side is right too, unless the op only compares its inputs.
 Where terms are alike, `sqrt(terms)` grows towards `terms`, and a result that needs this gets a note.
 """
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
-from dispatchdbg.model.events import Access
+from dispatchdbg.model import traits
+from dispatchdbg.model.coverage import Reason
+from dispatchdbg.model.events import Access, Role
 from dispatchdbg.ops import mismatch, reference, repetition, result_types, sensitivity, slices, sparse, stock
 from dispatchdbg.ops.arguments import dtype_name
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.mismatch import Mismatch, Positions
 from dispatchdbg.ops.operator import leaves
 from dispatchdbg.ops.precision import Precision, is_inexact, roundings, roundoff, widened
-from dispatchdbg.ops.registry import Claim, Claims, NoReference, Scale, is_elementwise, rule_for
+from dispatchdbg.ops.registry import Claim, Claims, NoReference, Scale, is_classified, is_elementwise, rule_for
 
 _READ = (Access.READ, Access.UPDATE)
-_SUMS = re.compile(r"sum|mean|avg_pool|index_add|scatter_add|index_put|mm$|mv$|dot$|norm|convolution|embedding")
+MARGIN = 2.0  # the tolerance is an estimate, so an error up to this many times as large is only a note
+_GROSS = 0.01  # of the largest value. No rounding inside a float32 custom op explains so much
 _ILL_CONDITIONED = 1000  # roundings of the largest element
 _SHORT_SUM = 16  # up to here, 2 * sqrt(terms) already allows the worst case
 _MOST_DRIFT = 0.02  # a sum that is further off is reported, even if alike terms explain it
@@ -35,7 +38,7 @@ _MOST_DRIFT = 0.02  # a sum that is further off is reported, even if alike terms
 
 @dataclass
 class Judgement:
-    unchecked: str | None = None  # why there is no answer
+    unchecked: Reason | None = None  # why there is no answer
     divergence: float | None = None  # the worst error over its allowance
     mismatch: Mismatch | None = None
     note: str | None = None  # follows the op's name
@@ -77,15 +80,30 @@ class Comparison:
             return judgement
         try:
             self._claims = reference.claims_for(self._call, self._outputs)
-        except NoReference as reason:
+        except NoReference as refusal:
             if self._call is self._own or self._on_cpu or not (claims := self._own_claims(native)):
-                return Judgement(unchecked=str(reason))
+                return Judgement(unchecked=refusal.reason)
             self._call, self._outputs, self._claims = self._own, native, claims
         judgement = self._compare()
         if judgement.mismatch and "wrong" in judgement.mismatch.evidence and (excuse := self._excuse(native)):
             return Judgement(divergence=1.0, note=excuse)
+        if judgement.mismatch and not (is_classified(self._own.op) or self._is_corroborated()):
+            difference = "; ".join(" ".join(line.split()) for line in judgement.mismatch.details[-2:])
+            note = f"differs from its float64 result ({difference or judgement.mismatch.headline})"
+            return Judgement(unchecked=Reason.UNCLASSIFIED, note=note)
         judgement.note = judgement.note or (self._rule.caveat(self._own) if self._rule.caveat else None)
         return judgement
+
+    def _is_corroborated(self) -> bool:
+        """Whether more than the general tolerance speaks against an op that has no rule."""
+        if self._on_cpu and self._sides_with_the_reference(self._own):
+            return True  # in its own dtype, on contiguous copies or through torch's own kernel, it is right
+        if self._own.op.role != Role.OPAQUE or not self._sides_with_the_reference(self._call):
+            return False
+        # The user imported this op to have it checked, and it draws no random numbers.
+        gross = max(_GROSS, 32 * max(self._units.values(), default=0.0))
+        alike = (claim for claim in self._claims.values() if claim.actual.shape == claim.expected.shape)
+        return any(not repetition.relative_error(claim) <= gross for claim in alike if claim.actual.numel())
 
     def _needs_another_path(self) -> bool:
         """Whether the CPU's float64 kernel is the very one under test."""
@@ -117,6 +135,9 @@ class Comparison:
     def _float32_agrees(self) -> bool:
         narrow = {torch.float64: torch.float32, torch.complex128: torch.complex64}
         call = self._own.map(lambda _, tensor: tensor.to(narrow.get(tensor.dtype, tensor.dtype)))
+        return self._sides_with_the_reference(call)
+
+    def _sides_with_the_reference(self, call: Call) -> bool:
         try:
             expected = reference.expected_outputs(call)
         except NoReference:
@@ -165,7 +186,7 @@ class Comparison:
     @property
     def _sums_in_half(self) -> bool:
         narrow = any(is_inexact(dtype) and dtype.itemsize == 2 for dtype in self._dtypes.values())
-        return narrow and self._terms >= 64 and bool(_SUMS.search(self._own.op.base))
+        return narrow and self._terms >= 64 and self._own.op.family in traits.LONG_SUMS
 
     def _compare(self) -> Judgement:
         for name, (actual, expected, *_) in self._claims.items():
@@ -185,7 +206,10 @@ class Comparison:
             worst |= {name: self._worst(name, self._claims[name]) for name in failing}
             if not (failing := [name for name in failing if worst[name] > 1]):
                 return Judgement(divergence=max(worst.values()), note=repetition.note(self._claims[drifted]))
-        name = failing[0]
+        if (largest := max(worst.values())) <= MARGIN:
+            note = f"is off by {largest:.2g} times its tolerance, which is an estimate, so the kernel is not blamed"
+            return Judgement(divergence=largest, note=note)
+        name = next(name for name in failing if worst[name] > MARGIN)
         claim = self._claims[name]
         ratio = self._ratio(name, claim)
         found = mismatch.of_values(
@@ -211,7 +235,7 @@ class Comparison:
 
     def _right_dtype(self, name: str, expected: torch.Tensor) -> str | None:
         dtype = self._dtypes.get(name)
-        if dtype is None or not name[0].isdigit() or self._call.draws:
+        if dtype is None or not name[0].isdigit() or self._call.draws or self._precision.autocast:
             return None
         by_kernel = not (self._rule.claims or self._rule.reference or self._call.through)
         right = result_types.by_reference(dtype, expected.dtype) if by_kernel else None
@@ -225,7 +249,7 @@ class Comparison:
                 unit
                 and is_inexact(expected.dtype)
                 and expected.numel() > 1
-                and ("linalg" in self._own.op.base or self._rule.normwise)
+                and (self._own.op.family in traits.LINEAR_ALGEBRA or self._rule.normwise)
             ):
                 error = float((actual - expected).abs().max() / expected.abs().max())
                 if error > _ILL_CONDITIONED * unit:
@@ -289,7 +313,7 @@ class Comparison:
             yield from sensitivity.of_products(self._call, self._claims, max(self._units.values()))
         else:
             yield from (sensitivity.elementwise if self._elementwise else sensitivity.by_noise)(*given)
-        if self._longest > _SHORT_SUM and _SUMS.search(self._own.op.base):
+        if self._longest > _SHORT_SUM and self._own.op.family in traits.LONG_SUMS:
             yield sensitivity.combine(self._movement, sensitivity.of_partial_sums(*given), torch.maximum)
 
     @cached_property
@@ -327,14 +351,24 @@ class Comparison:
             return {name: _finite(scale.get(name)) for name in self._dtypes}
         return dict.fromkeys(self._dtypes, _finite(scale))
 
+    def _across_steps(self, name: str, claim: Claim) -> torch.Tensor:
+        """The expected values, each moved to the other side of a step where that is nearer to the actual one."""
+        up, down = (self._movement.get(key) for key in sensitivity.steps(name))
+        if up is None or down is None:
+            return claim.expected
+        gap = claim.actual.double() - claim.expected.double()
+        if not self._elementwise:  # several terms may each lie on a step, and one draw of noise moves half of them
+            reach = 2 * torch.maximum(up, down)
+            return claim.expected + gap.nan_to_num(0.0).clamp(-reach, reach)
+        return claim.expected + torch.where(gap > up / 2, up, torch.where(gap < -down / 2, -down, 0.0))
+
     def _allowance(self, name: str, claim: Claim) -> torch.Tensor:
         dtype, movement = self._dtype_of(name), self._movement.get(name)
         slack = torch.as_tensor(claim.slack if claim.slack is not None else 0.0, dtype=torch.float64, device="cpu")
         if self._rule.exact:
             return slack
         if not (is_inexact(dtype) and is_inexact(claim.actual.dtype)):
-            # An integer may differ only where a nudge of the inputs changes it.
-            return slack if movement is None else slack + torch.where(movement > 0, math.inf, 0.0)
+            return slack
         size = claim.expected.to(widened(claim.expected.dtype)).abs().nan_to_num_(0.0, 0.0)
         if self._rule.normwise and size.numel() and size.dim():
             size = size.amax(tuple(range(-min(size.dim(), 2), 0)), keepdim=True)
@@ -358,9 +392,9 @@ class Comparison:
 
     def _ratio(self, name: str, claim: Claim) -> torch.Tensor:
         """Each element's error over its allowance."""
-        actual, expected, dtype = claim.actual, claim.expected, self._dtype_of(name)
-        allowed = self._allowance(name, claim)
-        if not (is_inexact(actual.dtype) or is_inexact(expected.dtype)):
+        actual, expected, dtype = claim.actual, self._across_steps(name, claim), self._dtype_of(name)
+        allowed = self._allowance(name, claim._replace(expected=expected))
+        if not (is_inexact(actual.dtype) or is_inexact(claim.expected.dtype)):
             error = (actual.double() - expected.double()).abs().clamp_min(1)
             return torch.where((actual == expected) | (error <= allowed), 0.0, math.inf)
         wide = torch.complex128 if actual.is_complex() or expected.is_complex() else torch.float64
@@ -379,7 +413,7 @@ class Comparison:
         if (edge := self._movement.get(sensitivity.on_edge(name))) is not None:
             excused |= (edge > 0) & ~(actual.isfinite() & expected.isfinite())
         overflows = ~(expected.abs() + allowed < torch.finfo(dtype).max)
-        if self._own.op.pointwise and not actual.is_complex() and "backward" not in self._own.op.base:
+        if self._own.op.pointwise and not actual.is_complex() and not self._own.op.base.endswith("_backward"):
             beyond = actual.isnan() if dtype.itemsize == 1 else actual.sign() == expected.sign()
             return excused | (overflows & ~actual.isfinite() & beyond & ~expected.isnan())
         if self._elementwise:
@@ -400,7 +434,8 @@ class Comparison:
         for _ in range(2 * len(self._units) if self._elementwise else 4):
             self._refine()
         self._allow_for_repeats([])
-        return claim.expected, self._allowance(name, claim).expand(claim.expected.shape)
+        jumps = sum(2 * self._movement.get(key, 0.0) for key in sensitivity.steps(name))
+        return claim.expected, (self._allowance(name, claim) + jumps).expand(claim.expected.shape)
 
 
 def _has_stalled(claim: Claim, wrong: torch.Tensor) -> bool:

@@ -1,17 +1,23 @@
 """Calling an op from inside a dispatch mode so that it behaves as it would with no mode."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache, reduce
+from operator import or_
 from typing import Any
 
 import torch
-from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
+from torch._C import DispatchKey, DispatchKeySet, _SetExcludeDispatchKeyGuard
 
-from dispatchdbg.ops.operator import Operator
+from dispatchdbg.ops.operator import Operator, leaves
 
 # A handler runs with these excluded, and kernels that make conjugate views inside then compute wrong results.
 _LAZY_BITS = (DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
-_BACKEND_KEYS = {"cpu": DispatchKey.CPU, "cuda": DispatchKey.CUDA, "xpu": DispatchKey.XPU, "mps": DispatchKey.MPS}
+_AUTOCAST = [key for name, key in DispatchKey.__members__.items() if name.startswith("Autocast")]
+_AUTOGRAD = (DispatchKey.AutogradFunctionality, DispatchKey.AutogradOther, DispatchKey.AutogradNestedTensor)
+_BELOW_PYTHON = torch._C._dispatch_keyset_full_after(DispatchKey.Python)
+_EXPLICIT = (DispatchKey.CompositeExplicitAutograd, DispatchKey.CompositeExplicitAutogradNonFunctional)
 
 
 @contextmanager
@@ -22,8 +28,52 @@ def lazy_bits() -> Iterator[None]:
         yield
 
 
+@cache
+def _spent_keys(op: Operator) -> DispatchKeySet:
+    """The keys that the op's own kernels exclude on their way down, and those that must not handle it twice."""
+    spent = [DispatchKey.Tracer, DispatchKey.Functionalize, DispatchKey.PreDispatch]
+    spent += filter(op.has_kernel, [*_AUTOCAST, DispatchKey.ADInplaceOrView])
+    if op.is_composite or any(
+        map(op.has_kernel, (DispatchKey.Autograd, DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA))
+    ):
+        spent += _AUTOGRAD
+    return reduce(or_, map(DispatchKeySet, spent))
+
+
+@contextmanager
+def callers_keys(op: Operator) -> Iterator[None]:
+    """For an op that calls other ops. torch turns autocast, autograd and torch.func off while a handler runs."""
+    if _is_below_another_handler():  # they are off without us too, and torch's snapshot is from before that one
+        with lazy_bits():
+            yield
+        return
+    included = torch._C._dispatch_tls_local_include_set()
+    with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
+        excluded = torch._C._dispatch_tls_local_exclude_set() | _spent_keys(op)
+        with torch._C._ForceDispatchKeyGuard(included, excluded):
+            yield
+
+
+def _is_below_another_handler() -> bool:
+    """That of a tensor subclass, or of a mode above ours. Only the Python stack shows it."""
+    frame = sys._getframe().f_back
+    while frame is not None:
+        if frame.f_code.co_name == "__torch_dispatch__" and not frame.f_globals["__name__"].startswith("dispatchdbg."):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def autocast_inside(op: Operator, device_type: str) -> torch.dtype | None:
+    """From a handler: the dtype that autocast gives to the ops that this op calls."""
+    if not (op.calls_ops and torch.amp.is_autocast_available(device_type)):
+        return None
+    with callers_keys(op):
+        return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
 def call_faithfully(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
-    with lazy_bits():
+    with callers_keys(op) if op.calls_ops or op.is_composite else lazy_bits():
         return call_bumping(op, *args, **kwargs) if op.bumps_inside else op.call(*args, **kwargs)
 
 
@@ -33,12 +83,12 @@ def call_bumping(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
         return op.call(*args, **kwargs)
 
 
-def opens_on(op: Operator, device_type: str) -> bool:
-    """Whether a composite op that arrived whole, as under inference mode, would run as its parts on this device."""
-    explicit = (DispatchKey.CompositeExplicitAutograd, DispatchKey.CompositeExplicitAutogradNonFunctional)
-    return op.is_composite and not any(
-        map(op.has_kernel, (_BACKEND_KEYS.get(device_type, DispatchKey.PrivateUse1), *explicit))
-    )
+def runs_as_parts(op: Operator, args: tuple[Any, ...]) -> bool:
+    """Whether a composite op that arrived whole, as under inference mode, has no kernel for these tensors."""
+    tensors = [value for _, value in leaves("", args) if isinstance(value, torch.Tensor)]
+    keys = reduce(or_, map(torch._C._dispatch_keys, tensors), DispatchKeySet(DispatchKey.CPU)) & _BELOW_PYTHON
+    nested = [DispatchKey.CompositeImplicitAutogradNestedTensor] * any(tensor.is_nested for tensor in tensors)
+    return not any(map(op.has_kernel, (keys.highestPriorityTypeId(), *nested, *_EXPLICIT)))
 
 
 def call_parts(
@@ -51,7 +101,7 @@ def call_parts(
     """Run a composite op so that the mode sees the ops it is made of."""
     torch._C._push_on_torch_dispatch_stack(mode)
     try:
-        with lazy_bits():
+        with callers_keys(op):
             return op.func._op_dk(key, *args, **kwargs)
     finally:
         torch._C._pop_torch_dispatch_stack(None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,7 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import _C
 
+from dispatchdbg.model import traits
+from dispatchdbg.ops import dispatch
 from dispatchdbg.ops.arguments import DTYPES
+from dispatchdbg.ops.operator import Operator
+from dispatchdbg.ops.registry import is_classified, uses_libraries
 
 
 class Flag(NamedTuple):
@@ -52,6 +57,8 @@ _CPU = {
 }
 _CPU_LIBRARIES = {
     "mkldnn": _native("mkldnn_enabled"),
+    "mkldnn_deterministic": _native("mkldnn_deterministic"),
+    "nnpack": _native("nnpack_enabled"),
     "fp16_reduction_cpu": _native("cpu_allow_fp16_reduced_precision_reduction"),
     **{f"mkldnn_{op}_precision": _precision("mkldnn", op) for op in ("matmul", "conv", "rnn")},
 }
@@ -66,23 +73,55 @@ _CUDA_LIBRARIES = {
     "blas": _choice("blas_preferred_backend", _C._BlasBackend),
     "linalg": _choice("linalg_preferred_backend", _C._LinalgBackend),
 }
-_ALL = _ALWAYS | _CPU | _CPU_LIBRARIES | _CUDA_LIBRARIES
+_ATTENTION = {
+    **{
+        f"{name}_sdp": Flag(getattr(_C, f"_get_{name}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{name}"))
+        for name in ("flash", "mem_efficient", "cudnn", "math")
+    },
+    "math_sdp_reduction": _native("math_sdp_allow_fp16_bf16_reduction"),
+    "sdp_priority": Flag(lambda: tuple(_C._get_sdp_priority_order()), _C._set_sdp_priority_order),
+}
+_ALL = _ALWAYS | _CPU | _CPU_LIBRARIES | _CUDA_LIBRARIES | _ATTENTION
+AUTOCAST = "autocast"  # it is set for one call, and not by `apply`
 
 
-def flags_for(device_type: str, uses_libraries: bool) -> dict[str, Flag]:
-    """Only those that can matter to an op, since each is read on every call."""
-    if device_type == "cpu":
-        return _ALWAYS | _CPU | (_CPU_LIBRARIES if uses_libraries else {})
-    return _ALWAYS | (_CUDA_LIBRARIES if uses_libraries and device_type == "cuda" else {})
+# Libraries read these once, so a replay cannot set them. It can only see that its own differ.
+_VARIABLES = """MKL_CBWR MKL_ENABLE_INSTRUCTIONS ONEDNN_MAX_CPU_ISA DNNL_MAX_CPU_ISA ONEDNN_DEFAULT_FPMATH_MODE
+    DNNL_DEFAULT_FPMATH_MODE NVIDIA_TF32_OVERRIDE TORCH_ALLOW_TF32_CUBLAS_OVERRIDE CUBLAS_WORKSPACE_CONFIG
+    CUBLAS_EMULATE_SINGLE_PRECISION CUBLAS_EMULATE_DOUBLE_PRECISION PYTORCH_TUNABLEOP_ENABLED"""
+
+
+def variables() -> dict[str, str]:
+    return {name: os.environ[name] for name in _VARIABLES.split() if name in os.environ}
+
+
+def flags_for(device_type: str, op: Operator | None) -> dict[str, Flag]:
+    """Only those that can matter to an op, since each is read on every call. With no op, all of the device's."""
+    flags = _ALWAYS | (_CPU if device_type == "cpu" else {})
+    if op is None or uses_libraries(op):
+        flags |= {"cpu": _CPU_LIBRARIES, "cuda": _CUDA_LIBRARIES}.get(device_type, {})
+    if op is None or op.family in traits.CALLS_ATTENTION or not is_classified(op):
+        flags |= _ATTENTION
+    return flags
+
+
+def getters_in_handler(device_type: str, op: Operator) -> dict[str, Callable[[], Any]]:
+    """What a recording reads before each call."""
+    getters = {name: flag.get for name, flag in flags_for(device_type, op).items()}
+    return getters | ({AUTOCAST: partial(dispatch.autocast_inside, op, device_type)} if op.calls_ops else {})
 
 
 def to_json(values: Mapping[str, Any]) -> str:
     return json.dumps(values, default=lambda value: getattr(value, "name", None) or str(value).removeprefix("torch."))
 
 
-def current(device_type: str, uses_libraries: bool) -> dict[str, Any]:
-    values = {name: flag.get() for name, flag in flags_for(device_type, uses_libraries).items()}
-    return dict(json.loads(to_json(values)))
+def current(device_type: str, op: Operator | None = None) -> dict[str, Any]:
+    return read({name: flag.get for name, flag in flags_for(device_type, op).items()})
+
+
+def read(getters: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
+    """As a trace has them."""
+    return dict(json.loads(to_json({name: get() for name, get in getters.items()})))
 
 
 def apply(values: Mapping[str, Any]) -> None:

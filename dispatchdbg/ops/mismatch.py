@@ -18,6 +18,7 @@ class Mismatch:
     details: list[str]
     evidence: dict[str, Any]
     notes: list[str] = field(default_factory=list)
+    help: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -7,13 +7,10 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 
+from dispatchdbg.model import traits
 from dispatchdbg.model.events import Access, Role
 
 _BUILT_IN = frozenset({"aten", "prims"})
-COLLECTIVES = frozenset(
-    {"c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "symm_mem", "_dtensor"}
-)
-TOUCHES_FILES = frozenset({"from_file", "save", "_print", "warn"})
 
 _ALLOCATES = re.compile(r"(new_)?empty(_like|_strided|_permuted)?|_efficientzerotensor|_empty_\w+_quantized")
 # No values move, though the schema declares no view. record_stream is even declared a write.
@@ -27,12 +24,10 @@ _TOUCHES_NO_VALUES = re.compile(
 _READS_SHAPE_ONLY = re.compile(r"\w+_like|new_\w+|_new_zeros_with_same_feature_meta")
 _OVERWRITES = re.compile(
     r"(_foreach_)?(copy|zero)_|(fill|normal|uniform|bernoulli|random|exponential|cauchy|geometric|log_normal)_"
+    r"|_philox_(normal|uniform)_"
 )
 _UPDATES_STATISTICS = re.compile(r"(native|cudnn|miopen)_batch_norm|batch_norm_(update_stats|gather_stats\w*)")
 _UNDECLARED_WRITES = {("_cudnn_rnn", "dropout_state"), ("_cudnn_rnn_backward", "reserve")}
-_USES_LIBRARIES = re.compile(
-    r"mm|mv|dot|conv|linear|attention|transformer|rnn|lstm|gru|linalg|solve|cholesky|cdist|euclidean|cudnn|ctc"
-)
 _ONLY_TENSORS = frozenset({torch.Tensor, type(None)})
 _COPIES = frozenset({"_to_copy", "copy_", "_foreach_copy_", "_copy_from", "_copy_from_and_resize"})
 
@@ -46,6 +41,7 @@ class Operator:
         self.call = func._op if type(func) is torch._ops.OpOverload else func  # skips a Python frame
         self.name = str(func)
         self.namespace, _, self.base = schema.name.partition("::")
+        self.overload = self.name.rpartition(".")[2]
         self.parameters = {argument.name: argument for argument in schema.arguments}
         self.role = self._role()
         tags = func.tags
@@ -54,8 +50,10 @@ class Operator:
         self.is_copy = self.base in _COPIES
         self.leaves_unwritten = self.role == Role.ALLOCATE or self.base in ("resize_", "resize_as_")
         self.ends_with_scalars = self.name.endswith(".ScalarList") and [*self.parameters][-1] in ("scalars", "weight")
-        self.is_collective = self.namespace in COLLECTIVES
-        self.uses_libraries = self.role == Role.OPAQUE or bool(_USES_LIBRARIES.search(self.base))
+        self.is_collective = self.namespace in traits.COLLECTIVE_NAMESPACES
+        self.family = traits.base_name(self.name)  # its name in the tables of traits and rules
+        is_custom = self.role == Role.OPAQUE and not self.is_collective
+        self.calls_ops = is_custom or self.family in traits.AUTOCAST_INSIDE
         self.is_composite = self.has_kernel(DispatchKey.CompositeImplicitAutograd)
         # Such an op counts on the ops inside it to bump version counters.
         self.bumps_inside = (
@@ -68,7 +66,7 @@ class Operator:
     def _role(self) -> Role:
         if self.namespace in ("profiler", "prim") or self.base in ("_coalesced_", "_indices", "_values"):
             return Role.VIEW
-        if self.namespace not in _BUILT_IN or self.base in TOUCHES_FILES:
+        if self.namespace not in _BUILT_IN or self.base in traits.TOUCHES_FILES:
             return Role.OPAQUE
         if _ALLOCATES.fullmatch(self.base):
             return Role.ALLOCATE

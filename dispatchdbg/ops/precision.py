@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from dispatchdbg.model import traits
 from dispatchdbg.ops.operator import Operator
+from dispatchdbg.ops.registry import is_classified
 
 _FLOAT32 = 2.0**-24
-_REDUCED = {"tf32": 2.0**-11, "bf16": 2.0**-8}
+_REDUCED = {"tf32": 2.0**-11, "float16": 2.0**-11, "bf16": 2.0**-8, "bfloat16": 2.0**-8}
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
@@ -35,16 +37,15 @@ class Precision:
     float32: float = _FLOAT32  # coarser where the settings let this op round its float32 operands
     float64: float = 2.0**-48  # the reference has no more digits than the op, so both err
     half_sums: bool = False  # the user asked for float16 accumulators
+    autocast: bool = False  # it applies to the ops that this op calls, so the results may have its dtype
 
     @classmethod
     def of(cls, op: Operator, flags: Mapping[str, Any]) -> "Precision":
-        family = "conv" if "conv" in op.base else "rnn" if "rnn" in op.base else "matmul"
-        # Convolutions and RNNs fall back on matrix products.
-        settings = [
-            flags.get(f"{backend}{name}_precision") for backend in ("", "mkldnn_") for name in (family, "matmul")
-        ]
+        names = traits.precision_settings(op.name) if is_classified(op) else traits.settings_named()
+        settings = [flags.get(name) for name in (*names, "autocast")]
         float32 = max(_REDUCED.get(str(setting), _FLOAT32) for setting in settings)
-        return cls(float32, half_sums=bool(flags.get("fp16_accumulation") or flags.get("fp16_reduction_cpu")))
+        half_sums = bool(names and (flags.get("fp16_accumulation") or flags.get("fp16_reduction_cpu")))
+        return cls(float32, half_sums=half_sums, autocast=bool(flags.get("autocast")))
 
     def unit(self, dtype: torch.dtype) -> float:
         if dtype in (torch.float64, torch.complex128):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
+from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Access, extent
 from dispatchdbg.ops import sparse
 from dispatchdbg.ops.call import Call, Outputs
@@ -17,7 +18,6 @@ from dispatchdbg.ops.registry import Claim, Claims, NoReference, rule_for
 
 CPU = torch.device("cpu")
 MOST_WHOLE = 1 << 27  # elements of a tensor that is ever held whole in float64
-TOO_LARGE = "too large, with no way to slice them"
 _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
 
 
@@ -52,7 +52,12 @@ def snapshot(call: Call) -> Call:
         host = to_host(tensor)
         return host.clone(memory_format=torch.contiguous_format) if tensor.is_cpu else host.contiguous()
 
-    moved = call.map(copy).map(lambda *_: CPU, torch.device).map(lambda *_: None, torch._C.Generator)
+    moved = (
+        replace(call, autocast=None)
+        .map(copy)
+        .map(lambda *_: CPU, torch.device)
+        .map(lambda *_: None, torch._C.Generator)
+    )
     moved = moved.with_arguments(pin_memory=False) if moved.get("pin_memory") else moved
     return rule.prepare(moved) if rule.prepare else moved
 
@@ -81,9 +86,9 @@ def _attempt(compute: Callable[[], Any]) -> Any:
         with warnings.catch_warnings(action="ignore"):
             return compute()
     except NotImplementedError:
-        raise NoReference("with no reference") from None
+        raise NoReference(Reason.NO_REFERENCE) from None
     except _REFUSALS as error:
-        raise NoReference("whose arguments the reference refused") from error
+        raise NoReference(Reason.REFUSED) from error
 
 
 def expected_outputs(call: Call) -> Outputs:
@@ -140,7 +145,7 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     if not sparse.is_sparse(tensor):
         return tensor
     if tensor.numel() > MOST_WHOLE:
-        raise NoReference(TOO_LARGE)
+        raise NoReference(Reason.TOO_LARGE)
     return tensor.to_dense()
 
 
@@ -157,6 +162,6 @@ def direct_claims(call: Call, outputs: Outputs) -> Claims:
 def claims_for(call: Call, outputs: Outputs) -> Claims:
     claims = rule_for(call.op).claims
     if claims is None and call.draws and rule_for(call.op).reference is None:
-        raise NoReference("random, with no property to check")
+        raise NoReference(Reason.RANDOM)
     found: Claims = _attempt(lambda: (claims or direct_claims)(call, outputs))
     return found

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from dispatchdbg.model import traits
+from dispatchdbg.model.coverage import Reason
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.operator import Operator
 
@@ -24,7 +26,11 @@ Scale = torch.Tensor | float | Outputs  # for all outputs, or for each
 
 
 class NoReference(Exception):
-    """This call cannot be checked. The message is the reason, as coverage shows it."""
+    """This call cannot be checked."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason.summary)
+        self.reason = reason
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,7 @@ class Rule:
     own_dtype: bool = False  # float64 would change what it means
     own_layout: bool = False  # its result depends on strides or offsets
     narrow: tuple[str, ...] = ()  # arguments that must keep their dtype
+    compared: tuple[str, ...] = ()  # arguments that it only compares, so that a tie has one right answer
     coordinates: tuple[str, ...] = ()  # arguments that it shifts, so that their rounding is absolute
     scratch: tuple[int | str, ...] = ()  # results, or mutated arguments, whose contents are unspecified
     normwise: bool = False  # its error follows the largest element of a matrix, not each element
@@ -86,25 +93,33 @@ _RULES: dict[str, Rule] = {}
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def declare(names: str, **traits: Any) -> None:
-    """Set traits for ops, named without namespace or overload. An op's in-place form shares its rule."""
+def declare(names: str, **fields: Any) -> None:
+    """Set traits for ops, named without namespace, and seldom with an overload. An in-place form shares the rule."""
     for name in names.split():
-        _RULES[name] = replace(_RULES.get(name, _GENERAL), **traits)
+        _RULES[name] = replace(_RULES.get(name, _GENERAL), **fields)
 
 
-def provides(trait: str, names: str, **traits: Any) -> Callable[[_Function], _Function]:
+def provides(trait: str, names: str, **fields: Any) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
-        declare(names, **{trait: function}, **traits)
+        declare(names, **{trait: function}, **fields)
         return function
 
     return register
 
 
 def rule_for(op: Operator) -> Rule:
-    return _RULES.get(op.base.removesuffix("_"), _GENERAL) if op.namespace == "aten" else _GENERAL
+    return _RULES.get(f"{op.family}.{op.overload}") or _RULES.get(op.family, _GENERAL)
+
+
+def is_classified(op: Operator) -> bool:
+    """Whether its rule, be it the general one, is known to hold for a healthy kernel."""
+    return op.family in _RULES
+
+
+def uses_libraries(op: Operator) -> bool:
+    """Whether the settings of oneDNN, cuDNN or a BLAS may change its result."""
+    return op.family in traits.USES_LIBRARIES or not is_classified(op)
 
 
 def is_elementwise(op: Operator) -> bool:
-    if op.base.startswith("_foreach_"):
-        return not any(word in op.base for word in ("norm", "powsum")) and op.base != "_foreach_max"
     return op.pointwise or rule_for(op).elementwise

@@ -2,22 +2,25 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeGuard
 
 import torch
 
 from dispatchdbg.model.events import Access
 from dispatchdbg.ops import sparse
 from dispatchdbg.ops.call import Call, Outputs
+from dispatchdbg.ops.operator import leaves
 from dispatchdbg.ops.precision import is_inexact
 from dispatchdbg.ops.reference import claims_for, dense, expected_outputs
-from dispatchdbg.ops.registry import Claims, NoReference, rule_for
+from dispatchdbg.ops.registry import Claim, Claims, NoReference, rule_for
 
 Movement = dict[str, torch.Tensor]
+_MayJump = Callable[[torch.Tensor, torch.Tensor], bool]  # whether a change of some values is worth a second nudge
 MOST_DRAWS = 24
 _DRAWS_OF_A_BLOCK = 8
 _FRONTS = (1 / 7, 3 / 7, 5 / 7)  # not halves and quarters, where terms that repeat would all have cancelled
+_STEP = 8  # a nudge has crossed a step if it moves a result this many times as far as a second nudge does
 _MOST_POOLING = 8  # an element borrows from its neighbours at most this multiple of its own movement
 
 
@@ -26,33 +29,75 @@ def on_edge(name: str) -> str:
     return f"{name} on edge"
 
 
+def steps(name: str) -> tuple[str, str]:
+    """The keys, in a Movement, of how far an output jumps up and down where a nudge takes it over a step."""
+    return f"{name} steps up", f"{name} steps down"
+
+
 def _is_perturbed(call: Call, name: str, value: Any) -> bool:
+    if name in rule_for(call.op).compared:
+        return False
     if isinstance(value, torch.Tensor):
         return is_inexact(value.dtype) and call.access(name) in (Access.READ, Access.UPDATE)
     return math.isfinite(abs(value)) and not (isinstance(value, float) and value.is_integer() and abs(value) <= 256)
 
 
-def _moved(base: Claims, call: Call, outputs: Outputs) -> Movement:
-    """For integers, 1 where a result changes."""
+def _claims_or_none(call: Call, outputs: Outputs) -> Claims:
     try:
-        claims = claims_for(call, outputs)
+        return claims_for(call, outputs)
     except NoReference:  # the nudge left the op's domain
         return {}
-    movement = {}
-    for name, (actual, expected, *_) in base.items():
-        other = claims.get(name)
-        if other is None or other.expected.shape != expected.shape or other.actual.shape != expected.shape:
+
+
+def _is_like(other: Claim | None, claim: Claim) -> TypeGuard[Claim]:
+    return other is not None and other.expected.shape == other.actual.shape == claim.expected.shape
+
+
+def _change(before: Claim, after: Claim) -> torch.Tensor:
+    change = (after.expected - before.expected).abs()
+    if after.actual is not before.actual:
+        change += (after.actual - before.actual).abs().nan_to_num(0.0, 0.0)
+    return change
+
+
+def _moved(base: Claims, nudged: Callable[[int], Call], outputs: Outputs, may_jump: _MayJump | None = None) -> Movement:
+    """`nudged` gives the call after a number of equal nudges.
+
+    A smooth result moves as far again with the second. One that does not has jumped, and the jump is kept apart:
+    a kernel may land on the other side of a step, but not many steps away.
+    """
+    claims, movement = _claims_or_none(nudged(1), outputs), Movement()
+    further = cache(lambda: _claims_or_none(nudged(2), outputs))
+    for name, claim in base.items():
+        if not _is_like(other := claims.get(name), claim):
             continue
-        if not is_inexact(expected.dtype):
-            movement[name] = ((other.expected != expected) | (other.actual != actual)).double()
+        if not is_inexact(claim.expected.dtype):
+            movement |= _as_steps(name, other.expected.double() - claim.expected.double())
             continue
-        change = (other.expected - expected).abs()
-        if other.actual is not actual:
-            change += (other.actual - actual).abs().nan_to_num(0.0, 0.0)
+        change = _change(claim, other)
         if not bool(change.sum() < math.inf):
-            movement[on_edge(name)] = (other.expected.isfinite() != expected.isfinite()).double()
+            movement[on_edge(name)] = (other.expected.isfinite() != claim.expected.isfinite()).double()
         movement[name] = change.nan_to_num_(0.0, 0.0)
+        is_plain = other.actual is claim.actual and not claim.expected.is_complex() and change.numel()
+        if is_plain and may_jump and may_jump(change, claim.expected) and _is_like(last := further().get(name), claim):
+            second = _change(other, last)
+            if (jumped := change > _STEP * second).any():
+                movement[name] = second.where(jumped, change)
+                movement |= _as_steps(name, (other.expected - claim.expected).where(jumped, 0))
     return movement
+
+
+def _as_steps(name: str, jump: torch.Tensor) -> Movement:
+    return dict(zip(steps(name), (jump.clamp_min(0), (-jump).clamp_min(0)), strict=True))
+
+
+def _any_moves_far(unit: float, change: torch.Tensor, expected: torch.Tensor) -> bool:
+    return bool((change > _STEP * unit * expected.abs()).any())
+
+
+def _moves_far_for_its_tensor(unit: float, change: torch.Tensor, expected: torch.Tensor) -> bool:
+    """In any large tensor some sum cancels, and then moves by many roundings of itself."""
+    return bool(change.max() > _STEP**2 * unit * expected.abs().nan_to_num(0.0, 0.0).max())
 
 
 def combine(into: Movement, more: Movement, how: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Movement:
@@ -62,29 +107,31 @@ def combine(into: Movement, more: Movement, how: Callable[[torch.Tensor, torch.T
 def elementwise(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]) -> Iterator[Movement]:
     """Where each result depends on one element of each argument, nudging each both ways gives a sharp bound."""
     total: Movement = {}
-    for argument in call.arguments:
+    for argument, value in call.arguments.items():
+        numbers = (item for _, item in leaves(argument, value) if isinstance(item, torch.Tensor | float | complex))
+        if not any(_is_perturbed(call, argument, item) for item in numbers):
+            continue
         worst: Movement = {}
         for sign in (1, -1):
-            nudged = _scaled(call, argument, 1 + sign * units[argument])
-            if nudged is not None:
-                worst = combine(worst, _moved(base, nudged, outputs), torch.maximum)
-        if worst:
-            total = combine(total, worst, torch.add)
-            yield total
+            nudged = partial(_scaled, call, argument, sign * units[argument])
+            worst = combine(
+                worst, _moved(base, nudged, outputs, partial(_any_moves_far, units[argument])), torch.maximum
+            )
+        # Slopes add up. A step is the same one, whichever argument crosses it.
+        total = combine(total, {name: value for name, value in worst.items() if name in base}, torch.add)
+        total = combine(total, {name: value for name, value in worst.items() if name not in base}, torch.maximum)
+        yield total
 
 
-def _scaled(call: Call, argument: str, factor: float) -> Call | None:
-    changed = False
+def _scaled(call: Call, argument: str, nudge: float, times: int) -> Call:
+    factor = 1 + times * nudge
 
     def scale(name: str, value: Any) -> Any:
-        nonlocal changed
         if name != argument or not _is_perturbed(call, name, value):
             return value
-        changed = True
         return sparse.map_values(value, lambda values: values * factor) if torch.is_tensor(value) else value * factor
 
-    scaled = call.map(scale, torch.Tensor | float | complex)
-    return scaled if changed else None
+    return call.map(scale, torch.Tensor | float | complex)
 
 
 def by_noise(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]) -> Iterator[Movement]:
@@ -96,14 +143,18 @@ def by_noise(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]
     generator, rule = torch.Generator().manual_seed(0), rule_for(call.op)
     origin = rule.origin(call) if rule.origin else 1
 
-    def shake(block: list[int] | None, name: str, value: Any) -> Any:
+    def shaken(block: list[int] | None, state: torch.Tensor, times: int) -> Call:
+        generator.set_state(state)
+        return call.map(partial(shake, block, times), torch.Tensor | float)
+
+    def shake(block: list[int] | None, times: int, name: str, value: Any) -> Any:
         if not _is_perturbed(call, name, value):
             return value
 
         def factors(shape: Sequence[int]) -> torch.Tensor:
             shape = block if block and value is call.first else shape
             noise = torch.empty(shape, dtype=torch.float64, device="cpu").uniform_(-1.5, 1.5, generator=generator)
-            return noise.mul_(units[name]).add_(1)
+            return noise.mul_(times * units[name]).add_(1)
 
         if not isinstance(value, torch.Tensor):
             return value * factors(()).item()
@@ -112,10 +163,11 @@ def by_noise(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]
         return sparse.map_values(value, lambda values: (values * factors(values.shape)).to(values.dtype))
 
     worst: Movement = {}
+    may_jump = partial(_moves_far_for_its_tensor, max(units.values(), default=0.0))
     blocks = rule.blocks(call) if rule.blocks else []
     for block in [None] * MOST_DRAWS + blocks * _DRAWS_OF_A_BLOCK:
-        shaken = call.map(partial(shake, block), torch.Tensor | float)
-        worst = combine(worst, _moved(base, shaken, outputs), torch.maximum)
+        draw = partial(shaken, block, generator.get_state())
+        worst = combine(worst, _moved(base, draw, outputs, may_jump), torch.maximum)
         yield {name: _pooled(movement) if name in base else movement for name, movement in worst.items()}
 
 
@@ -158,23 +210,26 @@ def of_partial_sums(call: Call, outputs: Outputs, base: Claims, units: dict[str,
     The summed dimensions are not known, so the front of each is nudged against its back.
     """
     step = 1 / 8 if rule_for(call.op).products else 1 / 4  # both factors move
-    steps = {
+    slopes = {
         name: step * units[name]
         for name, value in call.arguments.items()
         if torch.is_tensor(value) and _is_perturbed(call, name, value) and not sparse.is_sparse(value)
     }
 
     def tilt(front: float, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        if name not in steps:
+        if name not in slopes:
             return tensor
         sides = [torch.where(torch.arange(size, device="cpu") < front * size, 1.0, -1.0) for size in tensor.shape]
         slope = sum(side.double().view(-1, *[1] * back) for back, side in enumerate(reversed(sides)))
-        return (tensor * (1 + steps[name] * slope)).to(tensor.dtype)
+        return (tensor * (1 + slopes[name] * slope)).to(tensor.dtype)
+
+    def tilted(front: float, _times: int) -> Call:
+        return call.map(partial(tilt, front))
 
     worst: Movement = {}
     for front in _FRONTS:
-        worst = combine(worst, _moved(base, call.map(partial(tilt, front)), outputs), torch.maximum)
-    of_the_total = sum(size * call[name].dim() for name, size in steps.items())
+        worst = combine(worst, _moved(base, partial(tilted, front), outputs), torch.maximum)
+    of_the_total = sum(size * call[name].dim() for name, size in slopes.items())
     return {
         name: (worst[name] - of_the_total * claim.expected.abs()).nan_to_num_(0.0).clamp_min_(0)
         for name, claim in base.items()

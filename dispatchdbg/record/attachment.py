@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from dispatchdbg.devices.base import Backend
-from dispatchdbg.model.errors import describe
+from dispatchdbg.devices.cuda.plain import is_capturing_here
 from dispatchdbg.model.version import untested_torch
+from dispatchdbg.ops import flags
 from dispatchdbg.record import frames
 from dispatchdbg.record.compiled import CompiledWork
 from dispatchdbg.record.escapes import Escapes
@@ -26,7 +27,8 @@ from dispatchdbg.record.threads import Threads
 
 
 def _devices_in_use() -> list[torch.device]:
-    if not torch.cuda.is_initialized():
+    """None during a capture, when they must be left alone."""
+    if not torch.cuda.is_initialized() or is_capturing_here():
         return []
     indices = range(torch.cuda.device_count())
     return [torch.device("cuda", index) for index in indices if torch._C._cuda_hasPrimaryContext(index)]  # type: ignore[attr-defined]
@@ -49,12 +51,14 @@ class Attachment:
             self._recorder.sites.stop_at(launcher)
         self._mode, self._inserted = mode or RecordingMode(), mode is not None
         self._mode.bind(self._recorder)
-        self._threads = Threads(self._mode)
+        self._threads = Threads(self._mode, self._thread_died)
         self._undo = ExitStack()
         self.steps = Steps(self._mode)
-        self._compiled = CompiledWork(self._mode)
+        self._compiled = CompiledWork(self._mode, self.steps.capture_ended)
 
     def attach(self) -> None:
+        if self._recorder.is_capturing():
+            self._session.pause(True)
         for device in (torch.device("cpu"), *_devices_in_use()):
             self._recorder.backend_of(device)
         for hooks in (self.steps, Escapes(self._recorder), Kernels(self._recorder), Exchanges(self._mode)):
@@ -66,6 +70,7 @@ class Attachment:
         self._mode.live = True
         if not self._inserted:
             self._mode.insert()
+        self._session.journal.tell(unrecorded_threads=self._threads.unrecorded())
 
     def _wait_for_collective(self, original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
         with self._mode.suspended():  # gloo finishes some with a copy from its own buffer
@@ -86,19 +91,16 @@ class Attachment:
         self._threads.drain()
         self._recorder.close()
         with self._session.guarded():
-            self._session.journal.tell(extensions=_native_extensions())
+            self._session.journal.tell(extensions=_native_extensions(), variables=flags.variables())
 
     def op_that_raised(self, error: BaseException) -> int | None:
-        """Follows `raise ... from`, since the program may have wrapped the op's error in its own."""
-        cause: BaseException | None = error
-        for _ in range(16):
-            if cause is None:
-                break
-            for index, identity, text in reversed(self._recorder.raised):
-                if (identity, text) == (id(cause), describe(cause)):
-                    return index
-            cause = cause.__cause__
-        return None
+        return self._recorder.errors.op_behind(error, self._recorder.storages.newest)
+
+    def _thread_died(self, error: BaseException) -> None:
+        """The process goes on, but the work of that thread is lost."""
+        if self._session.active and (index := self.op_that_raised(error)) is not None:
+            with self._session.guarded():
+                self._session.note_failure(error, index)
 
 
 _LINKS_TORCH: dict[str, bool] = {}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dispatchdbg.model.events import COMPILED_REGION, Access, Source
+from dispatchdbg.model.events import COMPILED_REGION, GRAPH_REPLAY, Access, Source
 from dispatchdbg.record import launches
 from dispatchdbg.record.imports import when_imported
 from dispatchdbg.record.mode import RecordingMode
@@ -23,20 +23,15 @@ def _with_dynamo(original: Callable[[], Any]) -> Iterator[None]:
         yield
 
 
-def _note_device(original: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
-    """A graph replays on the device that it was captured on, and does not say which that is."""
-    original(graph, *args, **kwargs)
-    graph._dispatchdbg = torch.device("cuda", torch.cuda.current_device())
-
-
 class CompiledWork:
-    def __init__(self, mode: RecordingMode) -> None:
+    def __init__(self, mode: RecordingMode, capture_ended: Callable[[], None]) -> None:
         self._mode, self._recorder, self._session = mode, mode.recorder, mode.session
-        self._undo = ExitStack()
+        self._capture_ended, self._undo = capture_ended, ExitStack()
         self._plans: dict[Any, Any] = {}
 
     def install(self) -> None:
-        self._undo.enter_context(replaced(torch.cuda.CUDAGraph, "capture_begin", _note_device))
+        self._undo.enter_context(replaced(torch.cuda.CUDAGraph, "capture_begin", self._begin_capture))
+        self._undo.enter_context(replaced(torch.cuda.CUDAGraph, "capture_end", self._end_capture))
         self._undo.enter_context(replaced(torch.cuda.CUDAGraph, "replay", self._graph_replay))
         self._undo.enter_context(when_imported("torch._inductor.output_code", self._hook_inductor))
         if self._session.options.eager:
@@ -51,6 +46,19 @@ class CompiledWork:
         if hasattr(utilities, "_set_compilation_env"):
             self._undo.enter_context(replaced(utilities, "_set_compilation_env", _with_dynamo))
 
+    def _begin_capture(self, original: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
+        original(graph, *args, **kwargs)
+        self._recorder.captures.add(id(graph))
+        # A graph replays on the device that it was captured on, and does not say which that is.
+        graph._dispatchdbg = torch.device("cuda", torch.cuda.current_device())
+
+    def _end_capture(self, original: Callable[..., None], graph: Any) -> None:
+        try:
+            original(graph)
+        finally:
+            self._recorder.captures.discard(id(graph))
+            self._capture_ended()
+
     def _graph_replay(self, original: Callable[..., None], graph: Any) -> None:
         if not self._mode.is_recording_here():
             return original(graph)
@@ -60,7 +68,7 @@ class CompiledWork:
         for gpu in {device, *gpus}:  # a capture can spread to other devices
             self._recorder.storages.place(gpu).forget(Source.OPAQUE)
         with self._mode.suspended():
-            self._recorder.launch("cuda.graph_replay", device, {}, lambda: original(graph))
+            self._recorder.launch(GRAPH_REPLAY, device, {}, lambda: original(graph))
         return None
 
     def _hook_inductor(self, module: ModuleType) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from dispatchdbg.devices.base import NO_STREAM, own_work
+from dispatchdbg.devices.base import NO_STREAM, as_bytes, own_work
 from dispatchdbg.model.events import Access, Kind, Source
+from dispatchdbg.ops.operator import leaves
 from dispatchdbg.record import frames, nesting
 from dispatchdbg.record.patching import replaced
 from dispatchdbg.record.recorder import Recorder
@@ -16,6 +17,21 @@ from dispatchdbg.record.signatures import describe, is_pinned
 
 _CUDA_LIBRARIES = ("cupy", "numba.cuda", "pycuda", "warp", "jax")  # they can wait for a stream without torch
 _NOT_READERS = ("copy", "torch._tensor_str")  # one reduces a tensor without reading it; the other is part of `repr`
+
+_ADDRESSES = ("data_ptr", "const_data_ptr")
+# Composite ops, so the mode sees their inner `clone` or `empty`, and not the loop that then fills the result.
+_WRITE_BY_POINTER = (
+    "_sobol_engine_draw", "_sobol_engine_ff_", "_sobol_engine_scramble_", "_sobol_engine_initialize_state_",
+    "_saturate_weight_to_fp16",
+)  # fmt: skip
+_Memory = torch.Tensor | torch.UntypedStorage | torch.TypedStorage
+
+
+def _as_tensor(memory: _Memory) -> torch.Tensor:
+    if isinstance(memory, torch.Tensor):
+        return memory
+    with torch._C._DisableTorchDispatch():
+        return as_bytes(memory._untyped_storage if isinstance(memory, torch.TypedStorage) else memory)
 
 
 class Escapes:
@@ -25,7 +41,10 @@ class Escapes:
 
     def install(self, undo: ExitStack) -> None:
         hooks: list[tuple[Any, str, Callable[..., Any]]] = [
-            (torch.Tensor, "data_ptr", self._address_taken),
+            *((torch.Tensor, name, self._address_taken) for name in _ADDRESSES if hasattr(torch.Tensor, name)),
+            *((owner, "data_ptr", self._address_taken) for owner in (torch.UntypedStorage, torch.TypedStorage)),
+            (torch.UntypedStorage, "_share_cuda_", self._sent_to_a_process),
+            *((torch, name, self._written_by_pointer) for name in _WRITE_BY_POINTER),
             *((torch.Tensor, name, self._lent) for name in ("numpy", "__dlpack__", "apply_", "map_", "map2_")),
             *((owner, "to_dlpack", self._lent) for owner in (torch, torch.utils.dlpack)),
             *((torch.Tensor, name, self._read) for name in ("tolist", "__repr__", "__reduce_ex__")),
@@ -49,19 +68,32 @@ class Escapes:
             self._share(tensor)
         return result
 
-    def _address_taken(self, original: Callable[..., int], tensor: torch.Tensor) -> int:
+    def _address_taken(self, original: Callable[..., int], memory: _Memory) -> int:
         caller = (sys._getframe(1).f_back or sys._getframe()).f_code
         # torch itself only compares addresses, except where it hands one to CuPy or Numba.
         file = caller.co_filename
         escapes = not frames.is_internal(file) or frames.is_triton(file) or caller.co_name == "__cuda_array_interface__"
         if escapes and nesting.enclosing()[1] != Kind.LAUNCH:  # which says what it may write
-            self._share(tensor)
-        return original(tensor)
+            self._share(memory)
+        return original(memory)
 
-    def _share(self, tensor: torch.Tensor) -> None:
+    def _sent_to_a_process(self, original: Callable[..., Any], storage: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._share(storage)
+        return original(storage, *args, **kwargs)
+
+    def _written_by_pointer(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        with self._session.guarded(), torch._C.DisableTorchFunction():
+            for _, tensor in leaves("", result):
+                self._recorder.storages.state_of(tensor).forget(Source.OUTSIDE)
+        return result
+
+    def _share(self, memory: _Memory) -> None:
         if not self._session.active:
             return
+        tensor = None
         with self._session.guarded(), torch._C.DisableTorchFunction():
+            tensor = _as_tensor(memory)
             state = self._recorder.storages.state_of(tensor)
             state.share()
             if not state.place.is_host:  # too costly to watch, so it is stored again once
@@ -69,7 +101,7 @@ class Escapes:
                 if libraries := [name for name in _CUDA_LIBRARIES if name in sys.modules and name not in self._told]:
                     self._told += libraries
                     self._session.journal.tell(unseen_waits=libraries)
-        if self._session.options.check_inputs:  # a raw launch is likely near
+        if self._session.options.check_inputs and tensor is not None:  # a raw launch is likely near
             self._note(tensor, "data_ptr")
 
     def _note(self, tensor: torch.Tensor, how: str) -> None:

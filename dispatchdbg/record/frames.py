@@ -14,6 +14,7 @@ from dispatchdbg.record import cells
 
 SHORT_STACK = 6
 _OURS = str(Path(__file__).parents[1]) + os.sep
+_FRAMEWORK = ("torch", "torchvision", "torchaudio", "triton")
 _INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
@@ -28,13 +29,17 @@ def is_ours(file: str) -> bool:
     return file.startswith(_OURS)
 
 
+def _is_in(package: str, file: str) -> bool:
+    return f"{os.sep}{package}{os.sep}" in file and file.startswith(_folder_of(package))
+
+
 def is_triton(file: str) -> bool:
-    return f"{os.sep}triton{os.sep}" in file and file.startswith(_folder_of("triton"))
+    return _is_in("triton", file)
 
 
 def is_internal(file: str) -> bool:
-    """Never the line to show: torch, Triton's launcher, this package, and Python's own plumbing."""
-    if file.startswith((_OURS, _folder_of("torch"), "<frozen ")) or is_triton(file):
+    """Never the line to show: torch and its domain libraries, Triton's launcher, this package, Python's plumbing."""
+    if file.startswith((_OURS, "<frozen ")) or any(_is_in(package, file) for package in _FRAMEWORK):
         return True
     return file.startswith(_STANDARD) and not any(part in file for part in _INSTALLED)
 

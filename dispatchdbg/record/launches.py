@@ -61,7 +61,7 @@ def launch(
         if results and (upcoming := next_sequence_number()) != recorder.origins.seen.get(threading.get_ident(), 0):
             recorder.origins.add(threading.get_ident(), upcoming, index, at.site, "", device)
         if recorder.shadow:
-            recorder.shadow.pass_over(runs)
+            recorder.shadow.pass_over(Kind.LAUNCH, name, index, at, ran=runs)
         if not runs:
             peers.clear()
         if peers:

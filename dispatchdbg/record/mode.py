@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +22,7 @@ from dispatchdbg.record.storages import has_own_dispatch
 _NO_KEYWORDS: dict[str, Any] = {}
 _WRITE_NOTHING = ("flex_attention", "flex_attention_backward")
 _TRACERS = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.FUNCTIONAL)
+_mode_stack = torch.utils._python_dispatch._get_current_dispatch_mode_stack
 _modes_below = torch._C._len_torch_dispatch_stack
 
 
@@ -31,6 +33,7 @@ class RecordingMode(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.live = False  # a thread that outlives the recording keeps the mode, which then only passes calls on
         self.threaded = False  # whether another Python thread has it too
+        self.threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # that were given it
         self._drawing = threading.RLock()
 
     def bind(self, recorder: Recorder) -> None:
@@ -38,8 +41,7 @@ class RecordingMode(TorchDispatchMode):
         self.session = recorder.session
 
     def is_recording_here(self) -> bool:
-        stack = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-        return self.live and self.session.recording and self in stack
+        return self.live and self.session.recording and self in _mode_stack()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -62,7 +64,7 @@ class RecordingMode(TorchDispatchMode):
             return dispatch.call_faithfully(op, *args, **kwargs)
         if types and _subclass_goes_first(types):
             return NotImplemented  # we then see the plain ops that it is made of
-        if op.is_composite and dispatch.opens_on(op, _device_type(args)):
+        if op.is_composite and dispatch.runs_as_parts(op, args):
             return dispatch.call_parts(self, op, args, kwargs)
         if op.random and self.threaded:  # no other thread may draw between our copy of the generator and the op
             with self._drawing:
@@ -91,37 +93,43 @@ class RecordingMode(TorchDispatchMode):
             torch._C._pop_torch_dispatch_stack(None)
 
     def insert(self) -> None:
+        self.threads.add(threading.current_thread())
         self.__enter__()  # type: ignore[no-untyped-call]
 
     def remove(self) -> None:
         """Leave the stack, even if modes that were entered later are still on it."""
-        with self._on_top() as present:
-            if present:
+        with _without_top(self._modes_above()):
+            if self in _mode_stack():
                 self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
-    @contextmanager
-    def _on_top(self) -> Iterator[bool]:
-        stack = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-        above = stack[stack.index(self) + 1 :] if self in stack else []
-        for _ in above:
-            torch._C._pop_torch_dispatch_stack(None)
-        try:
-            yield self in stack
-        finally:
-            for mode in above:
-                torch._C._push_on_torch_dispatch_stack(mode)
+    def _modes_above(self) -> int:
+        stack = _mode_stack()
+        return len(stack) - stack.index(self) - 1 if self in stack else 0
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """For work that is recorded as a whole. Under another mode of the user's, its parts are recorded too."""
-        on_top = torch.utils._python_dispatch._get_current_dispatch_mode() is self
-        if on_top:
+        """For work that is recorded as a whole. Other modes stay, such as torch's own on a compiled first call."""
+        if self not in _mode_stack():
+            yield
+            return
+        above = self._modes_above()
+        with _without_top(above):
             torch._C._pop_torch_dispatch_stack(None)
         try:
             yield
         finally:
-            if on_top:
+            with _without_top(above):
                 torch._C._push_on_torch_dispatch_stack(self)
+
+
+@contextmanager
+def _without_top(count: int) -> Iterator[None]:
+    popped = [torch._C._pop_torch_dispatch_stack(None) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for mode in reversed(popped):
+            torch._C._push_on_torch_dispatch_stack(mode)
 
 
 def _is_tracing() -> bool:
@@ -134,10 +142,6 @@ def _subclass_goes_first(types: tuple[type, ...]) -> bool:
     if _modes_below():
         return False
     return any(has_own_dispatch(kind) and not issubclass(kind, FakeTensor | FunctionalTensor) for kind in types)
-
-
-def _device_type(args: tuple[Any, ...]) -> str:
-    return next((value.device.type for _, value in leaves("", args[:2]) if torch.is_tensor(value)), "cpu")
 
 
 hide_from_dynamo(RecordingMode.__torch_dispatch__)

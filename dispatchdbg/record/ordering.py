@@ -31,6 +31,13 @@ class _Tag:
         self.number = number
 
 
+def _reserved(device: int) -> int:
+    try:
+        return torch.cuda.memory_reserved(device)
+    except RuntimeError:  # a pluggable allocator keeps no statistics
+        return 0
+
+
 class Ordering:
     def __init__(self, recorder: "Recorder") -> None:
         self._recorder, self._session = recorder, recorder.session
@@ -122,8 +129,8 @@ class Ordering:
     def _release(self, original: Callable[[], None]) -> None:
         """Giving memory back to the driver waits for the device."""
         devices = [device.index for device in self._recorder.backends if device.type == "cuda"]
-        before = [torch.cuda.memory_reserved(device) for device in devices]
+        before = list(map(_reserved, devices))
         original()
         for device, reserved in zip(devices, before, strict=True):
-            if torch.cuda.memory_reserved(device) < reserved:
+            if _reserved(device) < reserved:
                 self._note(Sync.DEVICE_SYNCHRONIZE, device)

@@ -6,10 +6,12 @@ Most such processes are launchers and helpers that run no op. They must leave no
 import atexit
 import contextlib
 import functools
+import opcode
 import os
 import sys
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+import threading
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from dispatchdbg.record.imports import when_imported
 
@@ -19,6 +21,37 @@ if TYPE_CHECKING:
     from dispatchdbg.record.standby import Standby
 
 
+class _Exit:
+    """Python tells an exit handler nothing of a SystemExit, so `sys.exit` has to."""
+
+    def __init__(self) -> None:
+        self._last: tuple[SystemExit, FrameType] | None = None
+
+    def watch(self) -> None:
+        original = sys.exit
+
+        @functools.wraps(original)
+        def exit(status: Any = None, /) -> NoReturn:
+            try:
+                original(status)
+            except SystemExit as error:
+                if threading.current_thread() is threading.main_thread():
+                    frame = sys._getframe()
+                    while frame.f_back:
+                        frame = frame.f_back
+                    self._last = error, frame
+                raise
+
+        sys.exit = exit
+
+    def ending(self) -> SystemExit | None:
+        """The last exit, unless the program caught it and went on to return from its outermost frame."""
+        if self._last is None:
+            return None
+        error, frame = self._last
+        return None if opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_") else error
+
+
 class _Process:
     def __init__(self) -> None:
         self.wanted = True
@@ -26,11 +59,13 @@ class _Process:
         self._recording: Recording | None = None
         self._watching = contextlib.ExitStack()
         self._follows_forks = False
+        self._exit = _Exit()
 
     def watch(self) -> None:
         self._watching.enter_context(when_imported("torch", self._stand_by))
         self._watching.enter_context(when_imported("multiprocessing.process", self._wrap_workers))
         atexit.register(self._at_exit)
+        self._exit.watch()
 
     def _stand_by(self, _: object = None) -> None:
         if not self.wanted:
@@ -88,8 +123,7 @@ class _Process:
         except BaseException as error:
             from dispatchdbg.record import frames
 
-            # torch.multiprocessing.spawn turns a worker's exception into an exit status.
-            self._end(error.__context__ if isinstance(error, SystemExit) and error.code else error)
+            self._end(error)
             frames.hide_our_frames(error)
             raise
         self._end(None)
@@ -99,7 +133,7 @@ class _Process:
         traceback = getattr(sys, "last_traceback", None)
         # pytest sets these too, for exceptions that did not end the process.
         outermost = traceback and traceback.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
-        self._end(error if outermost else None)
+        self._end(error if outermost else self._exit.ending())
 
     def _end(self, error: BaseException | None) -> None:
         standby, recording, self._standby, self._recording = self._standby, self._recording, None, None

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-from collections import deque
 from collections.abc import Callable
 from operator import call
 from types import FrameType
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from dispatchdbg.devices.base import NO_STREAM, Backend
+from dispatchdbg.devices.cuda.plain import is_capturing_here
 from dispatchdbg.devices.select import open_backend
 from dispatchdbg.model.errors import describe
 from dispatchdbg.model.events import START, Kind, Phase, Role, Source, Status
@@ -18,6 +18,7 @@ from dispatchdbg.ops import dispatch
 from dispatchdbg.ops.operator import Operator
 from dispatchdbg.record import allocations, launches, nesting, signatures
 from dispatchdbg.record.collectives import Collectives, sent_from_outside
+from dispatchdbg.record.errors import OpErrors
 from dispatchdbg.record.extras import Extras
 from dispatchdbg.record.ledger import Ledger, Position, scalar_detail
 from dispatchdbg.record.ordering import Ordering
@@ -28,7 +29,7 @@ from dispatchdbg.record.session import Session
 from dispatchdbg.record.shadow import Shadow
 from dispatchdbg.record.signatures import Signature, is_pinned, scan
 from dispatchdbg.record.sites import Site, Sites
-from dispatchdbg.record.storages import Storages, StorageState
+from dispatchdbg.record.storages import Storages, StorageState, is_foreign
 
 _FORWARD, _BACKWARD, _OPTIMIZER = map(list(Phase).index, (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER))
 _current_node = torch._C._current_autograd_node
@@ -51,8 +52,9 @@ class Recorder:
         self.ordering = Ordering(self)
         self.collectives = Collectives(self.journal)
         self.step = 0
+        self.captures: set[int] = set()  # the ids of the CUDA graphs that any thread is capturing
         self.optimizer: int | None = None  # identifies the optimizer step that is running
-        self.raised: deque[tuple[int, int, str]] = deque(maxlen=16)  # event, and the exception's id and text
+        self.errors = OpErrors()
         self._opening = threading.RLock()
 
     def backend_of(self, device: torch.device) -> Backend | None:
@@ -64,7 +66,8 @@ class Recorder:
                 self._drain(backend)
                 if device.type == "cuda":
                     self.ordering.start(device)
-                able = {"marks": backend.marks, "waits": device.type == "cuda" and self.ordering.heard}
+                waits = device.type == "cuda" and self.ordering.heard
+                able = {"marks": backend.marks, "waits": waits, "digests": self.wants_digests(backend)}
                 self.journal.tell(devices={backend.name: {**backend.describe(), **able}})
         return self.backends[device]
 
@@ -80,15 +83,23 @@ class Recorder:
 
     def next_step(self) -> None:
         self.step += 1
+        self.pause_or_resume()
+        self.segments.look()
+
+    def is_capturing(self) -> bool:
+        """Waiting for a device, or setting up its back end, would invalidate a CUDA graph that is being captured."""
+        return bool(self.captures) or is_capturing_here()
+
+    def pause_or_resume(self) -> None:
+        """As `steps` asks. Recording resumes only once a capture is over; captured ops do not run anyway."""
         session = self.session
         with session.guarded():
             resumes = not session.recording
-            session.pause(not session.options.records(self.step))
+            session.pause(not session.options.records(self.step) or (resumes and self.is_capturing()))
             if session.recording and resumes:
                 self.storages.forget_all()
                 for backend in self.backends.values():
                     self._drain(backend)
-        self.segments.look()
 
     def position(self, frame: FrameType | None) -> Position:
         site = self.sites.locate(frame)[0]
@@ -207,7 +218,7 @@ class Recorder:
             if signature.computes and not runs:
                 ledger.segment.amend(index, captured=True)
                 if self.shadow:
-                    self.shadow.pass_over(False)
+                    self.shadow.pass_over(Kind.OP, op.name, index, at, ran=False)
             if op.leaves_unwritten and not self._light and allocations.is_direct(frame):
                 ledger.segment.amend(index, direct=True)
             if check and self.shadow:
@@ -269,6 +280,8 @@ class Recorder:
             return
         for tensor, state in zip(outputs, made, strict=True):
             state.forget(Source.UNWRITTEN if signature.role == Role.ALLOCATE else Source.OPAQUE)
+            if state.id > newest and is_foreign(tensor.untyped_storage()):  # such as a mapped file
+                state.share()
             if state.tag[1] == "nested":  # its values may be a dense tensor that we know
                 self.storages.state_of(tensor.values()).forget(Source.OPAQUE)
 
@@ -290,7 +303,7 @@ class Recorder:
                 state.forget(Source.OPAQUE)
             ledger.segment.amend(index, error=describe(error))
             ledger.end(index, Status.RAISED)
-            self.raised.append((index, id(error), describe(error)))
+            self.errors.add(index, error, self.storages.newest)
         except Exception as failure:
             self.abandon(failure)
 
@@ -303,7 +316,8 @@ class Recorder:
             self.extras.close()
         stranded = []
         with self.session.guarded():
-            stranded = Peers(backend for backend in self.backends.values() if backend.marks).stranded()
+            gpus = Peers(backend for backend in self.backends.values() if backend.marks)
+            stranded = list(gpus) if self.is_capturing() else gpus.stranded()
         for backend in self.backends.values():
             if backend.device.type != "cpu":
                 with contextlib.suppress(OSError):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, ClassVar, Self
 from dispatchdbg.model.errors import TraceError, UsageError, describe
 from dispatchdbg.model.identity import Identity
 from dispatchdbg.model.options import Options
-from dispatchdbg.record import frames, process
+from dispatchdbg.record import errors, frames, process
 from dispatchdbg.record.imports import when_imported
 from dispatchdbg.record.session import Session
 from dispatchdbg.record.summary import report_of
@@ -115,9 +115,18 @@ class Recording(contextlib.ContextDecorator):
         if report := self._close(None):
             console.show(report.lines())
 
+    def _note_ending(self, error: BaseException | None) -> None:
+        """Store the exception or exit that ends the recorded code, if it is a failure."""
+        session, attachment = self._session, self._attachment
+        if session and error is not None and errors.is_failure(error) and not session.is_stopping:
+            with session.guarded():
+                cause = errors.behind_exit(error)
+                session.note_failure(cause, attachment.op_that_raised(cause) if attachment else None)
+
     def _close(self, error: BaseException | None, *, report: bool = True) -> Report | None:
         if Recording._current is not self:
             return None
+        self._note_ending(error)
         session, attachment = self._session, self._attachment
         Recording._current = self._session = self._attachment = None
         self._waiting.close()
@@ -126,8 +135,6 @@ class Recording(contextlib.ContextDecorator):
         with session.guarded():
             if attachment:
                 attachment.detach()
-            if error is not None and not isinstance(error, SystemExit | GeneratorExit):
-                session.note_failure(error, attachment.op_that_raised(error) if attachment else None)
         was_active = session.active
         try:
             with _no_collection():

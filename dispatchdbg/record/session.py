@@ -54,7 +54,7 @@ class Session:
         self.journal = lifecycle.create(paths, self._info)
         self.active = True  # until it ends or fails
         self.recording = True  # while it is active, and in a step that is to be recorded
-        self.has_found = self._stopping = False
+        self.has_found = self.is_stopping = False
         self.pause(not options.records(0))
         self._dead: set[str] = set()
         self._watcher: Watcher | None = None
@@ -70,10 +70,10 @@ class Session:
 
     def stop_if_asked(self) -> None:
         """Only once: the program may catch the exit, or need ops to clean up."""
-        if not self.options.stop_on_finding or self._stopping or not self.active:
+        if not self.options.stop_on_finding or self.is_stopping or not self.active:
             return
-        self._stopping = self.has_found or self.journal.is_asked_to_stop()
-        if self._stopping:
+        self.is_stopping = self.has_found or self.journal.is_asked_to_stop()
+        if self.is_stopping:
             with self.guarded():
                 self.warn("stop_on_finding ended the program")
             if threading.current_thread() is threading.main_thread():

@@ -14,10 +14,12 @@ import torch
 
 from dispatchdbg.devices.base import Backend
 from dispatchdbg.devices.layout import Layout, layout_of
-from dispatchdbg.model.events import SPARSE, Access, Kind, Role, Status, extent, is_dense, is_floating
+from dispatchdbg.model import traits
+from dispatchdbg.model.events import NATIVE_THREAD, SPARSE, Access, Kind, Role, Status, extent, is_dense, is_floating
 from dispatchdbg.ops import dispatch, flags, sparse
 from dispatchdbg.ops.arguments import dtype_name, encode
 from dispatchdbg.ops.operator import Operator, leaves
+from dispatchdbg.ops.registry import is_classified
 from dispatchdbg.record.peers import Peers
 from dispatchdbg.record.storages import StorageState, shape_of
 from dispatchdbg.store.journal import Begin, Record, Segment, Table, shape_of_record
@@ -90,12 +92,12 @@ class Described(NamedTuple):
 
 
 def describe(name: str, access: str, tensor: torch.Tensor, state: StorageState) -> Described:
-    device, traits = state.tag
+    device, kind = state.tag
     common = (name, access, dtype_name(tensor.dtype), tensor.dtype.itemsize, device)
     if not state.id:
         shape = shape_of(tensor)
-        return Described(*common, shape, (0,) * len(shape), 0, traits)
-    words = (traits, "conj" * tensor.is_conj(), "neg" * tensor.is_neg())
+        return Described(*common, shape, (0,) * len(shape), 0, kind)
+    words = (kind, "conj" * tensor.is_conj(), "neg" * tensor.is_neg())
     return Described(
         *common, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), " ".join(filter(None, words))
     )
@@ -174,8 +176,8 @@ class Signature:
             and not op.is_collective
         ]
         self.run = self._how_to_run(arguments, tensors)
-        self.flags = flags.flags_for(self.device.type, op.uses_libraries) if self.computes else {}
-        self.flag_getters = [flag.get for flag in self.flags.values()]
+        self.flags = flags.getters_in_handler(self.device.type, op) if self.computes else {}
+        self.flag_getters = list(self.flags.values())
         self.flag_entries: dict[tuple[Any, ...], int] = {}
         self.copy = self._describe_copy(arguments, tensors, target) if op.is_copy and self.computes and tensors else {}
         crosses = self.copy.get("direction") in ("host_to_device", "device_to_host")
@@ -208,7 +210,8 @@ class Signature:
         lazy = any(tensor.dtype.is_complex or tensor.is_neg() for tensor in tensors) or getattr(
             dtype, "is_complex", False
         )
-        if lazy or self.role == Role.OPAQUE or "linalg" in op.base or "fft" in op.base:
+        complex_inside = op.family in traits.LINEAR_ALGEBRA | traits.FOURIER_TRANSFORMS or not is_classified(op)
+        if lazy or op.calls_ops or self.role == Role.OPAQUE or (self.computes and complex_inside):
             return partial(dispatch.call_faithfully, op)
         return partial(dispatch.call_bumping, op) if op.bumps_inside else op.call
 
@@ -298,5 +301,5 @@ def thread_name() -> str:
     ident = threading.get_ident()
     return next(
         (thread.name for thread in threading.enumerate() if thread.ident == ident),
-        f"native-{threading.get_native_id()}",
+        f"{NATIVE_THREAD}{threading.get_native_id()}",
     )

@@ -44,6 +44,13 @@ class Steps:
 
     def next_step(self) -> None:
         self._recorder.next_step()
+        self._switch_mode()
+
+    def capture_ended(self) -> None:
+        self._recorder.pause_or_resume()
+        self._switch_mode()
+
+    def _switch_mode(self) -> None:
         # A mode that records nothing still costs time. It belongs to the thread, and backward works on a copy.
         at_home = threading.get_ident() == self._thread and torch._C._current_autograd_node() is None
         if at_home and self._session.active and self._session.recording == self._mode_is_off:

@@ -16,6 +16,7 @@ from dispatchdbg.model.events import SPARSE, Source
 from dispatchdbg.ops import sparse
 
 _MOST_FINGERPRINTS = 8
+_address_of = torch._C.StorageBase.data_ptr  # type: ignore[attr-defined]  # the subclass's has a hook of ours
 _NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
 
 
@@ -97,6 +98,11 @@ class StorageState:
         return xxhash.xxh3_64_intdigest(memory(self.address + start, max(min(stop, self.nbytes) - start, 0)))
 
 
+def is_foreign(storage: torch.UntypedStorage) -> bool:
+    """Whether others can write it. Memory that torch does not own, or has lent to numpy, cannot be resized."""
+    return not storage.resizable() or (storage.device.type == "cpu" and storage.is_shared())
+
+
 def has_own_dispatch(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not _NO_DISPATCH
 
@@ -140,7 +146,7 @@ class Storages:
                 if (
                     state is None
                     or state.owner is not token
-                    or state.address != storage.data_ptr()
+                    or state.address != _address_of(storage)
                     or state.nbytes != storage.nbytes()
                 ):
                     state = self._adopt(tensor, storage, fresh)
@@ -168,9 +174,8 @@ class Storages:
             raise RuntimeError(why)
         self.newest = number = self._next_id()
         place = self.places.get(tensor.device) or self.place(tensor.device)
-        state = storage._dispatchdbg = StorageState(self._token, place, number, storage.data_ptr(), storage.nbytes())
-        # Memory that torch does not own, or has lent to numpy, cannot be resized.
-        if not fresh and not storage.resizable() and place.is_host:
+        state = storage._dispatchdbg = StorageState(self._token, place, number, _address_of(storage), storage.nbytes())
+        if not fresh and is_foreign(storage):
             state.share()
             state.source = Source.OUTSIDE
         return state

@@ -28,5 +28,6 @@ def report_of_all(paths: Sequence[Path]) -> Report:
 def _report(trace: Trace, *, is_last: bool = True) -> Report:
     found = examine(trace)
     capturing.advise(trace, muting.apply(found, trace.info))
+    found.notes += muting.unmatched(trace)
     ranks.place(trace, found)
     return Report(trace, found, replayed=False, just_recorded=True, is_last=is_last)

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from types import FrameType
 
 import torch
@@ -17,12 +18,14 @@ from dispatchdbg.record.recorder import Recorder
 PATIENCE_S = 10.0
 # Our own threads, and DataLoader's, which only pins batches: they are stored when the program first reads them.
 _LEFT_ALONE = ("dispatchdbg.", "torch.utils.data.")
+_TOUCH_NO_TENSORS = ("ipykernel.", "IPython.", "tqdm.", "debugpy.", "pydevd", "_pydevd_bundle.")
 _AT_WORK = frozenset({"__torch_dispatch__", Recorder.record.__name__, Recorder.launch.__name__})
 
 
 class Threads:
-    def __init__(self, mode: RecordingMode) -> None:
-        self._mode = mode
+    def __init__(self, mode: RecordingMode, died: Callable[[BaseException], None] = lambda _: None) -> None:
+        """`died` hears of an exception that ends a thread."""
+        self._mode, self._died = mode, died
         self._undo = ExitStack()
 
     def follow(self) -> None:
@@ -33,16 +36,27 @@ class Threads:
         self._undo.close()
 
     def _run(self, original: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
-        owner = str(getattr(getattr(thread, "_target", None), "__module__", ""))
-        if owner.startswith(_LEFT_ALONE) or thread.name.startswith("dispatchdbg"):
+        if _is_left_alone(thread):
             return original(thread)
         self._mode.threaded = True
+        self._mode.threads.add(thread)
+        thread._invoke_excepthook = partial(self._report_death, thread._invoke_excepthook)  # type: ignore[attr-defined]
         torch._C._push_on_torch_dispatch_stack(self._mode)
         try:
             return original(thread)
         finally:
             if torch.utils._python_dispatch._get_current_dispatch_mode() is self._mode:
                 torch._C._pop_torch_dispatch_stack(None)
+
+    def _report_death(self, excepthook: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+        if error := sys.exception():
+            self._died(error)
+        excepthook(thread)
+
+    def unrecorded(self) -> list[str]:
+        """The threads that may run ops unseen, since they were there before the mode."""
+        others = (thread for thread in threading.enumerate() if thread not in self._mode.threads)
+        return [one.name for one in others if not (_is_left_alone(one) or _owner(one).startswith(_TOUCH_NO_TENSORS))]
 
     def drain(self) -> None:
         """Wait for the ops that other threads are in, since each will still use the journal and the back ends."""
@@ -57,6 +71,15 @@ class Threads:
             # A mark queued after its memory is released would kill the CUDA context.
             for backend in self._mode.recorder.backends.values():
                 vars(backend).update(dict.fromkeys(("begin", "end", "digest", "capture", "settle"), lambda *_: None))
+
+
+def _owner(thread: threading.Thread) -> str:
+    """The module of the code that it runs."""
+    return str(getattr(getattr(thread, "_target", None) or type(thread), "__module__", ""))
+
+
+def _is_left_alone(thread: threading.Thread) -> bool:
+    return _owner(thread).startswith(_LEFT_ALONE) or thread.name.startswith("dispatchdbg")
 
 
 def _at_work() -> Iterator[FrameType]:

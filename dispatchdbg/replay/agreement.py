@@ -33,16 +33,16 @@ def beyond_rounding(recorded: Digest, replayed: Digest, expected: torch.Tensor, 
     return any(abs(getattr(recorded, name) - getattr(replayed, name)) > limit for name, limit in limits.items())
 
 
-def are_close(recorded: Digest, replayed: Digest, count: int) -> bool:
+def are_close(recorded: Digest, replayed: Digest, count: int, drift: float = _DRIFT) -> bool:
     """Within what drift explains, where there is no reference to say more."""
     if (recorded.nan, recorded.inf) != (replayed.nan, replayed.inf):
         return False
-    total = max(recorded.abs_sum, replayed.abs_sum)
+    drift, total = min(drift, _DRIFT), max(recorded.abs_sum, replayed.abs_sum)
     largest = max(abs(replayed.min), abs(replayed.max)) if replayed.min <= replayed.max else 0.0
     # An estimate of the 2-norm, which lies between these two.
     norm = math.sqrt(total / math.sqrt(max(count, 1)) * math.sqrt(total * largest))
     return (
-        abs(recorded.abs_sum - replayed.abs_sum) <= _DRIFT * total
-        and abs(recorded.probe_a - replayed.probe_a) <= 4 * _DRIFT * norm
-        and abs(recorded.probe_b - replayed.probe_b) <= 4 * _DRIFT * norm
+        abs(recorded.abs_sum - replayed.abs_sum) <= drift * total
+        and abs(recorded.probe_a - replayed.probe_a) <= 4 * drift * norm
+        and abs(recorded.probe_b - replayed.probe_b) <= 4 * drift * norm
     )

@@ -3,7 +3,8 @@
 import re
 
 from dispatchdbg.model.events import Access, Event, Role
-from dispatchdbg.ops.operator import COLLECTIVES, TOUCHES_FILES, Operator
+from dispatchdbg.model.traits import TOUCHES_FILES
+from dispatchdbg.ops.operator import Operator
 
 _BUILT_IN = ("aten", "prims")
 # These act on the process: cuFFT's cache, autograd's graph, another back end.
@@ -15,7 +16,7 @@ _OUTSIDE = re.compile(
 
 
 def may_run(op: Operator) -> bool:
-    if op.namespace in COLLECTIVES or op.base in TOUCHES_FILES:
+    if op.is_collective or op.base in TOUCHES_FILES:
         return False
     if op.namespace in _BUILT_IN:
         return not _CHANGES_STATE.fullmatch(op.base)

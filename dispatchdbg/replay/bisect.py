@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from dispatchdbg.analysis import capturing, evidence, faults, muting, ranking, ranks
+from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import UsageError
 from dispatchdbg.model.findings import Conclusions, FindingKind, add_once
 from dispatchdbg.replay import child, ways_out
@@ -18,7 +19,6 @@ from dispatchdbg.store.reader import Trace
 
 _ENDINGS = (FindingKind.DEVICE_FAULT, FindingKind.HANG, FindingKind.CRASH, FindingKind.OP_ERROR)
 _ASSERTION = re.compile(r"Assertion `.*` failed")
-_INCOMPLETE = ("not stored", "recorded device", "cannot run", "missing from", "not replayed")
 
 
 def bisect(
@@ -28,11 +28,13 @@ def bisect(
     imports: Sequence[str],
     exhaustive: bool,
     memory: bool = False,
+    ignore: Sequence[str] = (),
 ) -> Report:
     if memory and not replay:
         raise UsageError("--memory replays the trace, so it cannot go with --no-replay")
     trace = Trace(path)
-    with trace.on_trust(), child.Worker(trace.files.trace, device, imports, exhaustive) as worker:
+    muting.extend(trace.info, ignore)
+    with trace.on_trust(), child.Worker(trace.files.trace, device, imports, exhaustive, ignore=ignore) as worker:
         found, replayed = investigate(trace, worker if replay else None, exhaustive)
         if replayed and not replayed.interrupted:
             unwritten.add_to(found, worker, replayed)
@@ -48,6 +50,7 @@ def bisect(
     elif replayed:
         found.notes.append(strays.NOT_SEARCHED)
     with trace.on_trust():
+        found.notes += muting.unmatched(trace)
         ranks.place(trace, found)
     flags = [*(["--device", device] if device else []), *["--exhaustive"] * exhaustive]
     flags += [word for name in imports for word in ("--import", name)]
@@ -66,10 +69,6 @@ def investigate(
         return found, child.Replayed(interrupted=True)
     values = trace.values()
     if trace.info.options.get("light"):
-        if not trace.info.shadow:
-            found.doubts.append(
-                "a light trace holds no values, so results were not checked: record without light to replay"
-            )
         return found, None
     if worker is None or not found.coverage.total:
         return found, None
@@ -88,8 +87,7 @@ def investigate(
         replayed = child.replay(worker, progress, span)
     _merge(trace, found, replayed, total)
     if span and (elsewhere := everything - found.coverage.total) > 0:
-        found.coverage.unchecked["in other segments"] = elsewhere
-        found.notes.append("only the segment of the first finding was replayed; --exhaustive replays them all")
+        found.coverage.skip_many(Reason.OTHER_SEGMENTS, elsewhere)
     return found, replayed
 
 
@@ -117,9 +115,8 @@ def _merge(trace: Trace, found: Conclusions, replayed: child.Replayed, total: in
     found.notes += [note for note in new.notes if note not in found.notes]
     found.doubts += new.doubts
     _explain_ending(trace, found, replayed)
-    if rest := max(total - new.coverage.total, 0):
-        ended_there = any(finding.index == replayed.at and finding.kind in _ENDINGS for finding in found.findings)
-        new.coverage.unchecked["from the fault on" if ended_there else "not replayed"] += rest
+    ended_there = any(finding.index == replayed.at and finding.kind in _ENDINGS for finding in found.findings)
+    new.coverage.skip_many(Reason.AFTER_FAULT if ended_there else Reason.NOT_REPLAYED, total - new.coverage.total)
     shadowed = trace.info.shadow is not None and found.coverage.checked >= new.coverage.checked
     if shadowed:
         found.coverage.matched, found.coverage.close = new.coverage.matched, new.coverage.close
@@ -129,11 +126,6 @@ def _merge(trace: Trace, found: Conclusions, replayed: child.Replayed, total: in
         found.notes.append(
             f"the CPU stood in for {name}: its kernels were judged by their recorded digests, and not run again"
         )
-    missed = sum(
-        count for reason, count in found.coverage.unchecked.items() if any(words in reason for words in _INCOMPLETE)
-    )
-    if missed and not found.findings and not found.doubts:
-        found.doubts.append(f"{missed:,} of {total:,} ops could not be checked here")
     found.findings = ranking.cause_first(found.findings, {int(op): cause for op, cause in replayed.causes.items()})
 
 

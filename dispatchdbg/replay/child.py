@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Any, Self
 
 from dispatchdbg.model.children import python_command
 from dispatchdbg.model.errors import TraceError, UsageError
-from dispatchdbg.model.findings import Conclusions, Coverage
+from dispatchdbg.model.findings import Conclusions
 
 Message = dict[str, Any]
 _MOST_OUTPUT = 100_000
@@ -39,7 +40,13 @@ class Worker:
     """A process that runs a trace's ops on request. It starts when first asked, and again after it has died."""
 
     def __init__(
-        self, path: Path, device: str | None, imports: Sequence[str], exhaustive: bool = False, guarded: bool = False
+        self,
+        path: Path,
+        device: str | None,
+        imports: Sequence[str],
+        exhaustive: bool = False,
+        guarded: bool = False,
+        ignore: Sequence[str] = (),
     ) -> None:
         """A guarded worker takes its device memory from an allocator that can place guard pages."""
         setup = {
@@ -48,6 +55,7 @@ class Worker:
             "imports": list(imports),
             "exhaustive": exhaustive,
             "guarded": guarded,
+            "ignore": list(ignore),
             "search_path": sys.path[1:],
         }
         self.command = python_command("dispatchdbg.replay.worker", json.dumps(setup))
@@ -153,8 +161,8 @@ def replay(worker: Worker, progress: Callable[[int], None], span: dict[str, int]
     def take(message: Message) -> None:
         if "conclusions" in message:
             result.conclusions = Conclusions.from_json(message.pop("conclusions"))
-        if "coverage" in message:
-            result.conclusions.coverage = Coverage.from_json(message.pop("coverage"))
+        if counts := message.pop("counts", None):
+            vars(result.conclusions.coverage).update(counts, unchecked=Counter(counts["unchecked"]))
         vars(result).update(message)
         progress(result.conclusions.coverage.total)
 

@@ -8,67 +8,77 @@ from dispatchdbg.analysis import concurrency, corruption, races
 from dispatchdbg.model.digest import Digest
 from dispatchdbg.model.events import Event, TensorRef
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind
+from dispatchdbg.ops import flags
+from dispatchdbg.ops.arguments import DTYPES
 from dispatchdbg.ops.check import Check
 from dispatchdbg.ops.mismatch import output_label
 from dispatchdbg.ops.operator import Operator
-from dispatchdbg.ops.registry import rule_for
+from dispatchdbg.ops.precision import roundings
+from dispatchdbg.ops.registry import is_classified, rule_for, uses_libraries
 from dispatchdbg.replay import agreement
+from dispatchdbg.replay.memory import Memory
 from dispatchdbg.replay.setup import Setup
 from dispatchdbg.store.reader import Trace
 
-_MOST_DOUBTS = 5
-_ALIGNMENT = 64  # of torch's host memory; libraries pick their code path by it
+_OTHER_ALGORITHM = 256  # tolerances of one rounding, by which two algorithms for one long sum may differ
 
 
 @dataclass
 class Disagreement:
+    """Of an op whose replayed result was found right."""
+
     event: Event
     op: Operator
     ref: TensorRef  # the output, with its recorded digest
     replayed: Digest
     check: Check
-    checked: bool  # whether the replayed result was found right
     repeats: Callable[[], bool]  # runs the op again
 
 
 class Arbiter:
-    def __init__(self, trace: Trace, setup: Setup, conclusions: Conclusions) -> None:
-        self._trace, self._setup, self._conclusions = trace, setup, conclusions
+    """The burden of proof is on the accusation: the op's inputs and settings must be known to have been the same."""
 
-    def decide(self, case: Disagreement) -> Finding | None:
-        """None if it is rounding, or cannot be established; the latter leaves a doubt."""
-        event, rule = case.event, rule_for(case.op)
+    def __init__(self, trace: Trace, setup: Setup, memory: Memory) -> None:
+        self._trace, self._setup, self._memory = trace, setup, memory
+
+    def decide(self, case: Disagreement) -> Finding | str | None:
+        """A finding, or a note on why the difference stays unexplained, or None if it is rounding."""
+        event, recorded = case.event, case.ref.digest
+        assert recorded is not None
         if event.index >= self._spoiled_from:
             return None
-        recorded, same_setup = case.ref.digest, not self._setup.differences.get(event.device or "")
-        assert recorded is not None
-        expectation = case.check.expectation(case.ref.name) if case.checked else None
-        if expectation is None and not same_setup:  # random, or one of several right answers
-            return None
-        gross = (
-            agreement.beyond_rounding(recorded, case.replayed, *expectation)
-            if expectation
-            else not agreement.are_close(recorded, case.replayed, case.ref.numel)
+        same_setup, expectation = (
+            not self._setup.differences.get(event.device or ""),
+            case.check.expectation(case.ref.name),
         )
+        if expectation:
+            gross = agreement.beyond_rounding(recorded, case.replayed, *expectation)
+        else:  # it is random, or one of several right answers, or was checked on slices
+            gross = not agreement.are_close(recorded, case.replayed, case.ref.numel)
         if not (gross and expectation):
-            if not same_setup or rule.unrepeatable or event.settings.get("cudnn_benchmark") or not case.repeats():
-                return None
-            if not case.checked:
-                self._doubt(event, "and there is no reference to say which is right")
+            may_vary = rule_for(case.op).unrepeatable or event.settings.get("cudnn_benchmark")
+            if not same_setup or may_vary or not case.repeats():
                 return None
             if not gross and not self._is_bit_stable(case):
-                self._doubt(event, "by no more than another choice of algorithm would explain")
-                return None
-        if writer := self._unseen_writer(event):
-            self._doubt(event, f"by more than rounding: either it is unstable, or {writer}")
-            return None
+                # A GPU's libraries choose among algorithms by the memory that happens to be free.
+                if event.device != "cpu" and (expectation or self._is_another_algorithm(case, recorded)):
+                    return None
+                return "gave other last bits in the run than in the replay, as another choice of algorithm would"
+        if other_cause := self._other_settings(case) or self._other_inputs(event):
+            return f"gave another result in the run than in the replay: either it is unstable, or {other_cause}"
         return self._finding(case, recorded, same_setup)
 
-    def _is_bit_stable(self, case: Disagreement) -> bool:
-        """Whether nothing but its inputs decides this op's bits, on one set-up."""
-        if case.event.device == "cpu":
-            return all(ref.address % _ALIGNMENT == 0 for ref in case.event.inputs) or rule_for(case.op).exact
-        return case.op.pointwise or rule_for(case.op).exact
+    @staticmethod
+    def _is_bit_stable(case: Disagreement) -> bool:
+        """Whether nothing but its inputs and settings decides this op's bits, on one set-up."""
+        if uses_libraries(case.op):
+            return False
+        return case.event.device == "cpu" or case.op.pointwise or rule_for(case.op).exact
+
+    @staticmethod
+    def _is_another_algorithm(case: Disagreement, recorded: Digest) -> bool:
+        unit = case.check.unit(DTYPES[case.ref.dtype])
+        return agreement.are_close(recorded, case.replayed, case.ref.numel, _OTHER_ALGORITHM * roundings(unit) * unit)
 
     @cached_property
     def _spoiled_from(self) -> int:
@@ -80,25 +90,48 @@ class Arbiter:
             starts += [start] if found.findings and start is not None else []
         return min(starts, default=2**62)
 
-    @cached_property
-    def _contended(self) -> set[int]:
-        return concurrency.contended_storages(self._trace)
+    def _other_settings(self, case: Disagreement) -> str | None:
+        if not is_classified(case.op):
+            return "it depends on something besides its arguments: no rule describes this op"
+        if not uses_libraries(case.op):
+            return None
+        there, here = self._trace.info.variables, flags.variables()
+        if differing := [name for name in there | here if there.get(name) != here.get(name)]:
+            return f"it obeys {differing[0]}, which is set differently here"
+        wanted = flags.flags_for((case.event.device or "").partition(":")[0], case.op)
+        missing = [name for name in wanted if name not in case.event.settings]
+        return f"it obeys the setting {missing[0]}, which this trace lacks" if missing else None
 
-    def _unseen_writer(self, event: Event) -> str | None:
+    def _other_inputs(self, event: Event) -> str | None:
         for ref in (*event.inputs, *event.outputs):
-            if ref.storage in self._contended:
-                return f"it raced with another stream or a non_blocking copy over {ref.name}"
-            if "shared" in ref.traits and ref.device != "cpu":
-                return f"code that holds the address of {ref.name} wrote to it"
-        if self._trace.info.extensions and any(ref.is_read for ref in event.inputs):
-            return f"a native extension ({', '.join(self._trace.info.extensions[:3])}) wrote one of its inputs"
+            if ref.storage in self._shared_by_streams:
+                return f"it raced with another stream or a non_blocking copy over `{ref.name}`"
+            if ref.storage in self._shared_by_threads:
+                return f"another thread used `{ref.name}` meanwhile"
+            if "shared" in ref.traits.split():
+                return f"code or a process that holds the address of `{ref.name}` wrote to it"
+            if ref.is_read and (holder := self._memory.slot(ref).handed_to):
+                return f"{holder} wrote `{ref.name}` without declaring it"
+        writer = self._trace.info.unseen_writer
+        if writer and any(ref.is_read for ref in event.inputs) and not self._inputs_were_digested:
+            return f"{writer} wrote one of its inputs, which --check-inputs would show"
         return None
 
-    def _doubt(self, event: Event, rest: str) -> None:
-        if len(self._conclusions.doubts) < _MOST_DOUBTS:
-            self._conclusions.doubts.append(
-                f"{event.name} ({event.place}) gave another result in the run than in the replay, {rest}"
-            )
+    @cached_property
+    def _shared_by_streams(self) -> set[int]:
+        return concurrency.contended_storages(self._trace)
+
+    @cached_property
+    def _shared_by_threads(self) -> set[int]:
+        return concurrency.written_across_threads(self._trace)
+
+    @cached_property
+    def _inputs_were_digested(self) -> bool:
+        """And none of them had changed."""
+        return (
+            bool(self._trace.info.options.get("check_inputs"))
+            and corruption.examine(self._trace, Conclusions()) is None
+        )
 
     def _finding(self, case: Disagreement, recorded: Digest, same_setup: bool) -> Finding:
         event, label = case.event, output_label(case.ref.name, len(case.event.outputs) > 1)

@@ -5,16 +5,17 @@ from functools import partial
 
 import torch
 
-from dispatchdbg.analysis import inputs
+from dispatchdbg.analysis import inputs, muting
 from dispatchdbg.devices.layout import layout_of
+from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.digest import Digest
 from dispatchdbg.model.errors import describe
-from dispatchdbg.model.events import Access, Event, Progress, Status, TensorRef
+from dispatchdbg.model.events import Access, Event, Progress, Role, Status, TensorRef
 from dispatchdbg.model.findings import Conclusions, Finding, add_once
 from dispatchdbg.ops import domains, flags, reference
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.check import Check, Judgement
-from dispatchdbg.ops.registry import rule_for
+from dispatchdbg.ops.registry import is_classified, rule_for
 from dispatchdbg.ops.tally import tally
 from dispatchdbg.replay import agreement
 from dispatchdbg.replay.disagreement import Arbiter, Disagreement
@@ -44,20 +45,25 @@ class Engine:
         self._trace, self._setup = trace, setup
         self._player = Player(trace, setup, reached)
         self._memory = self._player.memory
-        self._arbiter = Arbiter(trace, setup, self.conclusions)
+        self._arbiter = Arbiter(trace, setup, self._memory)
         self._parted = False
 
     def run(self, start: int = 0, stop: int = 2**62) -> None:
-        self._player.play(self._visit, lambda reason: self.conclusions.coverage.unchecked.update([reason]), start, stop)
+        self._player.play(self._visit, self._skip, start, stop)
+
+    def _skip(self, reason: Reason, event: Event) -> None:
+        self.conclusions.coverage.skip(reason, event)
+        if event.role == Role.OPAQUE:
+            self._memory.hand_over(event)
 
     def _visit(self, event: Event) -> None:
         failure, killed = self._trace.info.failure, event.progress == Progress.STARTED
         if event.status == Status.RAISED and not killed and not (failure and failure.index == event.index):
-            raise Skipped("that never ran" if event.progress == Progress.QUEUED else "that raised")
+            raise Skipped(Reason.NEVER_RAN if event.progress == Progress.QUEUED else Reason.RAISED)
         call = self._player.prepare(event)
         failed = killed or event.status != Status.RETURNED
         if violation := domains.violation(call):
-            self._outside_domain(event, violation, failed)
+            self._outside_domain(event, call, violation, failed)
         elif failed:
             self._rerun_failed(event, call)
         else:
@@ -71,14 +77,19 @@ class Engine:
         if (cause := self._cause_of(event)) is not None and len(self.causes) < _MOST_CAUSES:
             self.causes[event.index] = cause
 
-    def _outside_domain(self, event: Event, violation: domains.Violation, failed: bool) -> None:
-        """It is not run: it could kill the replay, and no result of it would be right."""
+    def _outside_domain(self, event: Event, call: Call, violation: domains.Violation, failed: bool) -> None:
+        """It could kill the replay, and no result of it would be right. It runs only if the user has accepted it."""
         argument = next((ref for ref in event.inputs if ref.name == violation.argument), None)
         if not failed and argument and self._memory.trust(argument) != Trust.EXACT:
-            raise Skipped("whose replayed inputs drifted out of its domain")
+            raise Skipped(Reason.DRIFTED_OUT)
         self._note_cause(event)
-        add_once(self.conclusions.findings, inputs.finding_for(self._trace, event, violation))
-        raise Skipped("with a bad input")
+        finding = inputs.finding_for(self._trace, event, violation)
+        add_once(self.conclusions.findings, finding)
+        if failed or not muting.is_muted(finding, self._trace.info):
+            raise Skipped(Reason.BAD_INPUT)
+        digests = self._bind(event, self._player.execute_or_stand_in(event, call), set())
+        self._hand_on(event, digests, self._player.trust_in(event), finding)
+        self.conclusions.coverage.skip(Reason.BAD_INPUT, event)
 
     def _rerun_failed(self, event: Event, call: Call) -> None:
         self._note_cause(event)
@@ -90,13 +101,13 @@ class Engine:
                 raise
             except Exception as error:
                 self.outcomes[event.index] = describe(error)
-        raise Skipped("that failed in the run")
+        raise Skipped(Reason.FAILED)
 
     def _compare(self, event: Event, call: Call) -> None:
         trust, device = self._player.trust_in(event), self._player.device_of(event)
         stands_in = event.device in self._setup.standing_in
         # The recorded flags set the allowance, since the recorded digest is judged by it too.
-        settings = {**flags.current(device.type, call.op.uses_libraries), **event.settings}
+        settings = {**flags.current(device.type, call.op), **event.settings}
         check = Check(call, settings, device.type, exhaustive=self._setup.exhaustive)
         may_repeat = trust == Trust.EXACT and not (rule_for(call.op).unrepeatable or stands_in)
         before = {name: tensor.clone() for name, tensor in call.tensors(Access.UPDATE)} if may_repeat else {}
@@ -112,20 +123,25 @@ class Engine:
         if stands_in and not judgement.unchecked and event.outputs:
             comparable = trust == Trust.EXACT and not call.draws
             if not (comparable if digests.differing else digests.matching):
-                judgement = Judgement(unchecked="whose recorded inputs only the recorded device can reproduce")
+                judgement = Judgement(unchecked=Reason.OTHER_DEVICE)
         if judgement.divergence:
             self.divergences[event.index] = judgement.divergence
-        finding = tally(judgement, event, str(device), self.conclusions)
-        repeats = partial(self._repeats, event, call, outputs, before)
-        for ref in digests.differing if trust == Trust.EXACT else ():
-            case = Disagreement(
-                event, call.op, ref, digests.replayed[ref.name], check, not judgement.unchecked, repeats
+        ruling = None
+        if trust == Trust.EXACT and not (judgement.unchecked or judgement.mismatch):
+            repeats = partial(self._repeats, event, call, outputs, before)
+            cases = (
+                Disagreement(event, call.op, ref, digests.replayed[ref.name], check, repeats)
+                for ref in digests.differing
             )
-            finding = finding or self._arbiter.decide(case)
-        if finding:
+            ruling = next(filter(None, map(self._arbiter.decide, cases)), None)
+        if isinstance(ruling, str):
+            judgement, ruling = Judgement(unchecked=Reason.NOT_REPRODUCED, note=ruling), None
+        if finding := tally(judgement, event, str(device), self.conclusions) or ruling:
             add_once(self.conclusions.findings, finding)
         self._count(event, digests, trust, finding)
         self._hand_on(event, digests, trust, finding)
+        if not is_classified(call.op):
+            self._memory.hand_over(event)
 
     def _run_poisoned(self, event: Event, call: Call) -> Outputs:
         """So that a part of an output that the op leaves unwritten shows."""
@@ -143,8 +159,8 @@ class Engine:
             return self._player.execute_or_stand_in(event, call)
         except Skipped as skipped:
             text = f"{event.name} ran in the recording, but raised in the replay"
-            if skipped.__cause__ and not any(doubt.startswith(text) for doubt in self.conclusions.doubts):
-                self.conclusions.doubts.append(f"{text} ({event.place}): {describe(skipped.__cause__)}")
+            if skipped.__cause__ and not any(note.startswith(text) for note in self.conclusions.notes):
+                self.conclusions.notes.append(f"{text} ({event.place}): {describe(skipped.__cause__)}")
             raise
 
     def _repeats(self, event: Event, call: Call, outputs: Outputs, before: Outputs) -> bool:

@@ -14,6 +14,7 @@ from dispatchdbg.ops.arguments import DTYPES, Undecodable
 from dispatchdbg.ops.call import Outputs
 
 POISON = 0xFF  # NaN in every float type, and -1 in signed integers
+_ALIGNMENTS = {"cpu": 64, "cuda": 256}  # that torch's allocators give at least
 
 
 class Trust(IntEnum):
@@ -27,6 +28,15 @@ class Slot:
     storage: torch.UntypedStorage | None
     trust: Trust
     cause: int | None = None  # the finding that its values descend from, by event index
+    handed_to: str | None = None  # the last op that took it, and that cannot be held to its schema
+
+
+def _allocate(ref: TensorRef, device: torch.device) -> torch.UntypedStorage:
+    """With the alignment that it had, by which libraries pick kernels. Weights mapped from a file can have any."""
+    alignment = _ALIGNMENTS.get(ref.device.partition(":")[0], 1)
+    shift = ref.address % alignment
+    storage = torch.empty(shift + ref.nbytes, dtype=torch.uint8, device=device).untyped_storage()
+    return storage[shift:] if shift else storage
 
 
 class Memory:
@@ -51,6 +61,11 @@ class Memory:
     def trust(self, ref: TensorRef) -> Trust:
         return self.slot(ref).trust if ref.numel and ref.storage else Trust.EXACT
 
+    def hand_over(self, event: Event) -> None:
+        for ref in event.inputs:
+            if ref.storage:
+                self.slot(ref).handed_to = f"{event.name} ({event.place})"
+
     def free(self, storages: list[int]) -> None:
         for storage in storages:
             self._slots.pop(storage, None)
@@ -58,7 +73,7 @@ class Memory:
     def _storage(self, ref: TensorRef) -> torch.UntypedStorage:
         slot = self.slot(ref)
         if slot.storage is None:
-            slot.storage = torch.empty(ref.nbytes, dtype=torch.uint8, device=self.device(ref.device)).untyped_storage()
+            slot.storage = _allocate(ref, self.device(ref.device))
             self._bound.add(slot.storage)
         return slot.storage
 

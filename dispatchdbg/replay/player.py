@@ -8,6 +8,7 @@ import torch
 
 from dispatchdbg.analysis import flow
 from dispatchdbg.devices.host import memory
+from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Event, Kind, Progress, Role, Source, Status
 from dispatchdbg.ops import arguments, flags, reference
 from dispatchdbg.ops.call import Call, Outputs
@@ -24,7 +25,11 @@ class DeviceDied(Exception):
 
 
 class Skipped(Exception):
-    """The op cannot be run. The message is the reason, as coverage shows it."""
+    """The op cannot be run."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason.summary)
+        self.reason = reason
 
 
 class Player:
@@ -38,7 +43,11 @@ class Player:
         self._flags: str | None = None
 
     def play(
-        self, visit: Callable[[Event], None], skipped: Callable[[str], None], start: int = 0, stop: int = 2**62
+        self,
+        visit: Callable[[Event], None],
+        skipped: Callable[[Reason, Event], None],
+        start: int = 0,
+        stop: int = 2**62,
     ) -> None:
         """Load stored values, and visit each computing op from `start`, which begins a segment, up to `stop`."""
         last_uses = flow.last_uses(self._trace)
@@ -50,8 +59,8 @@ class Player:
             elif event.computes:
                 try:
                     visit(event)
-                except Skipped as reason:
-                    skipped(str(reason))
+                except Skipped as skip:
+                    skipped(skip.reason, event)
                     for ref in event.outputs:
                         self.memory.slot(ref).trust = Trust.LOST
             self.memory.free(last_uses.pop(event.index, []))
@@ -62,11 +71,11 @@ class Player:
         def run(event: Event) -> None:
             call = self.prepare(event)
             if event.status != Status.RETURNED or event.progress == Progress.STARTED:
-                raise Skipped("that failed in the run")
+                raise Skipped(Reason.FAILED)
             self.keep(event, self.execute_or_stand_in(event, call))
 
         start = self._trace.info.segment_start(target.index)
-        self.play(run, lambda _: None, start, target.index)
+        self.play(run, lambda *_: None, start, target.index)
         return self.prepare(target)
 
     def keep(self, event: Event, outputs: Outputs) -> None:
@@ -95,26 +104,28 @@ class Player:
     def prepare(self, event: Event) -> Call:
         """Build an op's call, and set the flags that it ran under."""
         if event.progress == Progress.QUEUED or event.details.get("captured"):
-            raise Skipped("that never ran")
+            raise Skipped(Reason.NEVER_RAN)
         op = self._setup.operator(event.op or "") if event.kind == Kind.OP else None
         if op is None:
             is_built_in = (event.op or "").startswith("aten.") and event.role != Role.OPAQUE
-            raise Skipped("missing from this torch" if is_built_in else "opaque")
+            raise Skipped(Reason.MISSING_OP if is_built_in else Reason.of_opaque(event))
         if not all(ref.is_replayable for ref in (*event.inputs, *event.outputs)):
-            raise Skipped("on nested, quantized or other unusual tensors")
+            raise Skipped(Reason.UNUSUAL_TENSORS)
         if self.trust_in(event) == Trust.LOST or (op.random and not self._generators.get(event.thread)):
-            raise Skipped("with inputs that were not stored")
+            raise Skipped(Reason.NOT_STORED)
         if not is_plausible(op, event):
-            raise Skipped("that replay cannot run as recorded")
+            raise Skipped(Reason.MALFORMED)
         try:
             call = Call(op, {name: self._decode(value, event) for name, value in event.arguments.items()})
         except arguments.Undecodable:
-            raise Skipped("with arguments that cannot be stored") from None
+            raise Skipped(Reason.UNSTORABLE) from None
         if call.arguments.keys() - op.parameters.keys():
-            raise Skipped("missing from this torch")
+            raise Skipped(Reason.MISSING_OP)
         if event.flags != self._flags:
             flags.apply(event.settings | self._setup.forced_flags)
             self._flags = event.flags
+        if dtype := arguments.DTYPES.get(str(event.settings.get(flags.AUTOCAST))) if op.calls_ops else None:
+            call = replace(call, autocast=(self.device_of(event).type, dtype))
         if op.base == "_pin_memory" and not torch.accelerator.is_available():
             return replace(call, through=lambda tensor, *_: tensor.clone())
         return call.with_arguments(pin_memory=False) if call.get("pin_memory") else call
@@ -150,10 +161,10 @@ class Player:
             raise
         except Exception as error:
             if event.device not in self._setup.standing_in:
-                raise Skipped("that raised in the replay") from error
+                raise Skipped(Reason.RAISED_IN_REPLAY) from error
         outputs = reference.stand_in(call, {ref.name: arguments.DTYPES[ref.dtype] for ref in event.outputs})
         if not outputs:
-            raise Skipped("that the CPU cannot run")
+            raise Skipped(Reason.NOT_ON_CPU)
         return outputs
 
     def generator_state(self, event: Event) -> torch.Tensor | None:

@@ -51,17 +51,20 @@ def _serve(
     imports: list[str],
     exhaustive: bool,
     guarded: bool,
+    ignore: list[str],
     search_path: list[str],
 ) -> None:
     if not imports:
         keep_pandas_out()
     sys.path += [folder for folder in search_path if folder not in sys.path]
+    from dispatchdbg.analysis import muting
     from dispatchdbg.replay.setup import Setup
     from dispatchdbg.replay.strays.patrol import Patrol
     from dispatchdbg.replay.trials.bench import Bench
     from dispatchdbg.store.reader import Trace
 
     trace = Trace(path)
+    muting.extend(trace.info, ignore)
     bench = Bench(trace, send)  # before the imports, which may change torch's settings
     patrol = Patrol(trace, send) if guarded else None  # and which may start CUDA
     setup = Setup(trace.info, device, imports, exhaustive)
@@ -120,11 +123,12 @@ def _replay(trace: "Trace", setup: "Setup", send: Send, span: dict[str, int]) ->
             alarm = threading.Timer(PATIENCE_S, give_up)
             alarm.start()
         found = engine.conclusions
-        news = (len(found.findings), len(found.notes), len(found.doubts), len(engine.outcomes), len(engine.causes))
+        growing = (found.findings, found.notes, found.coverage.unchecked, engine.outcomes, engine.causes)
+        news = tuple(len(part) for part in growing)
         if news != told:
             told = news
             tell()
-        send(at=event.index, running=running, **({"coverage": found.coverage.to_json()} if running else {}))
+        send(at=event.index, running=running, **({"counts": found.coverage.counts()} if running else {}))
 
     engine = Engine(trace, setup, reached)
     try:

@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from dispatchdbg.model.findings import Conclusions, Coverage, Finding, FindingKind, Verdict
+from dispatchdbg.model.coverage import Coverage
+from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Verdict
 from dispatchdbg.report import console, text
 from dispatchdbg.report.console import Line, labelled, note_line
 from dispatchdbg.store.paths import shown
@@ -50,7 +51,10 @@ class Report:
         self._conclusions, self._verdict = conclusions, conclusions.verdict
         self.verdict: str = self._verdict.value
         self.findings: list[Finding] = conclusions.findings
-        self.notes: list[str] = [*conclusions.doubts, *conclusions.notes]
+        # Beside a finding, or before the replay, the last line says enough of the ops that are unchecked wholesale.
+        wholesale = self._replayed and not self.findings
+        unchecked = [one for one in conclusions.coverage.unchecked_ops if one.prevents_clean and (one.op or wholesale)]
+        self.notes: list[str] = [*conclusions.all_doubts, *text.unchecked_notes(unchecked), *conclusions.notes]
         self.coverage: Coverage = conclusions.coverage
 
     @property
@@ -88,6 +92,8 @@ class Report:
             closing = labelled("dispatchdbg", "bold", summary)
         else:
             summary = f"{found}; {text.coverage_text(self.coverage)}"
+            if left_out := self._conclusions.left_out:
+                summary += f"; left out at your request: {'; '.join(left_out)}"
             closing = labelled(f"dispatchdbg: {self.verdict}", VERDICT_STYLES[self._verdict], summary)
         following = self._next_command() if self._is_last else None
         return [closing, *([labelled("next", "bold", following)] if following else [])]

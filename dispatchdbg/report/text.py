@@ -4,14 +4,17 @@ import os
 import shlex
 import subprocess
 from collections.abc import Callable
+from pathlib import PurePath
 
+from dispatchdbg.model.coverage import Coverage, Reason, Unchecked
 from dispatchdbg.model.events import Phase, short_name
-from dispatchdbg.model.findings import Coverage, Finding
+from dispatchdbg.model.findings import Finding
 from dispatchdbg.report.console import Line, help_line, note_line
 from dispatchdbg.store.paths import shown
 
 SourceOf = Callable[[str | None, int | None], str | None]
 _GUTTER = "bold blue"
+_MOST_NAMED = 5  # unchecked ops for each reason; the JSON has them all
 
 
 def command(*words: object) -> str:
@@ -46,6 +49,29 @@ def finding_lines(finding: Finding, source: SourceOf) -> list[Line]:
     repeats = [f"this happened {finding.count:,} times; the first is shown"] if finding.count > 1 else []
     lines += [note_line(note) for note in (*finding.notes, *repeats)]
     return lines + [help_line(advice) for advice in finding.help]
+
+
+def unchecked_notes(unchecked: list[Unchecked]) -> list[str]:
+    """For each reason: the ops that have it, and the remedy."""
+    by_reason: dict[Reason, list[Unchecked]] = {}
+    for one in unchecked:
+        by_reason.setdefault(one.reason, []).append(one)
+    notes = []
+    for reason, ops in by_reason.items():
+        names = [_calls(one) for one in ops[:_MOST_NAMED]]
+        if rest := sum(one.count for one in ops[_MOST_NAMED:]):
+            names.append(f"and {rest:,} more")
+        notes.append(f"not checked: {', '.join(names)}: {reason.value.what}; {reason.value.remedy}")
+    return notes
+
+
+def _calls(ops: Unchecked) -> str:
+    if ops.op is None:
+        return counted(ops.count, "op")
+    text = short_name(ops.op)
+    for word, file, line in (("at", ops.file, ops.line), ("from", ops.caller_file, ops.caller_line)):
+        text += f" {word} {PurePath(file).name}:{line}" if file else ""
+    return f"{text} ({counted(ops.count, 'call')})"
 
 
 def coverage_text(coverage: Coverage) -> str:

@@ -90,7 +90,7 @@ class Planter(TorchDispatchMode):
         if op.role != Role.COMPUTE:
             return func(*args, **kwargs)
         call = Call(op, op.bind(args, kwargs))
-        settings = flags.current(self.device, op.uses_libraries)
+        settings = flags.current(self.device, op)
         with dispatch.unobserved():
             self.plant(call, settings)
             check, expected = Check(call, settings, self.device), on_the_cpu(call)

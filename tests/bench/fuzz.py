@@ -210,7 +210,7 @@ def exercise(path, original, chooser, say):
         errors += error * (status == 2 and "has no op" not in error)
         if errors:
             return "refused late" if "makes no sense" in errors else "refused", errors
-    defaults = flags.current("cpu", True)
+    defaults = flags.current("cpu")
     say(replaying=True)
     try:
         trace = dispatchdbg.load(path)

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Warning only once")
 
 @pytest.fixture(autouse=True)
 def _settings_are_restored():
-    before = flags.current("cpu", True) | flags.current("cuda", True)
+    before = flags.current("cpu") | flags.current("cuda")
     with torch.random.fork_rng():
         torch.manual_seed(0)
         yield
@@ -125,17 +125,17 @@ def test_a_random_op_draws_the_recorded_numbers(tmp_path):
 
 
 def test_every_setting_is_restored():
-    defaults = flags.current("cpu", True) | flags.current("cuda", True)
+    defaults = flags.current("cpu") | flags.current("cuda")
     changed = {name: not value for name, value in defaults.items() if isinstance(value, bool)}
     changed |= {name: "ieee" for name in defaults if name.endswith("_precision")}
     changed |= {"default_dtype": "float64", "fp16_reduction": [False, True], "bf16_reduction": [False, True]}
     call = Call(operator_of(aten.mm.default), {})
     for device in ("cpu", "cuda"):
         lines = settings.lines(Case(call, torch.device(device), changed), defaults)
-        wanted = flags.current(device, True)
+        wanted = flags.current(device)
         flags.apply(defaults)
         exec("\n".join(lines), {"torch": torch})
-        assert flags.current(device, True) == wanted
+        assert flags.current(device) == wanted
 
 
 def off_at_the_end(result, *_):

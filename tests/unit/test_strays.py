@@ -91,7 +91,7 @@ def test_healthy_workloads_run_against_guard_pages(path):
         for work, _ in workloads.ON_CPU.values():
             work("cpu")
         torch.add(torch.ones(3), 1, out=torch.empty(0))
-    trace, said, before = dispatchdbg.load(path), {}, flags.current("cpu", True)
+    trace, said, before = dispatchdbg.load(path), {}, flags.current("cpu")
     with torch.random.fork_rng():
         assert Patrol(trace, said.update).sweep(Setup(trace.info, None, []), []) is None
     flags.apply(before)

@@ -1,5 +1,6 @@
 """A trace as three tables of numpy columns: its computing ops, what was written, and what was read."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from dispatchdbg.analysis.diff import operators
 from dispatchdbg.analysis.diff.arrays import Array, Texts, group_hashes, group_max, group_sums, mix, numbers, text_hash
 from dispatchdbg.analysis.selection import is_one_of
 from dispatchdbg.model.events import Access, Event, Kind, Role, Source, Status
+from dispatchdbg.model.traits import precision_settings, settings_named
 from dispatchdbg.store.reader import Trace
 
 _COLUMNS = (
@@ -296,8 +298,9 @@ class Run:
 @lru_cache(4096)
 def _flag_rounding(op: str, flags: str) -> float:
     """The rounding of a float32 op that its flags let work in fewer bits."""
-    name = operators.precision_flag(op)
-    return max((rounding for mode, rounding in _MODES.items() if f'{name}": "{mode}"' in flags), default=0.0)
+    names = precision_settings(op) if op.startswith("aten.") else settings_named()
+    settings = json.loads(flags or "{}")
+    return max((_MODES.get(str(settings.get(name)), 0.0) for name in names), default=0.0)
 
 
 def _result_hash(detail: str) -> int:

@@ -81,10 +81,6 @@ def result_position(name: str) -> int:
     return int(digits[0]) if digits else 127 if name in _SCRATCH_ARGUMENTS else -1
 
 
-def precision_flag(op: str) -> str:
-    return "conv_precision" if "conv" in op else "rnn_precision" if "rnn" in op else "matmul_precision"
-
-
 def is_copy(op: str) -> bool:
     return _base(op) in _COPIES
 

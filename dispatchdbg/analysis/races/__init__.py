@@ -16,7 +16,7 @@ def examine(trace: Trace, found: Conclusions) -> int | None:
     if not devices:
         return None
     if deaf := [name for name in devices if not trace.info.devices.get(name, {}).get("waits")]:
-        found.notes.append(f"races were not looked for: the waits on {', '.join(sorted(deaf))} were not recorded")
+        found.doubts.append(f"races were not looked for: the waits on {', '.join(sorted(deaf))} were not recorded")
         return None
     detector = Detector()
     for step in steps.read(trace):

@@ -24,6 +24,7 @@ _Ints = npt.NDArray[np.int64]
 _Flags = npt.NDArray[np.bool_]
 
 _RECORD_STREAM, _FROM_DATA = "aten.record_stream.default", "aten.lift_fresh.default"
+_BARRIER = "c10d.barrier.default"
 _COLLECTIVE = r"^(_?c10d|symm_mem|_dtensor)"
 # Which elements of their first argument these touch depends on values.
 _BY_VALUES = r"^aten\._?(unsafe_)?(index|scatter|gather|masked|embedding|put|take)"
@@ -186,6 +187,7 @@ class _Reader:
         op, kind = batch["op"], batch["kind"]
         extra = {
             "collective": as_mask(pc.match_substring_regex(op, _COLLECTIVE)),
+            "barrier": as_mask(is_one_of(op, _BARRIER)),
             "by_values": as_mask(pc.match_substring_regex(op, _BY_VALUES)),
         }
         with_refs = _works(batch) | as_mask(is_one_of(batch["role"], Role.ALLOCATE))
@@ -210,7 +212,7 @@ class _Reader:
             columns = [plain_values(pc.filter(refs.field(field), picked)) for field in _REF]
             for row, *values in zip(rows[picked].tolist(), *columns, strict=True):
                 refs_of[row].append(dict(zip(_REF, values, strict=True)))
-        wanted = as_mask(is_one_of(kind, Kind.SYNC, Kind.WAIT)) | as_mask(pc.match_substring(op, "barrier"))
+        wanted = as_mask(is_one_of(kind, Kind.SYNC, Kind.WAIT)) | extra["barrier"]
         wanted |= as_mask(batch["non_blocking"]) & as_mask(pc.invert(batch["pinned"]))
         wanted |= _spans_gpus(batch)
         wanted[list(refs_of)] = True
@@ -238,7 +240,7 @@ class _Reader:
             yield from (Protected(ref["storage"], None) for ref in refs)
             if self._unwritten:
                 self._unwritten.difference_update(ref["storage"] for ref in refs)
-            if "barrier" in row["op"]:
+            if row["barrier"] and row["device"] != "cpu":  # NCCL's waits for the GPU, and gloo's does not
                 yield wait_for_everything(index)
         elif row["op"] == _RECORD_STREAM:
             stream = json.loads(row["args"]).get("s", {}).get("stream")

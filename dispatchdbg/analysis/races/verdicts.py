@@ -6,8 +6,8 @@ from typing import NamedTuple
 from dispatchdbg.analysis.races.clocks import HOST, Timeline
 from dispatchdbg.analysis.races.detector import MOST_COMPARED, Conflict, Detector
 from dispatchdbg.analysis.races.steps import Touch
-from dispatchdbg.model.events import Event, Kind
-from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Related, project_frame
+from dispatchdbg.model.events import Event, Kind, project_frame
+from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Related
 from dispatchdbg.store.reader import Trace
 
 _MOST_FINDINGS = 10

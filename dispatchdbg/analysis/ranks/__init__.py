@@ -1,12 +1,11 @@
 """One account of several processes' traces: where a fault began, and not where it spread to."""
 
 import copy
-from collections import Counter
 from collections.abc import Callable
 
 from dispatchdbg.analysis.ranks import agreement, endings, spread
 from dispatchdbg.analysis.ranks.members import Member, jobs_among, named
-from dispatchdbg.model.findings import Conclusions, Coverage, Finding, FindingKind
+from dispatchdbg.model.findings import Conclusions, Finding, FindingKind
 from dispatchdbg.store.paths import shown
 from dispatchdbg.store.reader import Trace
 
@@ -38,9 +37,11 @@ def combine(members: list[Member]) -> Conclusions:
     if (count := sum(job[0].identity.has_peers for job in jobs)) > 1:
         found.notes.append(f"these traces are from {count} jobs or restarts, which were examined apart")
     found.findings = _merge_repeats(jobs)
-    found.doubts += _once_each(members, len(jobs) > 1, lambda own: own.doubts)
+    found.doubts += _once_each(members, len(jobs) > 1, lambda own: own.all_doubts)
     found.notes += _once_each(members, len(jobs) > 1, lambda own: own.notes)
-    found.coverage = _total([member.found.coverage for member in members])
+    found.left_out = list(dict.fromkeys(what for member in members for what in member.found.left_out))
+    for member in members:
+        found.coverage.include(member.found.coverage)
     return found
 
 
@@ -87,8 +88,3 @@ def _once_each(members: list[Member], by_file: bool, texts: Callable[[Conclusion
         for text in texts(member.found):
             sayers.setdefault(text, []).append(member)
     return [f"{_names(who, by_file)}: {text}" for text, who in sayers.items()]
-
-
-def _total(parts: list[Coverage]) -> Coverage:
-    counts = {name: sum(vars(part)[name] for part in parts) for name in vars(Coverage()) if name != "unchecked"}
-    return Coverage(unchecked=sum((part.unchecked for part in parts), Counter()), **counts)

@@ -58,8 +58,7 @@ def _excuse(job: list[Member], culprit: Member | None, when: str, found: Conclus
     for member in stopped:
         own = member.found
         own.findings[:] = [one for one in own.findings if not (_in_collective(one) or one.kind == FindingKind.CRASH)]
-        own.doubts[:] = [doubt for doubt in own.doubts if not doubt.startswith("the process died")]
-        own.notes[:] = [note for note in own.notes if not note.startswith("the recording ended with an exception")]
+        own.ending = None
     if stopped:
         # Whatever ended the job is a finding, or else keeps it from being called clean.
         text = f"{named(member.rank for member in stopped)} stopped {when}"

@@ -8,6 +8,16 @@ import torch
 from dispatchdbg.devices.base import Backend, Listener
 
 
+def is_capturing_here() -> bool:
+    """Whether the current stream is being captured. Asking starts no context, and a dead one raises."""
+    if not (torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(torch._C._cuda_getDevice())):  # type: ignore[attr-defined]
+        return False
+    try:
+        return bool(torch._C._cuda_isCurrentStreamCapturing())
+    except RuntimeError:
+        return False
+
+
 class PlainCudaBackend(Backend):
     def __init__(self, device: torch.device, listener: Listener | None) -> None:
         super().__init__(device, listener)

@@ -1,10 +1,12 @@
-"""The entries of the registry, a file per family. An op with no entry gets the general rule."""
+"""The entries of the registry, a file per family. An op with no entry gets the general rule, unproven."""
 
 from dispatchdbg.ops.rules import (
     attention,
     axes,
     binning,
+    comparisons,
     formulas,
+    general,
     linalg,
     losses,
     movement,
@@ -18,6 +20,6 @@ from dispatchdbg.ops.rules import (
 )
 
 __all__ = [
-    "attention", "axes", "binning", "formulas", "linalg", "losses", "movement", "normalization", "optimizers",
-    "products", "random", "recurrent", "selection", "sums",
+    "attention", "axes", "binning", "comparisons", "formulas", "general", "linalg", "losses", "movement",
+    "normalization", "optimizers", "products", "random", "recurrent", "selection", "sums",
 ]  # fmt: skip

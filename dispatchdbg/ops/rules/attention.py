@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from dispatchdbg.model.coverage import Reason
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.registry import Axis, Claim, Claims, NoReference, Split, declare, provides
 
@@ -45,7 +46,7 @@ class _Problem:
             or (packed is not None and packed.numel())
             or any(call.get(name) is not None for name in _UNSUPPORTED)
         ):
-            raise NoReference("with packed sequences, ALiBi or quantization")
+            raise NoReference(Reason.ATTENTION_VARIANT)
         query, key, value = (cls.turned(call, call[name]) for name in ("query", "key", "value"))
         key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
         return cls(call, query, key, value, call.get("scale", query.shape[-1] ** -0.5), 1 - call.get("dropout_p", 0.0))

@@ -1,4 +1,4 @@
-"""Activations, losses, windows and comparisons whose formula cancels, rounds or underflows inside."""
+"""Activations, losses and windows whose formula cancels, rounds or underflows inside."""
 
 import torch
 
@@ -35,19 +35,6 @@ def _upper_bound(call: Call) -> torch.Tensor | float:
     """Values are clamped to 1 - eps, and one rounding of that is a large share of eps."""
     eps = call.get("eps", 0)
     return (call.first >= 1 - eps).double() / (16 * eps) if eps > 0 else 0.0
-
-
-@provides("prepare", "eq ne lt le gt ge")
-def _pin_threshold(call: Call) -> Call:
-    """A number takes the dtype of the tensor that it meets. In float16, 1e-12 is 0 and 1e5 is Inf."""
-    values, other = call["self"], call["other"]
-    if values.dtype not in (torch.float16, torch.bfloat16, torch.float32):
-        return call
-    if type(other) in (int, float):
-        other = torch.tensor(float(other), dtype=torch.float64, device="cpu").to(values.dtype).item()
-    elif torch.is_tensor(other) and other.is_floating_point() and other.dim() == 0 and values.dim() > 0:
-        other = other.to(values.dtype)
-    return call.with_arguments(other=other)
 
 
 @provides("scale", "remainder fmod")

@@ -96,6 +96,20 @@ def _qr(call: Call, outputs: Outputs) -> Claims:
     return claims | {"Q R": Claim(q @ r, matrix, _size(matrix)), "Q^H Q": _orthonormal(q)}
 
 
+@provides("claims", "linalg_polar", terms=lambda call: 0)
+def _polar(call: Call, outputs: Outputs) -> Claims:
+    """It comes from an SVD or an iteration. Where the matrix is singular, the unitary factor is not unique."""
+    (unitary, positive), matrix = (outputs[name] for name in call.result_names()), call["A"]
+    size = _size(matrix) * _growth(matrix)
+    spectrum = torch.linalg.eigvalsh(positive.nan_to_num(0.0, 0.0, 0.0))
+    return {
+        "U H": Claim(unitary @ positive, matrix, size),
+        "U^H U": _orthonormal(unitary, _growth(matrix)),
+        "H^H": Claim(positive.mH, positive, size),
+        "eigenvalues of H": Claim(spectrum, spectrum.clamp_min(0), size[..., 0]),
+    }
+
+
 @provides("claims", "geqrf")
 def _reflectors(call: Call, outputs: Outputs) -> Claims:
     packed, factors = (outputs[name] for name in call.result_names())

@@ -1,6 +1,13 @@
 """Fused optimizers and loss scaling. Their CPU kernels serve, if the bookkeeping stays in float32."""
 
-from dispatchdbg.ops.registry import declare
+import torch
+
+from dispatchdbg.ops.call import Call, Outputs
+from dispatchdbg.ops.precision import roundings, roundoff
+from dispatchdbg.ops.reference import expected_outputs
+from dispatchdbg.ops.registry import declare, provides
+
+_POWER_ERROR = 8  # roundings that CUDA's powf may lose
 
 declare(
     "_fused_adam _fused_adamw _fused_sgd _fused_adagrad _amp_foreach_non_finite_check_and_unscale",
@@ -8,3 +15,17 @@ declare(
     narrow=("state_steps", "grad_scale", "found_inf", "inv_scale"),
 )
 declare("_amp_update_scale", own_dtype=True)
+
+
+@provides("wide_scale", "_fused_adam _fused_adamw")
+def _bias_correction(call: Call) -> Outputs:
+    """CUDA computes 1 - beta ** step in float32. In the first steps that cancels, and it scales the whole update."""
+    expected, scales = expected_outputs(call), {}
+    for position, (before, count) in enumerate(zip(call["self"], call["state_steps"], strict=True)):
+        step, name = max(float(count), 1.0), f"self[{position}]"
+        first, second = (
+            (step + _POWER_ERROR) * call[beta] ** step / (1 - call[beta] ** step) for beta in ("beta1", "beta2")
+        )
+        if name in expected:
+            scales[name] = (expected[name] - before).abs() * (first + second / 2) / roundings(roundoff(torch.float32))
+    return scales

@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch.nn import functional
 
+from dispatchdbg.model.coverage import Reason
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.reference import direct_claims, gradients, named
 from dispatchdbg.ops.registry import Claim, Claims, NoReference, declare, provides
@@ -14,7 +15,7 @@ aten = torch.ops.aten
 _WINOGRAD_GAIN = 8  # the largest coefficient in the transforms of a 4 x 4 tile
 _ALWAYS_BY_PRODUCT, _MOST_DIRECT_ROWS = 1, 25  # cdist's compute_mode, and where its default turns to a product
 
-declare("mv dot vdot addmv addbmm addr", products=True)
+declare("mv dot vdot addmv addbmm addr _foreach_mm", products=True)
 
 
 @provides("reference", "mm bmm addmm baddbmm", products=True)
@@ -109,7 +110,7 @@ def _descaled(matrix: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
                 matrix
                 * blocks.repeat_interleave(steps[0], 0).repeat_interleave(steps[1], 1)[: len(matrix), : matrix.shape[1]]
             )
-    raise NoReference("with a swizzled layout of scales")
+    raise NoReference(Reason.SWIZZLED_SCALES)
 
 
 def _fp8_slack(call: Call, magnitudes: torch.Tensor, terms: int) -> torch.Tensor:
@@ -121,7 +122,7 @@ def _fp8_slack(call: Call, magnitudes: torch.Tensor, terms: int) -> torch.Tensor
 def _scaled_mm(call: Call, outputs: Outputs) -> Claims:
     scales = [scale if torch.is_tensor(scale) else scale[0] for scale in (call["scale_a"], call["scale_b"])]
     if call.get("scale_result") is not None or any(call.get("swizzle_a", ())) or call.get("contraction_dim"):
-        raise NoReference("with a swizzled layout of scales")
+        raise NoReference(Reason.SWIZZLED_SCALES)
     left, right = _descaled(call["self"], scales[0]), _descaled(call["mat2"], scales[1])
     name, slack = call.result_names()[0], _fp8_slack(call, left.abs() @ right.abs(), len(right))
     return {
@@ -152,7 +153,7 @@ def _grouped_mm(call: Call, outputs: Outputs) -> Claims:
     elif call.get("scale_a") is not None:
         left, right = left * call["scale_a"][..., None], right * call["scale_b"][..., None, :]
     if call["bias"] is not None:
-        raise NoReference("with no reference")
+        raise NoReference(Reason.NO_REFERENCE)
     slack = _grouped(left.abs(), right.abs(), offsets, math.inf) * factor
     slack = (
         _fp8_slack(call, slack, left.shape[-1]) if "scale_a" in call.op.parameters else slack.where(slack.isinf(), 0)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from dispatchdbg.model.coverage import Reason
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.registry import Claim, Claims, NoReference, declare, provides
 from dispatchdbg.ops.rules.selection import distinct, in_range
@@ -48,7 +49,8 @@ def _resolved(drawn: torch.Tensor, centre: torch.Tensor | float, width: torch.Te
 
 @provides("claims", "uniform rand rand_like")
 def _uniform(call: Call, outputs: Outputs) -> Claims:
-    drawn, low, high = _real(_drawn(call, outputs)), call.get("from", 0.0), call.get("to", 1.0)
+    drawn = _real(_drawn(call, outputs))
+    low, high = call.get("from", call.get("low", 0.0)), call.get("to", call.get("high", 1.0))
     claims = _follows(drawn, lambda x: (x - low) / (high - low), low, high)
     return claims if _resolved(drawn, low, high - low) else {"values in range": claims["values in range"]}
 
@@ -58,7 +60,7 @@ def _normal(call: Call, outputs: Outputs) -> Claims:
     drawn, mean, std = _drawn(call, outputs), call.get("mean", 0.0), call.get("std", 1.0)
     if drawn.is_complex():
         if torch.is_tensor(mean) or mean:
-            raise NoReference("random, with no property to check")
+            raise NoReference(Reason.RANDOM)
         drawn, std = _real(drawn), std / math.sqrt(2)
     near = mean + ((drawn - mean) / std).nan_to_num(0.0).clamp(-12, 12) * std
     claims = _follows(drawn, lambda x: torch.special.ndtr((x - mean) / std), -math.inf, math.inf)
@@ -66,6 +68,45 @@ def _normal(call: Call, outputs: Outputs) -> Claims:
     return {
         **(claims if _resolved(drawn, mean, std) and not overflowed else {}),
         "values in range": Claim(drawn, near, scale=abs(mean) + std),
+    }
+
+
+@provides("claims", "_philox_uniform _philox_normal")
+def _from_keys(call: Call, outputs: Outputs) -> Claims:
+    """Several keys may be equal, and then their draws are not independent."""
+    claims = (_uniform if "low" in call.op.parameters else _normal)(call, outputs)
+    return claims if call["key"].dim() == 1 else {"values in range": claims["values in range"]}
+
+
+declare("_philox_key_split _philox_key_fold_in", exact=True)
+
+
+@provides("claims", "_standard_gamma")
+def _gamma(call: Call, outputs: Outputs) -> Claims:
+    """With a small shape, most draws underflow to the dtype's least value, which bends the distribution."""
+    drawn, shape = _drawn(call, outputs), call.first
+    claims = _follows(drawn, lambda x: torch.special.gammainc(shape, x), 0, math.inf)
+    resolved = bool(((shape > 0.5) & (shape < 64)).all())
+    return claims if resolved else {"values in range": claims["values in range"]}
+
+
+@provides("claims", "_sample_dirichlet")
+def _dirichlet(call: Call, outputs: Outputs) -> Claims:
+    drawn, concentration = _drawn(call, outputs), call.first
+    claims = {"values in range": Claim(drawn, drawn.nan_to_num(0.0).clamp(0, 1))}
+    if drawn.dim() and drawn.numel() and bool((concentration > 0.5).all()):
+        claims["sum of the shares"] = Claim(drawn.sum(-1), torch.ones_like(drawn[..., 0]))
+        claims["mean of the first share"] = _bounded_mean((drawn - concentration / concentration.sum(-1, True))[..., 0])
+    return claims
+
+
+@provides("claims", "binomial")
+def _binomial(call: Call, outputs: Outputs) -> Claims:
+    drawn, count = _drawn(call, outputs), call["count"].ceil().clamp_min(0)
+    shares = (drawn - count * call["prob"].clamp(0, 1)) / count.clamp_min(1)
+    return {
+        "values in range": Claim(drawn, drawn.round().clamp_min(0).minimum(count)),
+        "share of successes": _bounded_mean(shares.where(count == call["count"], 0)),
     }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from dispatchdbg.model.coverage import Reason
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.reference import gradients, named
 from dispatchdbg.ops.registry import Claim, Claims, NoReference, declare, provides
@@ -17,7 +18,7 @@ def _cudnn(
 ) -> Sequence[torch.Tensor]:
     """Through torch's plain implementation, which is what float64 gets on the CPU."""
     if call["dropout"] and call["train"] and call["num_layers"] > 1:
-        raise NoReference("with dropout inside cuDNN's RNN")
+        raise NoReference(Reason.RNN_DROPOUT)
     mode = _CUDNN_MODES[call["mode"]]
     options = (
         _as_matrices(call, weights),

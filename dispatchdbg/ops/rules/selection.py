@@ -26,7 +26,9 @@ def _values_and_indices(call: Call, outputs: Outputs) -> Claims:
     if actual.shape != expected.shape or chosen.shape != expected.shape:
         return direct_claims(call, outputs)
     claims = {values: Claim(actual, expected)}
-    if not call.get("sorted", True):
+    if call.op.family == "mode":
+        claims = {"occurrences of the value": _as_frequent(source, dim, actual, expected)}
+    elif not call.get("sorted", True):
         claims = {"sorted values": Claim(actual.sort(dim).values, expected.sort(dim).values)}
     positions = chosen if chosen.dim() == source.dim() else chosen.unsqueeze(dim)
     claims["indices in range"] = in_range(positions, source.shape[dim])
@@ -35,6 +37,16 @@ def _values_and_indices(call: Call, outputs: Outputs) -> Claims:
     if call.op.base in ("sort", "topk"):
         claims["repeated indices"] = distinct(positions, dim)
     return claims
+
+
+def _as_frequent(source: torch.Tensor, dim: int, actual: torch.Tensor, expected: torch.Tensor) -> Claim:
+    """Any of the most frequent values is a mode. Back ends differ on whether NaNs count as equal."""
+
+    def along(values: torch.Tensor) -> torch.Tensor:
+        return values if values.dim() == source.dim() else values.unsqueeze(dim)
+
+    found = ((source == along(actual)) | (source.isnan() & along(actual).isnan())).sum(dim)
+    return Claim(found, torch.maximum(found, (source == along(expected)).sum(dim)))
 
 
 @provides("claims", "argmax argmin", exact=True)

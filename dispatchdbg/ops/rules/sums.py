@@ -35,7 +35,7 @@ declare(
     reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward replication_pad1d_backward
     replication_pad2d_backward replication_pad3d_backward upsample_linear1d_backward
     upsample_bilinear2d_backward upsample_bicubic2d_backward upsample_trilinear3d_backward
-    _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa_backward""",
+    _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa_backward _upsample_lanczos2d_aa_backward""",
     unrepeatable=True,
 )
 
@@ -89,7 +89,8 @@ def _gradient_terms(call: Call) -> torch.Tensor:
     "wide_scale",
     """upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d _upsample_bilinear2d_aa
     _upsample_bicubic2d_aa upsample_linear1d_backward upsample_bilinear2d_backward upsample_bicubic2d_backward
-    upsample_trilinear3d_backward _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa_backward""",
+    upsample_trilinear3d_backward _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa_backward
+    _upsample_lanczos2d_aa _upsample_lanczos2d_aa_backward""",
 )
 def _interpolation_weights(call: Call) -> torch.Tensor | float:
     """A weight is the fraction of a coordinate, and is only as precise as that is."""

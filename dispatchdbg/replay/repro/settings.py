@@ -16,6 +16,13 @@ _LINES = {
     "threads": "torch.set_num_threads({})",
     "flush_denormal": "torch.set_flush_denormal({})",
     "mkldnn": "torch.backends.mkldnn.enabled = {}",
+    "mkldnn_deterministic": "torch.backends.mkldnn.deterministic = {}",
+    "nnpack": "torch.backends.nnpack.set_flags({})",
+    **{
+        f"{name}_sdp": f"torch.backends.cuda.enable_{name}_sdp({{}})"
+        for name in ("flash", "mem_efficient", "cudnn", "math")
+    },
+    "math_sdp_reduction": "torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp({})",
     "fp16_reduction_cpu": "torch._C._set_cpu_allow_fp16_reduced_precision_reduction({})",
     **{
         f"mkldnn_{op}_precision": f"torch.backends.mkldnn.{op}.fp32_precision = {{}}"
@@ -43,7 +50,7 @@ def lines(case: Case, defaults: Mapping[str, Any]) -> list[str]:
     """Only what differs from a fresh torch. Values are read back from torch, so none is the trace's own text."""
     flags.apply(case.settings)
     found = []
-    for name, value in flags.current(case.device.type, case.call.op.uses_libraries).items():
+    for name, value in flags.current(case.device.type, case.call.op).items():
         if value == defaults.get(name) and name not in _MACHINE_SPECIFIC:
             continue
         if name in _MEMBERS:

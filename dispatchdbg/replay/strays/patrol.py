@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from dispatchdbg.devices.guards import Guards, HostGuards
+from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import UsageError, describe
 from dispatchdbg.model.events import Event, Progress, Status
 from dispatchdbg.ops import domains, flags
@@ -49,10 +50,10 @@ class Patrol:
 
         def visit(event: Event) -> None:
             if event.status == Status.RAISED and event.progress != Progress.STARTED:
-                raise Skipped("that raised")
+                raise Skipped(Reason.RAISED)
             call = player.prepare(event)
             if domains.violation(call):
-                raise Skipped("with a bad input")
+                raise Skipped(Reason.BAD_INPUT)
             self._send(at=event.index, at_end=None, counts=counts)
             outputs, outcome = self._run_guarded(player, event, call, setup, event.op in spared)
             if outputs is None and event.status == Status.RETURNED:
@@ -62,7 +63,7 @@ class Patrol:
             player.keep(event, {name: tensor.clone() for name, tensor in (outputs or {}).items()})
 
         try:
-            player.play(visit, lambda reason: counts.update([reason]))
+            player.play(visit, lambda reason, _: counts.update([reason.summary]))
         except DeviceDied as error:
             return str(error)
         self._send(at=None, at_end=None, counts=counts)

@@ -10,6 +10,7 @@ from typing import Any
 
 from dispatchdbg.analysis import ranking
 from dispatchdbg.analysis.progress import describe_inputs
+from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import DispatchdbgError
 from dispatchdbg.model.events import Event
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind
@@ -23,7 +24,8 @@ SECONDS = 60  # for finding the tensor
 _MOST_SPARED = 3
 _EVERY_BLOCK = -1
 _GUARDED = ("all", "arguments")
-_HARMLESS = ("opaque", "that raised", "that never ran", "that copy between GPUs")  # a note is enough for these
+# A note is enough for these.
+_HARMLESS = (Reason.OPAQUE.summary, Reason.RAISED.summary, Reason.NEVER_RAN.summary, "that copy between GPUs")
 _LONGEST_KERNEL = 200
 
 

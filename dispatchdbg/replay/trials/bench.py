@@ -11,6 +11,7 @@ import torch
 
 from dispatchdbg.analysis import capturing
 from dispatchdbg.devices.base import as_bytes
+from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import UsageError, describe
 from dispatchdbg.model.events import Access, Event
 from dispatchdbg.ops import domains, flags
@@ -30,7 +31,7 @@ _MOST_SAVED = 2**31  # bytes; for more, replaying up to the op again is the less
 class Bench:
     def __init__(self, trace: Trace, send: Callable[..., None]) -> None:
         self._trace, self._send = trace, send
-        self._defaults = flags.current("cpu", True) | flags.current("cuda", True)
+        self._defaults = flags.current("cpu") | flags.current("cuda")
 
     def take(self, setup: Setup, index: int, folder: str | None) -> Taken:
         """Get an op's call. With a folder, it is kept there for the worker that follows this one."""
@@ -57,9 +58,10 @@ class Bench:
         player = Player(self._trace, setup)
         try:
             call = player.advance_to(event)
-        except Skipped as reason:
-            hint = "; if the program defines it, pass that code with --import" if str(reason) == "opaque" else ""
-            if "not stored" in str(reason) and (advice := capturing.advice(self._trace, event)):
+        except Skipped as skip:
+            reason = skip.reason
+            hint = "; if the program defines it, pass that code with --import" if reason == Reason.CUSTOM_OP else ""
+            if reason == Reason.NOT_STORED and (advice := capturing.advice(self._trace, event)):
                 hint = f"; {advice}"
             raise UsageError(
                 f"{event.name} ({event.place}) cannot be replayed: it is among the ops {_those(reason)}{hint}"
@@ -69,7 +71,7 @@ class Bench:
         _blank_unread(call)
         device = player.device_of(event)
         generator = player.generator_state(event) if call.op.random else None
-        return Case(call, device, flags.current(device.type, call.op.uses_libraries), generator)
+        return Case(call, device, flags.current(device.type, call.op), generator)
 
     def _cut(self, windows: list[Window] | None) -> Case | None:
         """None if the sizes do not fit together."""
@@ -118,9 +120,9 @@ class Bench:
             raise UsageError(f"cannot write the repro: {error.strerror}") from None
 
 
-def _those(reason: Skipped) -> str:
+def _those(reason: Reason) -> str:
     """Coverage words a reason to follow a count."""
-    return f"that are {reason}" if str(reason).startswith(("opaque", "missing")) else str(reason)
+    return "that are " * (reason.summary in (Reason.OPAQUE.summary, Reason.MISSING_OP.summary)) + reason.summary
 
 
 def _blank_unread(call: Call) -> None:

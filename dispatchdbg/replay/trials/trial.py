@@ -59,6 +59,7 @@ def run(case: Case, setup: Setup, running: Callable[[bool], None], judged: bool 
     if check is None:
         return Trial(Symptom(unchecked="only a failure to run was looked for"), outputs)
     judgement = check.judge(outputs)
+    unchecked = judgement.unchecked.summary if judgement.unchecked else None
     if found := judgement.mismatch:
         label = found.evidence.get("output", "")
         name = next((name for name in outputs if output_label(name, len(outputs) > 1) == label), None)
@@ -67,8 +68,8 @@ def run(case: Case, setup: Setup, running: Callable[[bool], None], judged: bool 
     if made := _new_non_finite(case.call, outputs):
         name, special = made
         text = f"makes {special} from inputs that hold none"
-        return Trial(Symptom(FindingKind.NON_FINITE, special, text, judgement.unchecked), outputs, name, check)
-    return Trial(Symptom(unchecked=judgement.unchecked), outputs, None, check)
+        return Trial(Symptom(FindingKind.NON_FINITE, special, text, unchecked), outputs, name, check)
+    return Trial(Symptom(unchecked=unchecked), outputs, None, check)
 
 
 def set_generator(case: Case) -> None:

@@ -46,7 +46,7 @@ def variant(case: Case, way: Way) -> Case:
             return case.with_call(case.call.map(lambda _, item: item.contiguous() if _is_scattered(item) else item))
         case Way.CPU:
             call = case.call.map(lambda _, tensor: tensor.cpu()).map(lambda *_: reference.CPU, torch.device)
-            return Case(call, reference.CPU, flags.current("cpu", call.op.uses_libraries))
+            return Case(call, reference.CPU, flags.current("cpu", call.op))
         case Way.NO_CUDNN:
             settings = {**case.settings, "cudnn": False}
             call = case.call.with_arguments(cudnn_enabled=False) if case.call.get("cudnn_enabled") else case.call

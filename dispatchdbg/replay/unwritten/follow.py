@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dispatchdbg.analysis import flow
+from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Access, Event, Kind, Phase, Progress, Role, Source, Status, TensorRef
 from dispatchdbg.ops import domains, reference
 from dispatchdbg.ops.call import Call, Outputs
@@ -169,13 +170,13 @@ class _Follower:
     def _compute(self, event: Event, mine: list[Suspect]) -> None:
         try:
             if event.role == Role.OPAQUE:
-                raise Skipped("opaque")
+                raise Skipped(Reason.OPAQUE)
             call = self._player.prepare(event)
             parts = [(suspect, self._worlds.left_unwritten(event, call, suspect.ref.name)) for suspect in mine]
             if self._tainted(event.inputs):
                 self._compute_twice(event, call)
             elif event.status != Status.RETURNED or event.progress == Progress.STARTED or domains.violation(call):
-                raise Skipped("that failed in the run")
+                raise Skipped(Reason.FAILED)
             else:
                 self._player.keep(event, self._player.execute_or_stand_in(event, call))
         except Skipped:
@@ -205,7 +206,7 @@ class _Follower:
             if decided:
                 self._tally.depends(trail, event, decided)
         if isinstance(first, str) or isinstance(second, str):
-            raise Skipped("that failed in the replay")
+            raise Skipped(Reason.RAISED_IN_REPLAY)
         self._keep(event, call, first, second, changed, trail)
 
     def _vary(

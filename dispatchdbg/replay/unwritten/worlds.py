@@ -87,7 +87,7 @@ class Worlds:
 
     def left_unwritten(self, event: Event, call: Call, name: str) -> torch.Tensor | None:
         """The elements of an output that the op does not write. In deterministic mode, torch marks fresh memory."""
-        before = flags.current("cpu", False)
+        before = flags.current("cpu")
         flags.apply({"deterministic": True})
         try:
             outputs = self.run(event, call)

@@ -1,0 +1,68 @@
+"""From the exception or exit that ended a program to the op that raised first, however the program passed that on."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dispatchdbg.model.errors import describe, first_line
+
+_MOST_KEPT = 16  # errors of ops, and links of one chain of exceptions
+
+
+class _Raised(NamedTuple):
+    """It does not hold the exception, whose traceback would keep the program's tensors alive."""
+
+    event: int
+    identity: int
+    description: str
+    message: str
+    newest_storage: int
+
+
+def is_failure(error: BaseException) -> bool:
+    if isinstance(error, SystemExit):
+        return error.code not in (None, 0)
+    return not isinstance(error, GeneratorExit)
+
+
+def behind_exit(error: BaseException) -> BaseException:
+    """A program may log an exception and exit, as torch.multiprocessing does for its workers."""
+    return error.__context__ if isinstance(error, SystemExit) and error.__context__ else error
+
+
+class OpErrors:
+    def __init__(self) -> None:
+        self._raised: deque[_Raised] = deque(maxlen=_MOST_KEPT)
+
+    def add(self, event: int, error: BaseException, newest_storage: int) -> None:
+        self._raised.append(_Raised(event, id(error), describe(error), first_line(error), newest_storage))
+
+    def op_behind(self, error: BaseException, newest_storage: int) -> int | None:
+        latest_first = list(reversed(self._raised))
+        for cause in _chain(error, implicit=False):
+            for raised in latest_first:
+                if _is(raised, cause):
+                    return raised.event
+        # TorchScript, and `raise RuntimeError(f"...: {error}")`, keep only the text.
+        for raised in latest_first:
+            if raised.message and any(raised.message in str(cause) for cause in _chain(error, implicit=False)):
+                return raised.event
+        # Nothing else ties the end to an op's error, unless the program has made no tensor since.
+        if latest_first and (last := latest_first[0]).newest_storage == newest_storage:
+            is_linked = any(_is(last, cause) for cause in _chain(error, implicit=True))
+            return last.event if is_linked or isinstance(error, SystemExit) else None
+        return None
+
+
+def _is(raised: _Raised, error: BaseException) -> bool:
+    return (raised.identity, raised.description) == (id(error), describe(error))
+
+
+def _chain(error: BaseException, *, implicit: bool) -> Iterator[BaseException]:
+    """Through `raise ... from`, and with `implicit` through any exception that was being handled."""
+    link: BaseException | None = error
+    for _ in range(_MOST_KEPT):
+        if link is None:
+            return
+        yield link
+        link = link.__cause__ or (link.__context__ if implicit or link.__suppress_context__ else None)
