@@ -1,5 +1,6 @@
 """For one non-finite output: which input it came from, or that this op is its origin."""
 
+import re
 from typing import NamedTuple
 
 from dispatchdbg.analysis.nonfinite.operators import Traits
@@ -10,6 +11,8 @@ from dispatchdbg.model.events import COMPILED_REGION, Source, is_floating
 
 _MAKES_MASKS = frozenset({"log", "log2", "log10", "log1p", COMPILED_REGION})  # whose Inf may be meant as a mask
 _CAUSES: dict[str, Cause] = {Source.UNWRITTEN: Cause.UNWRITTEN, Source.OPAQUE: Cause.OPAQUE}
+_NEGATED = {"neg": "self", "rsub": "self", "sub": "other"}  # the argument
+_NEGATIVE_SCALAR = re.compile(r'"other": ?-')
 
 Sources = list[tuple[Ref, Region]]
 
@@ -70,6 +73,22 @@ class Tracer:
         return found, unknown
 
     def trace(self, row: Row, traits: Traits, inputs: list[Ref], sources: Sources, output: Ref) -> Lineage:
+        nan, inf = self._inherit(row, traits, inputs, sources, output)
+        totals = output.numel == 1 and (traits.loss or (traits.base in ("sum", "mean", "dot") and inputs[0].numel > 0))
+        negates = _negates(row, traits, sources)
+        if not (totals or negates or traits.loss):
+            return Lineage(nan, inf)
+
+        def marked(trail: Trail) -> Trail:
+            return trail._replace(
+                negated=trail.negated != negates,
+                totalled=trail.totalled or totals,
+                in_loss=trail.in_loss or traits.loss,
+            )
+
+        return Lineage(nan and marked(nan), inf and marked(inf))
+
+    def _inherit(self, row: Row, traits: Traits, inputs: list[Ref], sources: Sources, output: Ref) -> Lineage:
         nan, inf = strongest(sources)
         args, cause = (row.args or "") if traits.writes_scalars else "", Cause.COMPUTED
         writes_inf, writes_nan = 'inf"}' in args, '"nan"}' in args
@@ -111,9 +130,15 @@ class Tracer:
             return Lineage(nan, begin(Cause.WRITTEN, False))
         if inf is None or traits.swallows_masks or (traits.pointwise and _grew(sources, output)):
             return Lineage(nan, made or begin(cause, False))
-        if not inf.turned and not traits.moves and (output.numel == 1 or "loss" in traits.base):
+        if not inf.turned and not traits.moves and (output.numel == 1 or traits.loss):
             inf = inf._replace(turned=row.place)
         return Lineage(nan, inf)
+
+
+def _negates(row: Row, traits: Traits, sources: Sources) -> bool:
+    if traits.base in ("mul", "div"):
+        return bool(_NEGATIVE_SCALAR.search(row.args or ""))
+    return traits.base in _NEGATED and bool(sources) and all(ref.name == _NEGATED[traits.base] for ref, _ in sources)
 
 
 def _grew(sources: Sources, output: Ref) -> bool:

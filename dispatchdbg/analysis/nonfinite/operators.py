@@ -22,7 +22,12 @@ _MOVES = (
 _POINTWISE = r"add|r?sub|mul|div|exp|expm1|pow|_to_copy"
 _SOFTMAX = r"_(safe_|log_|masked_)?softmax"
 _SWALLOWS_MASKS = r"_(safe_|masked_)?softmax|\w*softmax_backward\w*|\w*attention\w*|_transformer_\w+|_ctc_loss\w*"
-HOST_READS = ("tolist", "repr")  # no ops. What goes to numpy may yet be masked there
+_LOSSES = (
+    r"nll_loss(2d)?_forward|(mse|smooth_l1|huber|soft_margin|multi_margin)_loss|multilabel_margin_loss_forward"
+    r"|binary_cross_entropy(_with_logits)?|_(cudnn_)?ctc_loss|miopen_ctc_loss"
+)
+HOST_READS = ("tolist", "repr", "numpy", "reduce_ex")  # no ops; the last is pickling, as in torch.save
+EXPORTS = HOST_READS[2:]  # what leaves this way may yet be masked, out of sight
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale"
 
 
@@ -36,6 +41,7 @@ class Traits(NamedTuple):
     pointwise: bool
     softmax: bool
     swallows_masks: bool  # a -inf going in does not come out as an Inf
+    loss: bool
 
 
 @lru_cache(maxsize=4096)
@@ -56,6 +62,7 @@ def traits_of(op: str) -> Traits:
         among(_POINTWISE),
         among(_SOFTMAX),
         among(_SWALLOWS_MASKS),
+        among(_LOSSES),
     )
 
 

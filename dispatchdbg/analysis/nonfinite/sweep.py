@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from dispatchdbg.analysis.nonfinite.lineage import Sources, Tracer, strongest
-from dispatchdbg.analysis.nonfinite.operators import HOST_READS, UNSCALE, Traits, element_of, traits_of
+from dispatchdbg.analysis.nonfinite.operators import EXPORTS, HOST_READS, UNSCALE, Traits, element_of, traits_of
 from dispatchdbg.analysis.nonfinite.rows import Place, Ref, Row, Scanner
 from dispatchdbg.analysis.nonfinite.stored import StoredValues
 from dispatchdbg.analysis.nonfinite.trail import Arrival, Cause, Memory, Origin, Region, Sink, Trail
@@ -52,7 +52,7 @@ class Sweep:
     def arrive(self, sink: Sink, place: Place, trail: Trail, is_nan: bool) -> None:
         origin, turned = trail.origin, trail.turned
         if origin.is_mask:
-            if sink not in (Sink.LOSS, Sink.GRADIENT):
+            if not (sink in (Sink.LOSS, Sink.GRADIENT) or (sink is Sink.HOST and trail.is_loss)):
                 return
             # The mask is fine. The fault is the op that let it into a loss or a gradient.
             at, turned = turned or place, None
@@ -134,7 +134,10 @@ class Sweep:
 
     def _read_on_host(self, row: Row) -> None:
         for ref, region in self._tracer.sources(row.inputs):
-            if region.is_within(ref) and region.trail.is_unintended:
+            trail = region.trail
+            if not (region.is_within(ref) and trail.is_unintended):
+                continue
+            if row.place.op not in EXPORTS or trail.totalled or (trail.is_loss and region.is_full):
                 self._pending.setdefault(ref.storage, _Pending(Sink.HOST, row.place, region))
 
     def _read_scalar(self, row: Row, sources: Sources) -> None:
@@ -147,7 +150,7 @@ class Sweep:
             total = any(
                 one.ref.numel == 1 and traits_of(one.writer.op).base not in ("min", "amin") for _, one in sources
             )
-            if total or not inf.may_be_mask:
+            if total or inf.is_loss or not inf.may_be_mask:
                 self.arrive(Sink.HOST, row.place, inf, False)
 
     def _note_reader(self, row: Row, sources: Sources) -> None:

@@ -57,6 +57,9 @@ class Trail(NamedTuple):
     origin: Origin
     turned: Place | None = None  # where an Inf became NaN, or a deliberate value first went into a total
     may_be_mask: bool = False  # such as log(0)
+    negated: bool = False  # as a log-probability is on its way into a loss
+    totalled: bool = False  # it went into a sum, a mean or a loss that has one element
+    in_loss: bool = False  # a loss op returned it
 
     @property
     def is_fault(self) -> bool:
@@ -68,14 +71,20 @@ class Trail(NamedTuple):
         return self.origin.cause in (Cause.WRITTEN, Cause.OUTSIDE) and not self.turned
 
     @property
-    def is_unintended(self) -> bool:
-        return self.is_fault and not (self.may_be_mask or self.is_sentinel)
+    def is_loss(self) -> bool:
+        """A total of log-probabilities is a score, and -inf is a valid one. Its negative is a loss."""
+        return self.origin.cause is not Cause.UNWRITTEN and (self.in_loss or (self.negated and self.totalled))
 
-    def rank(self) -> tuple[bool, bool, bool, bool, bool, int]:
+    @property
+    def is_unintended(self) -> bool:
+        return self.is_loss or (self.is_fault and not (self.may_be_mask or self.is_sentinel))
+
+    def rank(self) -> tuple[int, ...]:
         """Of several trails that meet, the least goes on: a known fault, the gradient's, then the oldest."""
         origin = self.origin
         deliberate, in_backward = origin.cause is Cause.WRITTEN, origin.place.phase == Phase.BACKWARD
-        return not self.is_fault, not origin.arrivals, deliberate, self.may_be_mask, not in_backward, origin.place.at
+        harmless = not self.is_fault, not origin.arrivals, not self.is_loss, deliberate, self.may_be_mask
+        return *harmless, not in_backward, origin.place.at
 
 
 @dataclass(slots=True)
@@ -98,6 +107,10 @@ class Region:
         assert trail is not None
         return trail
 
+    @property
+    def is_full(self) -> bool:
+        return self.ref.nan + self.ref.inf >= self.ref.numel
+
     def meets(self, ref: Ref) -> bool:
         """Two columns of a matrix span the same bytes, and share none."""
         if not (self.start < ref.stop and ref.start < self.stop):
@@ -109,12 +122,7 @@ class Region:
 
     def is_within(self, ref: Ref) -> bool:
         """Whether a tensor is sure to include the non-finite elements, or some of them."""
-        own = self.ref
-        if not self.intact:
-            return False
-        if own.nan + own.inf >= own.numel and _includes(own, ref):
-            return True
-        return _includes(ref, own)
+        return self.intact and ((self.is_full and _includes(self.ref, ref)) or _includes(ref, self.ref))
 
 
 def _includes(outer: Ref, inner: Ref) -> bool:
