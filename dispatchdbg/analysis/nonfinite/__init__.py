@@ -4,7 +4,7 @@
 through memory, and notes where it arrives. `verdicts` decides which arrivals are faults, and `reasons` says why.
 """
 
-from dispatchdbg.analysis.nonfinite import failures, rows, verdicts
+from dispatchdbg.analysis.nonfinite import failures, rows, state, verdicts
 from dispatchdbg.analysis.nonfinite.sweep import Sweep
 from dispatchdbg.model.findings import Conclusions
 from dispatchdbg.store.reader import Trace
@@ -17,4 +17,5 @@ def examine(trace: Trace, found: Conclusions) -> None:
     sweep = Sweep(trace, {event.index for event in failed})
     sweep.run()
     failures.connect(trace, sweep, failed)
+    state.connect(trace, sweep)
     verdicts.conclude(trace, sweep, found)

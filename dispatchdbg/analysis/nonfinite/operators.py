@@ -12,7 +12,8 @@ _SCRATCH = {
     r"_cudnn_rnn|miopen_rnn|mkldnn_rnn_layer": "34",
     r"cudnn_batch_norm|_batch_norm_(with|no)_update": "3",
 }
-_PER_ELEMENT = r"_foreach_\w+|_fused_(adam|adamw|sgd|adagrad)|_amp_foreach_\w+|cuda\.broadcast_coalesced"
+FUSED_OPTIMIZERS = ("_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad")
+_PER_ELEMENT = "|".join(FUSED_OPTIMIZERS) + r"|_foreach_\w+|_amp_foreach_\w+|cuda\.broadcast_coalesced"
 _INFINITY_IS_A_SETTING = r"\w*norm\w*|\w*dist\w*|clamp\w*|nan_to_num|hardtanh\w*|softplus\w*"
 _CLEANS = r"nan\w+|where|masked_(fill|select)|index(_put)?|_index_put_impl|clamp\w*|fm(in|ax)"
 _MOVES = (

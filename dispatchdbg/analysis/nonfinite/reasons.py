@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from dispatchdbg.analysis.nonfinite.operands import Operand
-from dispatchdbg.analysis.nonfinite.operators import traits_of
+from dispatchdbg.analysis.nonfinite.operators import FUSED_OPTIMIZERS, traits_of
 from dispatchdbg.model.events import Event, Phase, TensorRef
 
 
@@ -86,7 +86,8 @@ def explain(case: Case) -> Reason:
             return reason
     if _SUMS_OF_PRODUCTS.fullmatch(base) and _is_too_small_to_overflow(case):
         return Reason(Why.OPEN, "its inputs were finite, and too small to overflow", "suspect the kernel")
-    if _CAN_ONLY_OVERFLOW.fullmatch(base):
+    accumulates = base in FUSED_OPTIMIZERS and not (case.is_nan or case.output.name.startswith("self"))
+    if accumulates or _CAN_ONLY_OVERFLOW.fullmatch(base):
         return _overflow(case)
     narrow = case.output.dtype == "float16"
     return Reason(Why.OPEN, "its inputs were finite", "float16 may overflow inside it: try float32" if narrow else None)

@@ -21,7 +21,7 @@ class Scaling:
     def covers(self, origin: Origin) -> bool:
         """Whether it arose among scaled values, and did no harm."""
         place = origin.place
-        if Sink.PARAMETER in origin.arrivals or Sink.FAILURE in origin.arrivals:
+        if origin.arrivals.keys() & {Sink.PARAMETER, Sink.STATE, Sink.FAILURE}:
             return False
         if traits_of(place.op).base == UNSCALE:
             return True

@@ -4,7 +4,15 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from dispatchdbg.analysis.nonfinite.lineage import Sources, Tracer, strongest
-from dispatchdbg.analysis.nonfinite.operators import EXPORTS, HOST_READS, UNSCALE, Traits, element_of, traits_of
+from dispatchdbg.analysis.nonfinite.operators import (
+    EXPORTS,
+    FUSED_OPTIMIZERS,
+    HOST_READS,
+    UNSCALE,
+    Traits,
+    element_of,
+    traits_of,
+)
 from dispatchdbg.analysis.nonfinite.rows import Place, Ref, Row, Scanner
 from dispatchdbg.analysis.nonfinite.stored import StoredValues
 from dispatchdbg.analysis.nonfinite.trail import Arrival, Cause, Memory, Origin, Region, Sink, Trail
@@ -36,6 +44,7 @@ class Sweep:
         self.origins: list[Origin] = []  # those that arrived somewhere
         self.readers: dict[int, tuple[Place, Trail, bool]] = {}  # ops that read one and failed, or gave no floats
         self.on_cpu: set[int] = set()  # storages
+        self.carried: dict[int, Region] = {}  # by storage: what one optimizer step left, and a later one read
         self.stopped: Place | None = None
 
     def run(self) -> None:
@@ -51,7 +60,7 @@ class Sweep:
 
     def arrive(self, sink: Sink, place: Place, trail: Trail, is_nan: bool) -> None:
         origin, turned = trail.origin, trail.turned
-        if origin.is_mask:
+        if origin.is_mask and sink is not Sink.STATE:
             if not (sink in (Sink.LOSS, Sink.GRADIENT) or (sink is Sink.HOST and trail.is_loss)):
                 return
             # The mask is fine. The fault is the op that let it into a loss or a gradient.
@@ -119,6 +128,8 @@ class Sweep:
         only_tests = bool(row.outputs) and row.outputs[0].dtype == "bool"
         for ref, region in sources:
             region.used = region.used or not only_tests
+            if place.phase == region.writer.phase == _OPTIMIZER and place.step > region.writer.step:
+                self.carried.setdefault(ref.storage, region)
             if only_tests and place.phase != _BACKWARD:
                 for trail in filter(None, (region.nan, region.inf)):
                     trail.origin.tested = True
@@ -183,7 +194,7 @@ class Sweep:
 
     def _is_parameter(self, traits: Traits, ref: Ref) -> bool:
         """An optimizer also updates its own state and temporaries, which no forward op reads."""
-        return traits.base == "addcdiv" or "_fused_" in traits.base or self.scanner.used_in_forward(ref.storage)
+        return traits.base in ("addcdiv", *FUSED_OPTIMIZERS) or self.scanner.used_in_forward(ref.storage)
 
 
 def _by_element(inputs: list[Ref], sources: Sources) -> dict[str, tuple[list[Ref], Sources]]:

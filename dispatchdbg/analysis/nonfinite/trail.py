@@ -26,6 +26,7 @@ class Sink(Enum):
     LOSS = auto()
     GRADIENT = auto()
     PARAMETER = auto()
+    STATE = auto()  # what an optimizer keeps from step to step
     HOST = auto()
     FAILURE = auto()  # an op that raised or asserted
     EXCEPTION = auto()  # a check by the program, which then raised

@@ -21,6 +21,7 @@ _ARRIVALS = {
     Sink.LOSS: ("loss", "the loss that backward starts from is {value}"),
     Sink.GRADIENT: ("gradient", "the {value} reached a gradient"),
     Sink.PARAMETER: ("parameter", "{op} wrote the {value} into a parameter"),
+    Sink.STATE: ("state", "{op} left the {value} in the optimizer's state, which later steps start from"),
     Sink.HOST: ("host", "the {value} reached the host"),
     Sink.FAILURE: ("symptom", "the {value} reached {op}, which failed"),
     Sink.EXCEPTION: ("check", "the program tested the {value} here, and then raised"),
