@@ -1,10 +1,12 @@
 """The origin of a NaN or Inf that went on to matter.
 
 `rows` picks the few ops that touch a non-finite value. `sweep` walks them in order, carries each value's `trail`
-through memory, and notes where it arrives. `verdicts` decides which arrivals are faults, and `reasons` says why.
+through memory, and notes where it arrives. Some arrivals show only afterwards: in `failures`, in an optimizer's
+`state`, and in the `outcomes` of `decisions` such as argmax. `verdicts` decides which arrivals are faults, and
+`reasons` says why.
 """
 
-from dispatchdbg.analysis.nonfinite import failures, rows, state, verdicts
+from dispatchdbg.analysis.nonfinite import failures, outcomes, rows, state, verdicts
 from dispatchdbg.analysis.nonfinite.sweep import Sweep
 from dispatchdbg.model.findings import Conclusions
 from dispatchdbg.store.reader import Trace
@@ -18,4 +20,5 @@ def examine(trace: Trace, found: Conclusions) -> None:
     sweep.run()
     failures.connect(trace, sweep, failed)
     state.connect(trace, sweep)
+    outcomes.connect(trace, sweep)
     verdicts.conclude(trace, sweep, found)

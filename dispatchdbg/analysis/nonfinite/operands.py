@@ -5,7 +5,7 @@ from typing import NamedTuple
 from dispatchdbg.analysis import flow
 from dispatchdbg.analysis.nonfinite.operators import element_of, traits_of
 from dispatchdbg.analysis.nonfinite.stored import Contents, Layout, StoredValues
-from dispatchdbg.model.events import Event, Source, TensorRef, is_dense, is_floating
+from dispatchdbg.model.events import Event, Source, TensorRef, is_dense
 from dispatchdbg.store.reader import Trace
 
 _MOST_OPERANDS = 4
@@ -32,7 +32,7 @@ class Operand(NamedTuple):
 
 
 def summary(contents: Contents) -> str:
-    nan, inf, low, high = contents
+    nan, inf, low, high, *_ = contents
     parts = [f"{count:,} {name}" for count, name in ((nan, "NaN"), (inf, "Inf")) if count]
     if low <= high:
         span = f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}"
@@ -67,10 +67,10 @@ def operand(trace: Trace, stored: StoredValues, event: Event, ref: TensorRef) ->
         exact = made.extent == ref.extent and _distinct(made) == _distinct(ref)
         inside = made.extent[0] <= ref.extent[0] and ref.extent[1] <= made.extent[1]
         if made.digest and made.dtype == ref.dtype and (exact or (inside and is_dense(made.shape, made.stride))):
-            return Operand(ref, Contents(*made.digest[1:5]), exact, earlier)
+            return Operand(ref, Contents(*made.digest[1:7], made.numel), exact, earlier)
         return Operand(ref, None, False, earlier)
     layout = Layout(ref.dtype, ref.shape, ref.stride)
-    value = stored.find(ref.storage, *ref.extent, layout, event.index) if is_floating(ref.dtype) else None
+    value = stored.find(ref.storage, *ref.extent, layout, event.index)
     return Operand(ref, value.contents if value else None, True)
 
 

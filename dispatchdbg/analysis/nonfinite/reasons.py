@@ -37,6 +37,7 @@ class Case(NamedTuple):
 
 
 _LARGEST = {"float16": "65504", "bfloat16": "3.39e+38", "float32": "3.4e+38", "float64": "1.8e+308"}
+_LEAST_MASK = 1e4
 _DOMAINS = {
     "sqrt": "x >= 0",
     "acos": "-1 <= x <= 1",
@@ -112,6 +113,22 @@ def explain_mask(case: Case) -> Reason:
     if "attention" in traits.base or "transformer" in traits.base:
         return Reason(Why.OPEN, "it was given a mask of -inf", f"if a row can be fully masked, {finite}")
     return Reason(Why.OPEN, "an input holds Inf", f"keep the infinite elements out of this op, or {finite}")
+
+
+def is_plain_overflow(case: Case) -> bool:
+    """Whether real values overflowed. A finite mask such as finfo.min or -1e9 does so harmlessly, when it is scaled."""
+    if explain(case).why is not Why.OVERFLOW:
+        return False
+    limits = {dtype: float(text) for dtype, text in _LARGEST.items()}
+    for operand in case.operands.values():
+        if not operand.contents or operand.contents.low > operand.contents.high:
+            continue
+        size = max(-operand.contents.low, operand.contents.high)
+        is_limit = any(math.isclose(size, limit, rel_tol=0.005) for limit in limits.values())
+        is_round = math.isclose(size, float(f"{size:.0e}"), rel_tol=1e-6)
+        if is_limit or (is_round and size >= (_LEAST_MASK if operand.ref else limits.get(case.output.dtype, 0))):
+            return False
+    return True
 
 
 def gradient_help(forward: Event) -> str | None:

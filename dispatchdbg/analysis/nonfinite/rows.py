@@ -1,8 +1,8 @@
 """Picks the ops that touch a non-finite value. The picking is done on columns, and only those ops become tuples."""
 
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterator
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -16,11 +16,13 @@ from dispatchdbg.model.events import Access, Kind, Phase, Role
 from dispatchdbg.model.overlap import View
 from dispatchdbg.store.reader import Trace
 
+_T = TypeVar("_T")
 _Ints = npt.NDArray[np.int64]
 _Flags = npt.NDArray[np.bool_]
 
 _PLACE = ("index", "op", "file", "line", "step", "phase")
 _REST = ("role", "device", "forward", "direction", "args", "detail")
+_COLUMNS = ["kind", *_PLACE, *_REST, "inputs", "outputs"]
 _LAYOUT = ("shape", "stride", "itemsize")
 _SLOTS = 1 << 24  # storages share a flag modulo this; a clash costs one needless visit
 
@@ -71,6 +73,12 @@ class Row(NamedTuple):
     inputs: list[Ref]
     outputs: list[Ref]
 
+    @property
+    def seeds_backward(self) -> bool:
+        """Backward begins by making ones like the loss."""
+        is_seed = self.place.op == "aten.ones_like.default" and "preserve_format" in (self.args or "")
+        return is_seed and self.before_backward and self.inputs[0].numel == 1
+
 
 def _counts(refs: pa.StructArray, name: str) -> _Ints:
     if refs.type.get_field_index("digest") < 0:
@@ -102,7 +110,7 @@ def _refs(column: pa.LargeListArray) -> list[list[Ref]]:
     named = (plain_values(refs.field(name)) for name in ("name", "access", "dtype", "storage"))
     homes = (range(len(refs)), [refs] * len(refs))
     made = map(Ref._make, zip(*named, *(array.tolist() for array in numbers), *homes, strict=True))
-    return [list(itertools.islice(made, count)) for count in pc.list_value_length(column).to_numpy().tolist()]
+    return _by_row(column, made)
 
 
 class Scanner:
@@ -121,7 +129,7 @@ class Scanner:
 
     def batches(self) -> Iterator[tuple[list[Row], int]]:
         """The rows to visit, and how many computing ops they were picked from."""
-        for batch in self._trace.batches(["kind", *_PLACE, *_REST, "inputs", "outputs"]):
+        for batch in self._trace.batches(_COLUMNS):
             computes = as_mask(is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE))
             backward = as_mask(is_one_of(batch["phase"], Phase.BACKWARD))
             is_op = as_mask(is_one_of(batch["kind"], Kind.OP))
@@ -134,8 +142,7 @@ class Scanner:
             self.last_update = int(index[updates].max(initial=self.last_update))
             reads = as_mask(is_one_of(batch["op"], *HOST_READS))
             picked = self._touching(batch, computes) & (computes | accumulates | reads) | np.isin(index, self._wanted)
-            rows = np.flatnonzero(picked)
-            yield _rows(batch.take(rows), np.append(backward[1:], True)[rows]) if len(rows) else [], int(computes.sum())
+            yield _rows(batch, picked), int(computes.sum())
 
     def _touching(self, batch: pa.RecordBatch, computes: _Flags) -> _Flags:
         inputs, outputs = batch["inputs"].flatten(), batch["outputs"].flatten()
@@ -157,7 +164,40 @@ class Scanner:
         return touching
 
 
-def _rows(batch: pa.RecordBatch, before_backward: _Flags) -> list[Row]:
+def downstream(trace: Trace, starts: Collection[int], storages: Collection[int]) -> Iterator[Row]:
+    """The ops at `starts`, and the forward ops that may touch what they wrote.
+
+    The caller keeps `storages` up to date with what it still follows, and each batch begins from those.
+    """
+    wanted = np.array(list(starts), np.int64)
+    for batch in trace.batches(_COLUMNS):
+        picked = np.isin(batch["index"].to_numpy(), wanted)
+        if not (storages or picked.any()):
+            continue
+        read, written = (_storages_by_row(batch[name]) for name in ("inputs", "outputs"))
+        reached = set(storages)
+        computes = as_mask(is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE))
+        reads = computes | as_mask(is_one_of(batch["op"], *HOST_READS))
+        for row in np.flatnonzero(reads & as_mask(is_one_of(batch["phase"], Phase.FORWARD))).tolist():
+            if picked[row] or not reached.isdisjoint(read[row]):
+                picked[row] = True
+                reached.update(written[row])
+        yield from _rows(batch, picked)
+
+
+def _storages_by_row(column: pa.LargeListArray) -> list[list[int]]:
+    return _by_row(column, iter(column.flatten().field("storage").to_numpy().tolist()))
+
+
+def _by_row(column: pa.LargeListArray, items: Iterator[_T]) -> list[list[_T]]:
+    return [list(itertools.islice(items, count)) for count in pc.list_value_length(column).to_numpy().tolist()]
+
+
+def _rows(batch: pa.RecordBatch, picked: _Flags) -> list[Row]:
+    if not picked.any():
+        return []
+    before_backward = np.append(as_mask(is_one_of(batch["phase"], Phase.BACKWARD))[1:], True)[picked]
+    batch = batch.take(np.flatnonzero(picked))
     places = map(Place._make, zip(*(plain_values(batch[name]) for name in _PLACE), strict=True))
     columns = (
         *(plain_values(batch[name]) for name in _REST),

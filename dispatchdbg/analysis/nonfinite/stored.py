@@ -21,17 +21,21 @@ from dispatchdbg.store.values import Values
 
 _CHUNK = 1 << 20  # elements
 _READABLE = {"bfloat16": "uint16"} | {
-    name: name for name in ("float16", "float32", "float64", "complex64", "complex128")
+    name: name
+    for name in ("float16", "float32", "float64", "complex64", "complex128", "bool", "uint8", "int8", "int32", "int64")
 }
 
 
 class Contents(NamedTuple):
-    """`low` and `high` are of the finite elements."""
+    """The range and the sums are of the finite elements."""
 
     nan: int
     inf: int
     low: float
     high: float
+    total: float = 0
+    abs_total: float = 0
+    numel: int = 1
 
 
 class Stored(NamedTuple):
@@ -136,21 +140,23 @@ class StoredValues:
             start - detail["start"],
             [step * dtype.itemsize for _, step in dimensions],
         )
-        nan, inf, low, high = 0, 0, math.inf, -math.inf
+        nan, inf, low, high, total, abs_total = 0, 0, math.inf, -math.inf, 0.0, 0.0
         for chunk in _real_chunks(array.ravel()):
             finite, nans = np.isfinite(chunk), int(np.isnan(chunk).sum())
             nan, inf = nan + nans, inf + len(chunk) - int(finite.sum()) - nans
             low = min(low, float(chunk.min(where=finite, initial=math.inf)))
             high = max(high, float(chunk.max(where=finite, initial=-math.inf)))
+            with np.errstate(over="ignore", invalid="ignore"):
+                total += float(chunk.sum(where=finite, dtype=np.float64))
+                abs_total += float(np.abs(chunk).sum(where=finite, dtype=np.float64))
         repeats = math.prod(layout.shape) // array.size  # along expanded dimensions
-        return Contents(nan * repeats, inf * repeats, low, high)
+        return Contents(nan * repeats, inf * repeats, low, high, total, abs_total, array.size)
 
 
 def _real_chunks(flat: npt.NDArray[Any]) -> Iterator[npt.NDArray[Any]]:
     for start in range(0, len(flat), _CHUNK):
         chunk = flat[start : start + _CHUNK]
-        yield (
-            (chunk.astype(np.uint32) << 16).view(np.float32)
-            if chunk.dtype == np.uint16
-            else chunk.view(chunk.real.dtype)
-        )
+        if chunk.dtype == np.uint16:
+            yield (chunk.astype(np.uint32) << 16).view(np.float32)
+        else:
+            yield chunk.view(chunk.real.dtype) if chunk.dtype.kind in "fc" else chunk.astype(np.float64)

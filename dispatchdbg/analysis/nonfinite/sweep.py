@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from dispatchdbg.analysis.nonfinite.decisions import Decisions
 from dispatchdbg.analysis.nonfinite.lineage import Sources, Tracer, strongest
 from dispatchdbg.analysis.nonfinite.operators import (
     EXPORTS,
@@ -38,6 +39,7 @@ class Sweep:
         self.stored, self.memory = StoredValues(trace), Memory()
         self.scanner = Scanner(trace, self.stored, failed)
         self._tracer, self._failed = Tracer(self.memory, self.stored), failed
+        self.decisions = Decisions(trace, self.stored)
         self._pending: dict[int, _Pending] = {}  # by storage
         self._promoted: dict[int, Origin] = {}
         self._symptoms = 0
@@ -109,12 +111,11 @@ class Sweep:
         self._symptoms += any(region and region.nan and region.nan.origin.arrivals for region in regions)
 
     def _visit_autograd(self, row: Row, traits: Traits) -> None:
-        """Backward begins by making ones like the loss, and ends by detaching each new `.grad`."""
-        seeds = traits.base == "ones_like" and row.before_backward and "preserve_format" in (row.args or "")
+        """Backward ends by detaching each new `.grad`."""
         for ref, region in self._tracer.sources(row.inputs[:1]):
             if not region.is_within(ref):
                 continue
-            if seeds and ref.numel == 1:
+            if row.seeds_backward:
                 self.arrive(Sink.LOSS, row.place, region.trail, region.nan is not None)
             elif traits.base == "detach" and region.writer.phase == _BACKWARD:
                 self._pending[ref.storage] = _Pending(Sink.GRADIENT, row.place, region)
@@ -125,6 +126,7 @@ class Sweep:
             self._read_scalar(row, sources)
         elif not all(is_floating(output.dtype) for output in row.outputs):
             self._note_reader(row, sources)
+            self.decisions.visit(row, traits, sources)
         only_tests = bool(row.outputs) and row.outputs[0].dtype == "bool"
         for ref, region in sources:
             region.used = region.used or not only_tests

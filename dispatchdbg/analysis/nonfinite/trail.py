@@ -28,6 +28,9 @@ class Sink(Enum):
     PARAMETER = auto()
     STATE = auto()  # what an optimizer keeps from step to step
     HOST = auto()
+    CHOICE = auto()  # argmax or the like returned indices that depend on it
+    CAST = auto()  # it became an integer
+    USE = auto()  # the program used such indices or integers
     FAILURE = auto()  # an op that raised or asserted
     EXCEPTION = auto()  # a check by the program, which then raised
 
@@ -98,7 +101,7 @@ class Region:
     inf: Trail | None
     start: int
     stop: int
-    intact: bool = True  # no part has been overwritten
+    overwritten: int = 0  # bytes, at most
     merged: bool = False  # it stands for several writes, and `ref` is only one of them
     used: bool = False
 
@@ -107,6 +110,10 @@ class Region:
         trail = self.nan or self.inf
         assert trail is not None
         return trail
+
+    @property
+    def intact(self) -> bool:
+        return not (self.overwritten or self.merged)
 
     @property
     def is_full(self) -> bool:
@@ -124,6 +131,18 @@ class Region:
     def is_within(self, ref: Ref) -> bool:
         """Whether a tensor is sure to include the non-finite elements, or some of them."""
         return self.intact and ((self.is_full and _includes(self.ref, ref)) or _includes(ref, self.ref))
+
+    def least_share(self, ref: Ref, count: int) -> float:
+        """Given `count` marked elements at unknown positions here, the share of a tensor that is sure to be marked."""
+        own = self.ref
+        if self.merged or not ref.size:
+            return 0
+        marked = count * own.size / own.numel - self.overwritten
+        if _includes(own, ref):
+            marked -= own.size - ref.size
+        elif not _includes(ref, own):
+            return 1 / ref.numel if marked >= own.size else 0
+        return max(marked, 0) / ref.size
 
 
 def _includes(outer: Ref, inner: Ref) -> bool:
@@ -147,7 +166,7 @@ class Memory:
             if old.meets(ref):
                 if ref.nan >= 0 and not old.merged and _includes(ref, old.ref):
                     continue
-                old.intact = False
+                old.overwritten += ref.size
                 if ref.nan >= 0 and not ref.has_gaps:
                     if ref.start <= old.start:
                         old.start = ref.stop
@@ -161,7 +180,7 @@ class Memory:
             oldest, merged = sorted(kept[:2], key=lambda one: one.trail.rank())
             oldest.start, oldest.stop = min(oldest.start, merged.start), max(oldest.stop, merged.stop)
             oldest.nan, oldest.inf = oldest.nan or merged.nan, oldest.inf or merged.inf
-            oldest.intact, oldest.merged = False, True
+            oldest.merged = True
             kept[:2] = [oldest]
         if kept:
             self.regions[ref.storage] = kept

@@ -1,7 +1,5 @@
 """From origins and their arrivals to findings and notes."""
 
-import re
-
 from dispatchdbg.analysis.nonfinite import reasons
 from dispatchdbg.analysis.nonfinite.operands import operands_of, summary
 from dispatchdbg.analysis.nonfinite.reasons import Case, Reason, Why
@@ -16,13 +14,15 @@ from dispatchdbg.store.reader import Trace
 
 _MOST_SITES = 12  # each costs a few searches of the trace
 _MOST_NOTES = 3
-_CHOOSES = re.compile(r"aten\.(argmax|argmin)\.")
 _ARRIVALS = {
     Sink.LOSS: ("loss", "the loss that backward starts from is {value}"),
     Sink.GRADIENT: ("gradient", "the {value} reached a gradient"),
     Sink.PARAMETER: ("parameter", "{op} wrote the {value} into a parameter"),
     Sink.STATE: ("state", "{op} left the {value} in the optimizer's state, which later steps start from"),
     Sink.HOST: ("host", "the {value} reached the host"),
+    Sink.CHOICE: ("decision", "the {value} decided the indices that {op} returned"),
+    Sink.CAST: ("decision", "{op} turned the {value} into an arbitrary integer"),
+    Sink.USE: ("use", "the program used what the {value} had decided"),
     Sink.FAILURE: ("symptom", "the {value} reached {op}, which failed"),
     Sink.EXCEPTION: ("check", "the program tested the {value} here, and then raised"),
 }
@@ -79,7 +79,7 @@ def conclude(trace: Trace, sweep: Sweep, found: Conclusions) -> None:
     if sweep.stopped:
         found.notes.append(f"by op {sweep.stopped.at} the NaN was everywhere, so it was followed no further")
     elif not findings:
-        _note_choices(sweep, found)
+        _note_decisions(sweep, found)
         _note_leftovers(sweep, scaling, found)
 
 
@@ -109,12 +109,13 @@ def _add(findings: list[Finding], new: Finding) -> None:
     findings.append(new)
 
 
-def _note_choices(sweep: Sweep, found: Conclusions) -> None:
-    """Greedy decoding turns NaN into valid indices. Those of padding may well be thrown away, so it is no finding."""
-    for place, trail, is_nan in sweep.readers.values():
-        if is_nan and trail.is_fault and not trail.is_sentinel and _CHOOSES.match(place.op):
+def _note_decisions(sweep: Sweep, found: Conclusions) -> None:
+    """Those that were not seen to matter. They may be of padding, which the program throws away."""
+    for decision in sweep.decisions.made.values():
+        if decision.was_read:
             found.notes.append(
-                f"{_named(place)} chose among values with a NaN that goes back to {_named(trail.origin.place)}"
+                f"{_named(decision.place)} made integers from values with {'a NaN' if decision.is_nan else 'an Inf'} "
+                f"that goes back to {_named(decision.trail.origin.place)}; whether the program used those is not known"
             )
             return
 

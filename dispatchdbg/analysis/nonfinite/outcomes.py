@@ -1,0 +1,143 @@
+"""Follows the integers that a NaN or Inf decided, to see whether the program used them or threw them away.
+
+A digest has counts, not positions. So each tensor carries the least number of its elements that were decided, in the
+place of its count of NaNs. A slice or a mask takes off all that it leaves out. Padding thus comes to 0, and what
+remains above 0 is certain. An op that is in none of the tables may be a mask too.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+from dispatchdbg.analysis.nonfinite import rows
+from dispatchdbg.analysis.nonfinite.decisions import Decision, least_count
+from dispatchdbg.analysis.nonfinite.masks import MASKING, masked_share
+from dispatchdbg.analysis.nonfinite.operators import HOST_READS, traits_of
+from dispatchdbg.analysis.nonfinite.rows import Place, Ref, Row
+from dispatchdbg.analysis.nonfinite.sweep import Sweep
+from dispatchdbg.analysis.nonfinite.trail import Memory, Region, Sink
+from dispatchdbg.model.events import Access
+from dispatchdbg.store.reader import Trace
+
+# Each element, or each row, of the result depends on the same one of the input.
+_SPREADS = frozenset(
+    {"_to_copy", "copy", "clone", "repeat", "flip", "roll", "sum", "mean", "cumsum", "add", "sub", "rsub", "div"}
+    | {"neg", "abs", "pow", "sqrt", "exp", "log", "floor_divide", "remainder", "bitwise_not", "logical_not"}
+    | {"mse_loss", "tanh", "sigmoid", "relu", "gelu", "silu", "native_layer_norm", "_softmax", "_log_softmax"}
+    | {"dequantize", "int_repr"}
+)
+_SPREADS_FROM = {("mm", "self"), ("addmm", "mat1"), ("nll_loss_forward", "target"), ("nll_loss2d_forward", "target")}
+_CLAMPS = ("clamp", "clamp_min", "clamp_max")
+_JOINS = ("cat", "stack", "constant_pad_nd")
+_SELECTS = ("index", "masked_select", "index_select", "gather", "take", "embedding")
+_SCATTERS = {("scatter", "index"), ("scatter", "src"), ("index_put", "values")}
+_INDEX_ARGUMENTS = ("index", "indices", "target")
+_MOST_OPS = 50_000
+_MOST_MASKS = 500  # each costs a search of the trace
+
+
+@dataclass(slots=True)
+class _Decided(Region):
+    decision: Decision | None = None
+    read_to: int = 0  # the byte up to which the host has read it piece by piece
+    read: int = 0  # bytes
+
+
+def connect(trace: Trace, sweep: Sweep) -> None:
+    if sweep.decisions.made:
+        _Walk(trace, sweep).run()
+
+
+class _Walk:
+    def __init__(self, trace: Trace, sweep: Sweep) -> None:
+        self._trace, self._sweep, self._made = trace, sweep, sweep.decisions.made
+        self._memory, self._masks = Memory(), 0
+        self._downloads: dict[int, tuple[Decision, Place]] = {}  # by storage: those that no op has read since
+
+    def run(self) -> None:
+        for row in itertools.islice(rows.downstream(self._trace, self._made, self._memory.regions), _MOST_OPS):
+            self._visit(row)
+        for decision, place in self._downloads.values():
+            self._arrive(decision, place)
+
+    def _arrive(self, decision: Decision, place: Place) -> None:
+        self._sweep.arrive(decision.sink, decision.place, decision.trail, decision.is_nan)
+        self._sweep.arrive(Sink.USE, place, decision.trail, decision.is_nan)
+
+    def _visit(self, row: Row) -> None:
+        base = traits_of(row.place.op).base
+        on_host = row.place.op in HOST_READS or base == "_local_scalar_dense"
+        count, decision = 0, None
+        for ref in row.inputs:
+            if ref.access not in (Access.READ, Access.UPDATE) and not row.seeds_backward:
+                continue
+            self._downloads.pop(ref.storage, None)
+            share, source = self._share(ref, on_host)
+            if not (share and source):
+                continue
+            is_index = ref.name.partition("[")[0] in _INDEX_ARGUMENTS and ref.dtype != "bool"
+            if on_host or row.seeds_backward or (is_index and share >= 1):
+                self._arrive(source, row.place)
+            elif row.outputs and (passed := self._passed(row, base, ref, share, source, is_index)):
+                count, decision = count + passed if base in _JOINS else max(count, passed), decision or source
+        for output in row.outputs:
+            self._memory.write(output, None)
+        if own := self._made.get(row.place.at):
+            self._write(row, row.outputs[-1], own.count, own)
+        elif decision:
+            self._write(row, row.outputs[0], count, decision)
+
+    def _write(self, row: Row, output: Ref, count: int, decision: Decision) -> None:
+        ref = output._replace(nan=count, inf=0)
+        self._memory.write(ref, _Decided(row.place, ref, decision.trail, None, ref.start, ref.stop, decision=decision))
+        if count and row.direction == "device_to_host":
+            self._downloads[ref.storage] = decision, row.place
+
+    def _share(self, ref: Ref, on_host: bool) -> tuple[float, Decision | None]:
+        """How much of a tensor is sure to have been decided, and by what."""
+        total, first = 0.0, None
+        for region in self._memory.under(ref):
+            assert isinstance(region, _Decided) and region.decision
+            decision, own = region.decision, region.ref
+            decision.was_read = True
+            if Sink.USE in decision.trail.origin.arrivals:
+                continue
+            share = region.least_share(ref, own.nan)
+            if not share and own.nan and region.intact:
+                if decision.leads and region.writer == decision.place and _has_first_column(ref, own):
+                    share = least_count(own.nan / own.numel, own.numel // own.view().shape[-1]) / ref.numel
+                elif on_host and not (ref.has_gaps or own.has_gaps) and region.read_to <= ref.start:
+                    region.read_to, region.read = ref.stop, region.read + min(ref.stop, own.stop) - ref.start
+                    share = float(own.start <= ref.start and region.read / own.size + own.nan / own.numel > 1 + 1e-9)
+            if share:
+                total, first = total + share, first or decision
+        return total, first
+
+    def _passed(self, row: Row, base: str, ref: Ref, share: float, decision: Decision, is_index: bool) -> int:
+        """The least number of elements of an op's result that depend on the decided share of one input."""
+        numel, count = row.outputs[0].numel, least_count(share, ref.numel)
+        if base in _JOINS:
+            return count if numel >= ref.numel else 0
+        if (base, ref.name) in _SCATTERS or (base == "bincount" and len(row.inputs) == 1):
+            return 1  # they may all land on one element
+        if base in MASKING:
+            self._masks += 1
+            if self._masks > _MOST_MASKS:
+                return 0
+            event = self._trace.event(row.place.at)
+            return least_count(share - masked_share(self._trace, self._sweep.stored, event, base, ref.name), numel)
+        if base in _SELECTS and ref.name == "self" and all(one.dtype == "bool" for one in row.inputs[1:]):
+            return max(count - (ref.numel - numel), 0) if numel <= ref.numel else 0
+        spreads = base in _SPREADS or (base, ref.name) in _SPREADS_FROM or (is_index and base in _SELECTS)
+        # A clamp makes the integer of log(0) a proper lower bound.
+        if spreads or (base in _CLAMPS and decision.trail.is_unintended):
+            return least_count(share, numel)
+        if share < 1 or base in _CLAMPS:
+            return 0
+        return numel if base in _SELECTS or len(row.inputs) == 1 else min(numel, 1)
+
+
+def _has_first_column(part: Ref, whole: Ref) -> bool:
+    ours, theirs = part.view(), whole.view()
+    rank = len(theirs.shape) - 1
+    same_lanes = (ours.shape[:rank], ours.stride[:rank]) == (theirs.shape[:rank], theirs.stride[:rank])
+    return rank >= 0 and part.numel > 0 and part.start == whole.start and same_lanes
