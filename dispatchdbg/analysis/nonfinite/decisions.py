@@ -15,13 +15,13 @@ from dispatchdbg.analysis.nonfinite.trail import Cause, Origin, Sink, Trail
 from dispatchdbg.model.events import Phase, is_floating
 from dispatchdbg.store.reader import Trace
 
-_CASTS = {"_to_copy": "self", "copy": "src", "quantize_per_tensor": "self", "quantize_per_channel": "self"}
+_CASTS = {"_to_copy": "self", "copy": "src"}  # and the argument that is cast
 _SEARCHES = ("bucketize", "searchsorted")
 # Whether each picks the largest element or puts it first, unless an argument says otherwise.
 _CHOICES = dict.fromkeys(("argmax", "max", "cummax", "topk"), True) | dict.fromkeys(
     ("argmin", "min", "cummin", "sort", "kthvalue", "median", "mode"), False
 )
-_MOST_PER_SITE = 32  # padding gives the same decision in every step, and following each costs time
+_MOST_PER_SITE = 256  # padding gives the same decision in every step, and following each costs time
 
 
 @dataclass(slots=True)
@@ -31,7 +31,8 @@ class Decision:
     trail: Trail
     is_nan: bool
     count: int  # elements of the op's last output that it is sure to have decided
-    leads: bool  # those come first along the last dimension, as after a descending sort
+    leads: bool = False  # those come first along the last dimension, as after a descending sort
+    classes: float = math.inf  # every index is below this
     was_read: bool = False
 
 
@@ -59,16 +60,18 @@ class Decisions:
             trail, share = nan, sum(one.least_share(ref, one.ref.nan) for ref, one in sources if one.nan == nan)
         elif inf and inf.is_fault and (base in _CASTS or (inf.is_unintended and self._overflowed(inf.origin))):
             trail, share = inf, sum(one.least_share(ref, one.ref.inf) for ref, one in sources if one.inf == inf)
+        elif nan and nan.is_sentinel:
+            trail, share = nan, 0
         else:
             return
-        count, leads = least_count(share, output.numel), False
-        if base in _CHOICES:
-            count, leads = _chosen(row, base, sources[0][0], share, trail is nan, trail.negated)
-        site = (row.place[1:4], trail.origin.place[1:4], count > 0)
+        sink = Sink.CAST if base in _CASTS else Sink.CHOICE
+        decision = Decision(sink, row.place, trail, trail is nan, least_count(share, output.numel))
+        if base in _CHOICES and not (decision.is_nan and trail.is_sentinel):
+            _count_chosen(decision, row, base, sources[0][0], share)
+        site = (row.place[1:4], trail.origin.place[1:4], decision.count > 0)
         self._per_site[site] += 1
         if self._per_site[site] <= _MOST_PER_SITE:
-            sink = Sink.CAST if base in _CASTS else Sink.CHOICE
-            self.made[row.place.at] = Decision(sink, row.place, trail, trail is nan, count, leads)
+            self.made[row.place.at] = decision
 
     def _overflowed(self, origin: Origin) -> bool:
         """Any other Inf has its proper place in an order. So has an overflow of negative values, as a rule."""
@@ -78,23 +81,24 @@ class Decisions:
             event = self._trace.event(origin.place.at)
             output = next(ref for ref in event.outputs if ref.name == origin.tensor)
             case = reasons.Case(event, output, operands_of(self._trace, self._stored, event, origin.tensor), False)
-            is_negative = output.digest is not None and output.digest.min <= output.digest.max < 0
+            digest = output.digest
+            is_negative = digest is not None and digest.max < 0 and 2 * digest.inf <= output.numel
             self._overflows[site] = not is_negative and reasons.is_plain_overflow(case)
         return self._overflows[site]
 
 
-def _chosen(row: Row, base: str, source: Ref, share: float, is_nan: bool, negated: bool) -> tuple[int, bool]:
+def _count_chosen(decision: Decision, row: Row, base: str, source: Ref, share: float) -> None:
     """A NaN counts as the largest element in a sort, and wins in both argmax and argmin."""
-    arguments, indices, shape = json.loads(row.args or "{}"), row.outputs[-1], source.view().shape or (1,)
+    arguments, shape = json.loads(row.args or "{}"), source.view().shape or (1,)
     largest = bool(arguments.get("largest", arguments.get("descending", _CHOICES[base])))
     dim = arguments.get("dim", None if len(row.outputs) == 1 else -1)
-    lanes = 1 if dim is None else source.numel // shape[dim]
-    if not is_nan and (negated or not largest):
+    decision.classes = length = source.numel if dim is None else shape[dim]
+    if not decision.is_nan and (decision.trail.negated or not largest):
         # An infinite distance loses, unless its lane has nothing else.
+        lanes = source.numel // length
         full_lanes = max(least_count(share, source.numel) - (source.numel - lanes), 0)
-        return full_lanes * indices.numel // lanes, False
-    if len(row.outputs) == 1:
-        return least_count(share, indices.numel), False
-    values = row.outputs[0]  # they show exactly what was chosen
-    leads = largest and base in ("sort", "topk") and dim in (-1, len(shape) - 1)
-    return max(values.nan if is_nan else values.inf, 0), leads
+        decision.count = full_lanes * row.outputs[-1].numel // lanes
+    elif len(row.outputs) > 1:
+        values = row.outputs[0]  # they show exactly what was chosen
+        decision.count = max(values.nan if decision.is_nan else values.inf, 0)
+        decision.leads = largest and base in ("sort", "topk") and dim in (-1, len(shape) - 1)

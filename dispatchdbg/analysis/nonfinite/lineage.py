@@ -11,6 +11,7 @@ from dispatchdbg.model.events import COMPILED_REGION, Source, is_floating
 
 _MAKES_MASKS = frozenset({"log", "log2", "log10", "log1p", COMPILED_REGION})  # whose Inf may be meant as a mask
 _CAUSES: dict[str, Cause] = {Source.UNWRITTEN: Cause.UNWRITTEN, Source.OPAQUE: Cause.OPAQUE}
+_KEEPS_MARKERS = frozenset({"abs", "neg", "round", "floor", "ceil", "trunc", "clamp", "clamp_min", "clamp_max"})
 _NEGATED = {"neg": "self", "rsub": "self", "sub": "other"}  # the argument
 _NEGATIVE_SCALAR = re.compile(r'"other": ?-')
 
@@ -74,7 +75,7 @@ class Tracer:
 
     def trace(self, row: Row, traits: Traits, inputs: list[Ref], sources: Sources, output: Ref) -> Lineage:
         nan, inf = self._inherit(row, traits, inputs, sources, output)
-        totals = output.numel == 1 and (traits.loss or (traits.base in ("sum", "mean", "dot") and inputs[0].numel > 0))
+        totals = output.numel == 1 and (traits.loss or (traits.base in ("sum", "mean", "dot") and inputs[0].numel > 1))
         negates = _negates(row, traits, sources)
         if not (totals or negates or traits.loss):
             return Lineage(nan, inf)
@@ -108,7 +109,7 @@ class Tracer:
         if not output.nan:
             nan = None
         elif nan:
-            if nan.is_sentinel and not (traits.moves or traits.pointwise):
+            if nan.is_sentinel and not (traits.moves or traits.pointwise or traits.base in _KEEPS_MARKERS):
                 nan = nan._replace(turned=row.place)
         elif writes_nan:
             nan = begin(Cause.WRITTEN, True)

@@ -5,7 +5,7 @@ place of its count of NaNs. A slice or a mask takes off all that it leaves out. 
 remains above 0 is certain. An op that is in none of the tables may be a mask too.
 """
 
-import itertools
+import json
 from dataclasses import dataclass
 
 from dispatchdbg.analysis.nonfinite import rows
@@ -14,24 +14,27 @@ from dispatchdbg.analysis.nonfinite.masks import MASKING, masked_share
 from dispatchdbg.analysis.nonfinite.operators import HOST_READS, traits_of
 from dispatchdbg.analysis.nonfinite.rows import Place, Ref, Row
 from dispatchdbg.analysis.nonfinite.sweep import Sweep
-from dispatchdbg.analysis.nonfinite.trail import Memory, Region, Sink
-from dispatchdbg.model.events import Access
+from dispatchdbg.analysis.nonfinite.trail import Memory, Region, Sink, common_bytes
+from dispatchdbg.model.events import Access, is_floating
 from dispatchdbg.store.reader import Trace
 
-# Each element, or each row, of the result depends on the same one of the input.
+# Each element, or each row, of the result depends on the same one of the input. So it is with any op on one tensor
+# of floats. Of integers, a maximum or a comparison is often a check of their range, which decides nothing.
 _SPREADS = frozenset(
-    {"_to_copy", "copy", "clone", "repeat", "flip", "roll", "sum", "mean", "cumsum", "add", "sub", "rsub", "div"}
-    | {"neg", "abs", "pow", "sqrt", "exp", "log", "floor_divide", "remainder", "bitwise_not", "logical_not"}
-    | {"mse_loss", "tanh", "sigmoid", "relu", "gelu", "silu", "native_layer_norm", "_softmax", "_log_softmax"}
-    | {"dequantize", "int_repr"}
+    {"_to_copy", "copy", "clone", "repeat", "flip", "roll", "sum", "mean", "cumsum", "sub", "rsub", "div", "neg", "abs"}
+    | {"pow", "floor_divide", "remainder", "bitwise_not", "logical_not", "mse_loss"}
 )
-_SPREADS_FROM = {("mm", "self"), ("addmm", "mat1"), ("nll_loss_forward", "target"), ("nll_loss2d_forward", "target")}
+_SPREADS_FROM = {
+    ("addmm", "mat1"),
+    *((base, "input") for base in ("convolution", "native_layer_norm", "native_group_norm", "_fused_rms_norm")),
+    *((base, "target") for base in ("nll_loss_forward", "nll_loss2d_forward")),
+}
 _CLAMPS = ("clamp", "clamp_min", "clamp_max")
-_JOINS = ("cat", "stack", "constant_pad_nd")
+_JOINS = ("cat", "stack")
+_DROPS = ("tril", "triu", "constant_pad_nd")
 _SELECTS = ("index", "masked_select", "index_select", "gather", "take", "embedding")
 _SCATTERS = {("scatter", "index"), ("scatter", "src"), ("index_put", "values")}
 _INDEX_ARGUMENTS = ("index", "indices", "target")
-_MOST_OPS = 50_000
 _MOST_MASKS = 500  # each costs a search of the trace
 
 
@@ -54,7 +57,7 @@ class _Walk:
         self._downloads: dict[int, tuple[Decision, Place]] = {}  # by storage: those that no op has read since
 
     def run(self) -> None:
-        for row in itertools.islice(rows.downstream(self._trace, self._made, self._memory.regions), _MOST_OPS):
+        for row in rows.downstream(self._trace, self._made, self._memory.regions):
             self._visit(row)
         for decision, place in self._downloads.values():
             self._arrive(decision, place)
@@ -66,27 +69,32 @@ class _Walk:
     def _visit(self, row: Row) -> None:
         base = traits_of(row.place.op).base
         on_host = row.place.op in HOST_READS or base == "_local_scalar_dense"
-        count, decision = 0, None
-        for ref in row.inputs:
+        results: list[tuple[Ref, int, Decision]] = []
+        for position, ref in enumerate(row.inputs):
             if ref.access not in (Access.READ, Access.UPDATE) and not row.seeds_backward:
                 continue
             self._downloads.pop(ref.storage, None)
-            share, source = self._share(ref, on_host)
-            if not (share and source):
+            share, decision = self._share(ref, on_host)
+            if not decision:
                 continue
-            is_index = ref.name.partition("[")[0] in _INDEX_ARGUMENTS and ref.dtype != "bool"
-            if on_host or row.seeds_backward or (is_index and share >= 1):
-                self._arrive(source, row.place)
-            elif row.outputs and (passed := self._passed(row, base, ref, share, source, is_index)):
-                count, decision = count + passed if base in _JOINS else max(count, passed), decision or source
+            if on_host or row.seeds_backward or (_is_index(ref) and share >= 1):
+                self._arrive(decision, row.place)
+            elif not row.outputs:
+                continue
+            elif base in _JOINS:
+                results.append((_place_in_join(row, position), least_count(share, ref.numel), decision))
+            elif count := self._passed(row, base, ref, share, decision):
+                results.append((row.outputs[0], count, decision))
         for output in row.outputs:
             self._memory.write(output, None)
         if own := self._made.get(row.place.at):
-            self._write(row, row.outputs[-1], own.count, own)
-        elif decision:
-            self._write(row, row.outputs[0], count, decision)
+            results = [(row.outputs[-1], own.count, own)]
+        for result in sorted(results, key=lambda one: one[1]):  # where they coincide, the largest count stays
+            self._write(row, *result)
 
     def _write(self, row: Row, output: Ref, count: int, decision: Decision) -> None:
+        if not output.storage:
+            return
         ref = output._replace(nan=count, inf=0)
         self._memory.write(ref, _Decided(row.place, ref, decision.trail, None, ref.start, ref.stop, decision=decision))
         if count and row.direction == "device_to_host":
@@ -105,35 +113,50 @@ class _Walk:
             if not share and own.nan and region.intact:
                 if decision.leads and region.writer == decision.place and _has_first_column(ref, own):
                     share = least_count(own.nan / own.numel, own.numel // own.view().shape[-1]) / ref.numel
-                elif on_host and not (ref.has_gaps or own.has_gaps) and region.read_to <= ref.start:
-                    region.read_to, region.read = ref.stop, region.read + min(ref.stop, own.stop) - ref.start
-                    share = float(own.start <= ref.start and region.read / own.size + own.nan / own.numel > 1 + 1e-9)
+                elif on_host and region.read_to <= ref.start:
+                    region.read_to, region.read = ref.stop, region.read + common_bytes(own, ref)
+                    share = float((own.size - region.read) * own.numel < own.nan * own.size)
             if share:
                 total, first = total + share, first or decision
         return total, first
 
-    def _passed(self, row: Row, base: str, ref: Ref, share: float, decision: Decision, is_index: bool) -> int:
+    def _passed(self, row: Row, base: str, ref: Ref, share: float, decision: Decision) -> int:
         """The least number of elements of an op's result that depend on the decided share of one input."""
-        numel, count = row.outputs[0].numel, least_count(share, ref.numel)
-        if base in _JOINS:
-            return count if numel >= ref.numel else 0
-        if (base, ref.name) in _SCATTERS or (base == "bincount" and len(row.inputs) == 1):
-            return 1  # they may all land on one element
-        if base in MASKING:
+        numel, count, alone = row.outputs[0].numel, least_count(share, ref.numel), len(row.inputs) == 1
+        if (base, ref.name) in _SCATTERS or (base == "bincount" and alone):
+            return min(numel, 1)  # they may all land on one element
+        if base in MASKING and not alone:
             self._masks += 1
             if self._masks > _MOST_MASKS:
                 return 0
             event = self._trace.event(row.place.at)
-            return least_count(share - masked_share(self._trace, self._sweep.stored, event, base, ref.name), numel)
+            masked = masked_share(self._trace, self._sweep.stored, event, base, ref.name, decision.classes)
+            return least_count(share - masked, numel)
         if base in _SELECTS and ref.name == "self" and all(one.dtype == "bool" for one in row.inputs[1:]):
             return max(count - (ref.numel - numel), 0) if numel <= ref.numel else 0
-        spreads = base in _SPREADS or (base, ref.name) in _SPREADS_FROM or (is_index and base in _SELECTS)
-        # A clamp makes the integer of log(0) a proper lower bound.
-        if spreads or (base in _CLAMPS and decision.trail.is_unintended):
+        if base in _CLAMPS:  # it makes the integer of log(0) a proper lower bound
+            return least_count(share, numel) if decision.trail.is_unintended else 0
+        if base in _DROPS:
+            return min(numel, int(share >= 1))
+        spreads = base in _SPREADS or (base, ref.name) in _SPREADS_FROM or (_is_index(ref) and base in _SELECTS)
+        if spreads or (alone and (base in MASKING or is_floating(ref.dtype))):
             return least_count(share, numel)
-        if share < 1 or base in _CLAMPS:
+        if share < 1:
             return 0
-        return numel if base in _SELECTS or len(row.inputs) == 1 else min(numel, 1)
+        return numel if alone or base in _SELECTS else min(numel, 1)
+
+
+def _is_index(ref: Ref) -> bool:
+    return ref.name.partition("[")[0] in _INDEX_ARGUMENTS and not (ref.dtype == "bool" or is_floating(ref.dtype))
+
+
+def _place_in_join(row: Row, position: int) -> Ref:
+    """New tokens are appended to a prompt, which is later sliced off. Their place must outlast that."""
+    joined = row.outputs[0]
+    dim = json.loads(row.args or "{}").get("dim", 0) % len(shape := joined.view().shape)
+    per_index = joined.numel // shape[dim]
+    before = sum(ref.numel for ref in row.inputs[:position])
+    return joined.part(dim, before // per_index, row.inputs[position].numel // per_index)
 
 
 def _has_first_column(part: Ref, whole: Ref) -> bool:

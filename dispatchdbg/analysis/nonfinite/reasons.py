@@ -37,7 +37,7 @@ class Case(NamedTuple):
 
 
 _LARGEST = {"float16": "65504", "bfloat16": "3.39e+38", "float32": "3.4e+38", "float64": "1.8e+308"}
-_LEAST_MASK = 1e4
+LEAST_MASK = 1e4  # the smallest finite value that programs mask with
 _DOMAINS = {
     "sqrt": "x >= 0",
     "acos": "-1 <= x <= 1",
@@ -126,7 +126,7 @@ def is_plain_overflow(case: Case) -> bool:
         size = max(-operand.contents.low, operand.contents.high)
         is_limit = any(math.isclose(size, limit, rel_tol=0.005) for limit in limits.values())
         is_round = math.isclose(size, float(f"{size:.0e}"), rel_tol=1e-6)
-        if is_limit or (is_round and size >= (_LEAST_MASK if operand.ref else limits.get(case.output.dtype, 0))):
+        if is_limit or (is_round and size >= (LEAST_MASK if operand.ref else limits.get(case.output.dtype, 0))):
             return False
     return True
 

@@ -1,6 +1,7 @@
 """Picks the ops that touch a non-finite value. The picking is done on columns, and only those ops become tuples."""
 
 import itertools
+import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -12,7 +13,7 @@ import pyarrow.compute as pc
 from dispatchdbg.analysis.nonfinite.operators import HOST_READS, UNSCALE
 from dispatchdbg.analysis.nonfinite.stored import StoredValues
 from dispatchdbg.analysis.selection import as_mask, is_one_of, plain_values
-from dispatchdbg.model.events import Access, Kind, Phase, Role
+from dispatchdbg.model.events import Access, Kind, Phase, Role, extent
 from dispatchdbg.model.overlap import View
 from dispatchdbg.store.reader import Trace
 
@@ -51,12 +52,26 @@ class Ref(NamedTuple):
     inf: int
     position: int  # in `array`
     array: pa.StructArray  # that it came from, which has what is seldom needed
+    layout: View | None  # of a part that no op saw on its own
 
     @property
     def has_gaps(self) -> bool:
         return self.size < self.stop - self.start
 
+    def part(self, dim: int, first: int, length: int) -> "Ref":
+        """Of a tensor whose elements are distinct."""
+        view = self.view()
+        shape, start = (
+            (*view.shape[:dim], length, *view.shape[dim:][1:]),
+            self.start + first * view.stride[dim] * view.itemsize,
+        )
+        numel, stop = math.prod(shape), start + extent(shape, view.stride, 0, view.itemsize)[1]
+        layout = View(self.name, self.access, self.dtype, view.itemsize, "", shape, view.stride, start)
+        return self._replace(start=start, stop=stop, numel=numel, size=numel * view.itemsize, layout=layout)
+
     def view(self) -> View:
+        if self.layout:
+            return self.layout
         shape, stride, itemsize = (self.array.field(name)[self.position].as_py() for name in _LAYOUT)
         return View(self.name, self.access, self.dtype, itemsize, "", tuple(shape), tuple(stride), self.start)
 
@@ -108,7 +123,7 @@ def _refs(column: pa.LargeListArray) -> list[list[Ref]]:
     stop = start + span * itemsize * (numel > 0)
     numbers = (start, stop, numel, distinct * itemsize, _counts(refs, "nan"), _counts(refs, "inf"))
     named = (plain_values(refs.field(name)) for name in ("name", "access", "dtype", "storage"))
-    homes = (range(len(refs)), [refs] * len(refs))
+    homes = (range(len(refs)), [refs] * len(refs), [None] * len(refs))
     made = map(Ref._make, zip(*named, *(array.tolist() for array in numbers), *homes, strict=True))
     return _by_row(column, made)
 
@@ -172,7 +187,7 @@ def downstream(trace: Trace, starts: Collection[int], storages: Collection[int])
     wanted = np.array(list(starts), np.int64)
     for batch in trace.batches(_COLUMNS):
         picked = np.isin(batch["index"].to_numpy(), wanted)
-        if not (storages or picked.any()):
+        if not (picked.any() or np.isin(batch["inputs"].flatten().field("storage").to_numpy(), list(storages)).any()):
             continue
         read, written = (_storages_by_row(batch[name]) for name in ("inputs", "outputs"))
         reached = set(storages)

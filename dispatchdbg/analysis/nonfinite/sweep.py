@@ -152,6 +152,8 @@ class Sweep:
                 continue
             if row.place.op not in EXPORTS or trail.totalled or (trail.is_loss and region.is_full):
                 self._pending.setdefault(ref.storage, _Pending(Sink.HOST, row.place, region))
+            elif trail.may_be_mask or not trail.is_fault:  # downloaded losses of masked positions, to be left out
+                self._pending.pop(ref.storage, None)
 
     def _read_scalar(self, row: Row, sources: Sources) -> None:
         detail, (nan, inf) = row.detail or "", strongest(sources)

@@ -1,5 +1,6 @@
 """Where a non-finite value came from, where it lies, and where it arrived."""
 
+import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
@@ -138,17 +139,32 @@ class Region:
         if self.merged or not ref.size:
             return 0
         marked = count * own.size / own.numel - self.overwritten
-        if _includes(own, ref):
-            marked -= own.size - ref.size
-        elif not _includes(ref, own):
-            return 1 / ref.numel if marked >= own.size else 0
-        return max(marked, 0) / ref.size
+        return max(marked - (own.size - common_bytes(own, ref)), 0) / ref.size
 
 
 def _includes(outer: Ref, inner: Ref) -> bool:
     if not outer.has_gaps:
         return outer.start <= inner.start and inner.stop <= outer.stop
     return (outer.start, outer.stop, outer.size) == (inner.start, inner.stop, inner.size)
+
+
+def common_bytes(left: Ref, right: Ref) -> int:
+    """Of two slices of one array, such as a column and a block. It is 0 if their strides fit no one array."""
+    if _includes(left, right) or _includes(right, left):
+        return min(left.size, right.size)
+    views = left.view(), right.view()
+    itemsize = views[0].itemsize
+    sizes = [
+        {step: size for size, step in zip(one.shape, one.stride, strict=True) if size > 1 and step} for one in views
+    ]
+    offsets, common, outer = [left.start // itemsize, right.start // itemsize], itemsize, math.inf
+    for step in sorted({1, *sizes[0], *sizes[1]}, reverse=True):
+        firsts, offsets = [offset // step for offset in offsets], [offset % step for offset in offsets]
+        ends = [first + size.get(step, 1) for first, size in zip(firsts, sizes, strict=True)]
+        if (max(ends) - 1) * step >= outer or views[1].itemsize != itemsize:
+            return 0
+        common, outer = common * max(min(ends) - max(firsts), 0), step
+    return common
 
 
 class Memory:

@@ -130,6 +130,8 @@ def _note_leftovers(sweep: Sweep, scaling: Scaling, found: Conclusions) -> None:
             continue
         if writer.phase == Phase.BACKWARD or origin.place[1:4] in told or scaling.covers(origin):
             continue
+        if (decision := sweep.decisions.made.get(writer.at)) and decision.was_read:  # only the indices were wanted
+            continue
         told.add(origin.place[1:4])
         value = "NaN" if region.nan else "Inf"
         text = f"the result of {_named(writer)} holds {value}"
