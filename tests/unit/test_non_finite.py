@@ -45,8 +45,8 @@ def raises(error):
     return lambda program: setattr(program, "raises", error) or program
 
 
-def check_fault(path, program, op, says, roles, device):
-    findings = report_of(path, program, True, device=device).findings
+def check_fault(path, program, op, says, roles, device, *arguments):
+    findings = report_of(path, program, True, *arguments, device=device).findings
     assert [finding.kind for finding in findings] == ["non-finite"], findings
     (finding,) = findings
     lines, first = inspect.getsourcelines(program)
@@ -56,7 +56,7 @@ def check_fault(path, program, op, says, roles, device):
     assert says in finding.message, finding
     assert set(roles) <= {place.role for place in finding.related}, finding
     assert finding.help, finding
-    assert not report_of(path, program, False, device=device).findings
+    assert not report_of(path, program, False, *arguments, device=device).findings
 
 
 def leaf(device, *values):

@@ -36,7 +36,7 @@ def test_two_faults_are_two_findings(path):
 
 def test_a_final_nan_on_the_cpu_keeps_the_run_from_being_clean(path):
     with dispatchdbg.trace(path):
-        torch.full((2,), -1.0).sqrt().sum().numpy()
+        torch.full((2,), -1.0).sqrt().mul(2).numpy()
     found = examined(path)
     assert not found.findings
     assert "goes back to aten.sqrt" in found.doubts[0]
@@ -118,11 +118,11 @@ def test_a_dead_context_is_absorbed_only_if_the_nan_explains_it(path, op, fails,
     assert "surfaced" in {place.role for place in finding.related}
 
 
-def test_a_choice_among_nans_is_a_note(path):
+def test_a_choice_that_may_have_been_sliced_away_is_a_note(path):
     with dispatchdbg.trace(path):
-        torch.full((2,), -1.0).sqrt().argmax().item()
+        torch.tensor([[-1.0, 1.0], [1.0, 4.0]]).sqrt().argmax(1)[0].item()
     found = examined(path)
-    assert not found.findings
+    assert not found.findings + found.doubts
     assert "aten.argmax" in found.notes[0]
 
 
