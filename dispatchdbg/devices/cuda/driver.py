@@ -46,8 +46,26 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 _NO_CONTEXT, _NOT_READY = 201, 600
 _DEVICE_POINTER = 3  # an attribute of a pointer
-# After one of these the context is dead, and every later call repeats it.
-_FATAL = frozenset({4, 214, 220, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721})
+# After one of these the context is dead, and every later call repeats it. The names are cuda.h's, less CUDA_ERROR_.
+_STICKY = {
+    4: "DEINITIALIZED",
+    214: "ECC_UNCORRECTABLE",
+    220: "NVLINK_UNCORRECTABLE",
+    226: "CONTAINED",
+    700: "ILLEGAL_ADDRESS",
+    702: "LAUNCH_TIMEOUT",
+    709: "CONTEXT_IS_DESTROYED",
+    710: "ASSERT",
+    714: "HARDWARE_STACK_ERROR",
+    715: "ILLEGAL_INSTRUCTION",
+    716: "MISALIGNED_ADDRESS",
+    717: "INVALID_ADDRESS_SPACE",
+    718: "INVALID_PC",
+    719: "LAUNCH_FAILED",
+    721: "TENSOR_MEMORY_LEAK",
+    810: "MPS_CLIENT_TERMINATED",
+    911: "EXTERNAL_DEVICE",
+}
 
 
 class DriverError(Exception):
@@ -84,7 +102,7 @@ class Context:
         self._check("cuDevicePrimaryCtxRetain", self.driver.cuDevicePrimaryCtxRetain(byref(self._handle), device))
 
     def _check(self, name: str, status: int) -> None:
-        if status in _FATAL:
+        if status in _STICKY:
             self.fault = self.fault or _explain(status)
         elif status and status != _NOT_READY:
             raise DriverError(f"{name}: {_explain(status)}")
