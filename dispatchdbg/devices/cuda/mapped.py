@@ -1,6 +1,7 @@
 """Host memory that the device can write, taken from the system and not from torch's allocators."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import weakref
@@ -13,6 +14,25 @@ import numpy.typing as npt
 from dispatchdbg.devices.cuda.driver import Context, DriverError
 
 _PORTABLE_AND_MAPPED = 0x1 | 0x2
+
+
+class _Mapping(mmap.mmap):
+    """Only the process that made it unmaps it.
+
+    A forked child inherits this object but, after MADV_DONTFORK, not its pages. By the time the child collects the
+    object, those addresses may hold the child's own data.
+    """
+
+    # Held here, since a module's globals may be gone when the interpreter exits.
+    _getpid = staticmethod(os.getpid)
+    _leak = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+
+    def __init__(self, *_: object, **__: object) -> None:
+        self._owner = self._getpid()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_owner") and self._getpid() != self._owner:
+            self._leak(self)
 
 
 class MappedMemory:
@@ -44,14 +64,14 @@ class MappedMemory:
 
     @staticmethod
     def _map_anonymous(size: int) -> mmap.mmap:
-        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) if hasattr(mmap, "MAP_PRIVATE") else mmap.mmap(-1, size)
+        return _Mapping(-1, size, flags=mmap.MAP_PRIVATE) if hasattr(mmap, "MAP_PRIVATE") else _Mapping(-1, size)
 
     @staticmethod
     def _map_file(path: Path, size: int) -> mmap.mmap:
         with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "r+b") as file:
             file.write(bytes(size))  # a full /dev/shm must fail here, and not later as a SIGBUS
             file.flush()
-            return mmap.mmap(file.fileno(), size)
+            return _Mapping(file.fileno(), size)
 
     def unlink(self) -> None:
         if self._path:
