@@ -38,7 +38,14 @@ def source() -> str:
     return defines + resources.files(__package__).joinpath("digest.cu").read_text()
 
 
-def compile_cubin(major: int, minor: int) -> bytes:
+def target_for(gpu: int, known: list[int]) -> str:
+    """A GPU that NVRTC does not know gets PTX for the newest architecture before it, which the driver compiles."""
+    older = [architecture for architecture in known if architecture < gpu]
+    return f"compute_{max(older)}" if older and gpu not in known else f"sm_{gpu}"
+
+
+def compile_image(major: int, minor: int) -> bytes:
+    """A cubin, or PTX with its closing NUL."""
     try:
         from cuda.bindings import nvrtc
 
@@ -47,23 +54,27 @@ def compile_cubin(major: int, minor: int) -> bytes:
                 raise DriverError(f"NVRTC: {status.name}")
             return results[0] if results else None
 
+        target = target_for(10 * major + minor, checked(*nvrtc.nvrtcGetSupportedArchs()))
         program = checked(*nvrtc.nvrtcCreateProgram(source().encode(), b"digest.cu", 0, [], []))
         try:
-            (status,) = nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture=sm_{major}{minor}".encode()])
+            (status,) = nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture={target}".encode()])
             if int(status):
                 log = b" " * checked(*nvrtc.nvrtcGetProgramLogSize(program))
                 nvrtc.nvrtcGetProgramLog(program, log)
                 raise DriverError(f"NVRTC: {first_line(log.decode(errors='replace'))}")
-            cubin: bytes = b" " * checked(*nvrtc.nvrtcGetCUBINSize(program))
-            checked(*nvrtc.nvrtcGetCUBIN(program, cubin))
-            return cubin
+            is_ptx = target.startswith("compute_")
+            size = nvrtc.nvrtcGetPTXSize if is_ptx else nvrtc.nvrtcGetCUBINSize
+            read = nvrtc.nvrtcGetPTX if is_ptx else nvrtc.nvrtcGetCUBIN
+            image: bytes = b" " * checked(*size(program))
+            checked(*read(program, image))
+            return image
         finally:
             nvrtc.nvrtcDestroyProgram(program)
     except (ImportError, RuntimeError, OSError) as error:
         raise DriverError(f"NVRTC is not available, {describe(error)}") from None
 
 
-def _cached_cubin(major: int, minor: int) -> bytes:
+def _cached_image(major: int, minor: int) -> bytes:
     """Compiling takes seconds, so it is done once per machine. A cache that cannot be used is only slower."""
     name = xxhash.xxh3_64_hexdigest(f"{source()} {major}.{minor} {torch.version.cuda}".encode())
     path = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dispatchdbg", f"digest-{name}.cubin")
@@ -72,20 +83,20 @@ def _cached_cubin(major: int, minor: int) -> bytes:
         stored = path.read_bytes()
         if stored[:8] == xxhash.xxh3_64_digest(stored[8:]):
             return stored[8:]
-    cubin = compile_cubin(major, minor)
+    image = compile_image(major, minor)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")
-        partial.write_bytes(xxhash.xxh3_64_digest(cubin) + cubin)
+        partial.write_bytes(xxhash.xxh3_64_digest(image) + image)
         partial.replace(path)
-    return cubin
+    return image
 
 
 @cache
 def load(index: int) -> int:
     """The kernel's handle on one device. Loading may wait for the device."""
     context = Context(index)
-    module = context.create(context.driver.cuModuleLoadData, _cached_cubin(*torch.cuda.get_device_capability(index)))
+    module = context.create(context.driver.cuModuleLoadData, _cached_image(*torch.cuda.get_device_capability(index)))
     return context.create(context.driver.cuModuleGetFunction, module, b"digest")
 
 
