@@ -1,5 +1,6 @@
 """From the command's arguments to the file."""
 
+import errno
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,12 +16,25 @@ from dispatchdbg.store.paths import shown
 from dispatchdbg.store.reader import Trace
 
 
+def _is_replaceable(output: Path) -> bool:
+    """Whether it holds nothing, or an earlier export: a page by its title, a zip by its first member."""
+    if not output.is_file():
+        return not output.exists()
+    with output.open("rb") as file:
+        head = file.read(1024)
+    is_page = head.startswith(b"<!doctype html>") and b"<title>dispatchdbg report</title>" in head
+    return not head or is_page or (head.startswith(b"PK") and head[30:].startswith(b"DISCLOSED.txt"))
+
+
 @contextmanager
 def _replacing(output: Path) -> Iterator[BinaryIO]:
     """Opened before the long work, so that a bad path fails at once, and put in place only when whole."""
     partial = output.with_name(f".{output.name}.{os.getpid()}.partial")
     try:
-        with partial.open("wb") as file:
+        if not _is_replaceable(output):
+            raise FileExistsError(errno.EEXIST, "it is not an earlier export, and will not be replaced")
+        partial.unlink(missing_ok=True)  # it could be a link
+        with partial.open("xb") as file:
             try:
                 yield file
                 file.close()
