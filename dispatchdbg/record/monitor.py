@@ -4,7 +4,6 @@ It reads the journal like any other reader, so it costs the program no time, and
 """
 
 import contextlib
-import os
 import signal
 import time
 from pathlib import Path
@@ -15,7 +14,7 @@ from dispatchdbg.analysis.selection import matching
 from dispatchdbg.model.events import Event, Kind, Progress, Status
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind
 from dispatchdbg.report import console, text
-from dispatchdbg.store import journal
+from dispatchdbg.store import journal, liveness
 from dispatchdbg.store.paths import TracePaths
 from dispatchdbg.store.reader import Trace
 from dispatchdbg.store.tail import Tail
@@ -47,7 +46,7 @@ def _key(finding: Finding) -> tuple[object, ...]:
 class Monitor:
     def __init__(self, paths: TracePaths, scratch: Path) -> None:
         self._folder, self._tail = paths.journal, Tail(paths.journal, scratch)
-        self._program = os.getppid()
+        self._program = liveness.writer_of(paths.journal)
         self._seen = 0  # the index that the next look is to start from
         self._told: set[tuple[object, ...]] = set()
         self._doubted: set[tuple[object, ...]] = set()
@@ -58,7 +57,7 @@ class Monitor:
 
     def look(self) -> None:
         if self._kill_at and time.monotonic() > self._kill_at:
-            os.kill(self._program, getattr(signal, "SIGKILL", signal.SIGTERM))
+            self._signal(getattr(signal, "SIGKILL", signal.SIGTERM))
         is_new = self._tail.refresh()
         if not self._tail.end or not (is_new or self._suspects or self._tail.info.options.get("hang_timeout")):
             return
@@ -76,6 +75,10 @@ class Monitor:
             self._keep(self._suspects[:1] * (not self._told and not self._doubted))
         if timeout := trace.info.options.get("hang_timeout"):
             self._watch_progress(trace, timeout)
+
+    def _signal(self, number: int) -> None:
+        if self._program:
+            self._program.send_signal(number)
 
     def _keep(self, findings: list[Finding]) -> None:
         for finding in findings:
@@ -115,7 +118,7 @@ class Monitor:
         for finding in muting.apply(found, trace.info).findings:
             self._announce(trace, finding)
             if trace.info.options.get("stop_on_finding"):  # a blocked program cannot be asked
-                os.kill(self._program, signal.SIGTERM)
+                self._signal(signal.SIGTERM)
                 self._kill_at = now + _GRACE_S
 
 

@@ -2,53 +2,106 @@
 
 It waits on a pipe that only the recording process holds. The pipe closing means that process is gone; a recording
 that ends well ends the watcher first. Meanwhile it runs the monitor. It makes no CUDA call and imports no torch.
+
+It is not the program's child: a shell starts it and exits, so `os.wait` and `psutil` do not find it.
 """
 
 import contextlib
+import ctypes
+import errno
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from dispatchdbg.model.children import keep_pandas_out, python_command
+from dispatchdbg.store import liveness
 from dispatchdbg.store.journal import segment_folders
 from dispatchdbg.store.paths import TracePaths
+from dispatchdbg.store.processes import Process
 
 _FIRST_LOOK_S = 2.0  # a short recording ends before the watcher has spent anything
 _PAUSE_S = 1.0
 _URGENT_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 5.0
+# A background job's stdin would be /dev/null. The job holds our stdout pipe as 4, which tells us when it has gone.
+_IN_BACKGROUND = 'exec 3<&0; "$@" <&3 3<&- 4>&1 >/dev/null & echo $!'
+_PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
 
 
 def _scratch(run: str) -> Path:
     return Path(tempfile.gettempdir(), f"dispatchdbg-{run}")
 
 
+@contextlib.contextmanager
+def _unnoticed() -> Iterator[None]:
+    """A child that exits in the block raises no SIGCHLD, and the program does not adopt its orphan."""
+    if sys.platform != "linux":
+        yield
+        return
+    libc, adopts = ctypes.CDLL(None), ctypes.c_int()
+    with contextlib.ExitStack() as undo:
+        libc.prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(adopts))
+        if adopts.value:
+            libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(0))
+            undo.callback(libc.prctl, _PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+        if callable(signal.getsignal(signal.SIGCHLD)):
+            # `signal.signal` works only on the main thread, and loses the handler's flags. Zeros mean SIG_DFL.
+            default, handler = ctypes.create_string_buffer(256), ctypes.create_string_buffer(256)
+            libc.sigaction(signal.SIGCHLD, default, handler)
+            undo.callback(_repeat_sigchld)
+            undo.callback(libc.sigaction, signal.SIGCHLD, handler, None)
+        yield
+
+
+def _repeat_sigchld() -> None:
+    """One of the program's own children may have exited while its handler was off."""
+    with contextlib.suppress(ChildProcessError):
+        if os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            os.kill(os.getpid(), signal.SIGCHLD)
+
+
 class Watcher:
     def __init__(self, paths: TracePaths, run: str, *, urgent: bool) -> None:
         self._run = run
-        self._process = subprocess.Popen(
-            python_command(__name__, str(paths.trace), run, "urgent" * urgent),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            start_new_session=True,  # a signal to the program's group must not take it too
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-        )
+        shell = ["/bin/sh", "-c", _IN_BACKGROUND, "sh"] if os.name == "posix" else []
+        with _unnoticed():
+            self._starter = subprocess.Popen(
+                [*shell, *python_command(__name__, str(paths.trace), run, "urgent" * urgent)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                start_new_session=True,  # a signal to the program's group must not take it too
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            )
+            assert self._starter.stdout is not None
+            pid = self._starter.pid
+            if shell:
+                self._starter.wait()
+                if not (line := self._starter.stdout.readline()):
+                    raise OSError(errno.EAGAIN, "the shell could not start it")
+                pid = int(line)
+        self._process = Process.of(pid)
 
     def dismiss(self) -> None:
-        self._process.kill()
-        self._process.communicate()
+        is_adopted = os.getpid() == 1 and self._process.is_running()  # a container's first process gets every orphan
+        self._process.send_signal(getattr(signal, "SIGKILL", signal.SIGTERM))
+        self._starter.communicate()
+        if is_adopted:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(self._process.pid, 0)
         shutil.rmtree(_scratch(self._run), ignore_errors=True)
 
     def release(self) -> None:
-        """In a forked child, which must neither hold the pipe open nor wait for the watcher."""
-        assert self._process.stdin is not None
-        self._process.stdin.close()
-        self._process.returncode = 0
+        """In a forked child, which must not hold the pipes open."""
+        for pipe in (self._starter.stdin, self._starter.stdout):
+            assert pipe is not None
+            pipe.close()
 
 
 def _segment_count(paths: TracePaths) -> int:
@@ -95,7 +148,13 @@ def main(trace: str, run: str, urgent: str) -> None:
         ended = time.time()  # of several ranks that died, the first is the cause
         gone.set()
 
-    threading.Thread(target=wait_for_the_end, daemon=True).start()
+    def beat() -> None:
+        while not gone.is_set():
+            liveness.beat(TracePaths.of(trace).journal)
+            gone.wait(liveness.HEARTBEAT_S)
+
+    for work in (wait_for_the_end, beat):
+        threading.Thread(target=work, daemon=True).start()
     _monitor(TracePaths.of(trace), run, gone, urgent=bool(urgent))
     shutil.rmtree(_scratch(run), ignore_errors=True)
     gone.wait()

@@ -10,6 +10,7 @@ A reader walks the messages from the front, and may conclude:
 import json
 import mmap
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +28,8 @@ from dispatchdbg.store.paths import shown
 from dispatchdbg.store.seals import PLACEHOLDER, START, Sealed, Sealer
 
 _MAGIC = b"ARROW1"
+_OPENING = _MAGIC + b"\0\0\xff\xff\xff\xff"
+_OWN_KEY = re.compile(rb"\0\0\0dispatchdbg\.(format|content|info|checksum)\0")  # as a flatbuffer holds a string
 _LEVEL = 3  # 5% smaller than Arrow's default of 1, for a tenth more time
 _WRITTEN_BYTES = limits.BATCH_BYTES // 8
 _FORMAT_KEY, _CONTENT_KEY, _INFO_KEY = b"dispatchdbg.format", b"dispatchdbg.content", b"dispatchdbg.info"
@@ -56,6 +59,21 @@ def write_file(
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def is_replaceable(path: Path) -> bool:
+    """Whether the path holds nothing, or a file of ours in any state and of any format version."""
+    if not path.is_file():
+        return not path.exists()
+    with path.open("rb") as file:
+        if _OPENING.startswith(file.read(len(_OPENING) + 1)):
+            return True
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if header := seals.read(pa.py_buffer(data), START):
+        return bool(_OWN_KEY.search(header.message.to_pybytes())) and _MAGIC in (data[:6], data[-6:])
+    if data[-6:] == _MAGIC:  # the header is damaged, and the footer repeats it
+        return bool(_OWN_KEY.search(data[-limits.JSON_BYTES :]))
+    return data[: len(_OPENING)] == _OPENING  # cut inside its header, so it holds no row of anyone's
 
 
 def _split(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:

@@ -19,5 +19,5 @@ def check_journal(path: Path, depth: int = 0) -> None:
             raise Malformed("it is or holds a link, a pipe or something else that no recording makes")
         elif path.name.startswith(("facts", "log")):
             limits.at_most(limits.JOURNAL_FILE_BYTES, status.st_size, "bytes in one of its files")
-    except FileNotFoundError:  # a live recording drops old segments
+    except (FileNotFoundError, NotADirectoryError):  # a live recording drops old segments
         pass

@@ -1,8 +1,9 @@
 """The live form of a trace: a folder that is complete at every instant, since the process may die at any.
 
     trace.journal/
-      alive          locked by the recording process for as long as it records
-      closing        locked by whoever turns the journal into the trace
+      alive          names the recording process, which holds a lock on it for as long as it records
+      heartbeat      the time, renewed by the watcher for readers on other machines; removed when recording is over
+      finishing/     the mutex of whoever turns the journal into the trace
       facts          JSON lines that add up to the RunInfo
       board-N        device N's marks and last digests, once they have left shared memory
       stop           the watcher asks the program to end

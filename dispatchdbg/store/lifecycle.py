@@ -1,10 +1,12 @@
 """How a trace comes to be. The states, and what a reader does in each:
 
 - `trace.arrow` is finished: it is read as it is. A journal beside it is a leftover.
-- it is a stub (state live, no rows) and `alive` is locked: the process is recording. The reader converts a snapshot
-  of the journal in a temporary folder.
-- it is a stub and `alive` is free: the process died. Whoever takes `closing` first, the watcher or a reader, moves the
-  boards out of shared memory, writes both files, and removes the journal.
+- it is a stub (state live, no rows) and its writer runs. The reader converts a snapshot of the journal in a temporary
+  folder.
+- it is a stub and its writer is proven dead. Whoever comes first, the watcher or a reader, moves the boards out of
+  shared memory, writes both files, and removes the journal.
+- it is a stub and neither is proven, as on another machine. The reader takes a snapshot and changes nothing, and a new
+  recording takes another path. The heartbeat decides whether the snapshot is read as live or as dead.
 """
 
 import contextlib
@@ -13,7 +15,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +24,12 @@ import pyarrow as pa
 
 from dispatchdbg.model.errors import TraceError
 from dispatchdbg.model.run import RunInfo, State
-from dispatchdbg.store import convert, schema
+from dispatchdbg.store import convert, liveness, schema
 from dispatchdbg.store.board import BOARD_BYTES
-from dispatchdbg.store.container import refusing, write_file
+from dispatchdbg.store.container import is_replaceable, refusing, write_file
 from dispatchdbg.store.foreign import check_journal
 from dispatchdbg.store.journal import Journal, is_kept, save_board, segment_folders
-from dispatchdbg.store.locks import FileLock
+from dispatchdbg.store.locks import exclusively
 from dispatchdbg.store.paths import TracePaths, shown
 from dispatchdbg.store.words import Vocabulary
 
@@ -38,41 +40,76 @@ def board_path(run: str, device: int) -> Path:
     return SHARED_MEMORY / f"dispatchdbg-{run}-{device}"
 
 
-def create(paths: TracePaths, info: RunInfo) -> Journal:
-    """Start a journal and write the stub. A full disk raises OSError; a path that cannot work, TraceError."""
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A full disk raises OSError; a path that cannot work, TraceError."""
     try:
-        if paths.trace.is_dir():
-            raise IsADirectoryError(errno.EISDIR, "it is a folder")
-        if paths.trace.exists() and not paths.trace.is_file():
-            raise OSError(errno.EINVAL, "it is not a regular file")
-        if paths.journal.exists():
-            _settle_earlier_journal(paths)
-        paths.journal.mkdir()
-        alive = FileLock(paths.journal / "alive")
-        alive.acquire()
-        _keep_previous(paths)
-        journal = Journal(paths.journal, alive)
-        journal.tell(**info.to_json())
-        write_file(paths.trace, "events", schema.EVENTS, info.to_json(), [], None)
+        yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        cause = "its folder does not exist" if error.errno == errno.ENOENT else error.strerror
-        raise TraceError(f"cannot write {shown(paths.trace)}: {cause}") from None
+        raise TraceError(f"cannot write {shown(path)}: {error.strerror}") from None
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except FileExistsError:
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR)) from None
+
+
+def check_replaceable(paths: TracePaths) -> None:
+    """Refuse a path at which a recording would move, overwrite or delete something that no recording made."""
+    with refusing(paths.journal):
+        check_journal(paths.journal)
+    files = [paths.trace, paths.values]
+    if paths.trace.exists() or paths.journal.exists():
+        files += [paths.previous.trace, paths.previous.values]
+    _refuse_foreign(files, paths)
+    if paths.journal.exists() and not _is_journal(paths.journal):
+        raise FileExistsError(errno.EEXIST, f"{shown(paths.journal)} is not a trace's journal; choose another path")
+
+
+def _refuse_foreign(files: list[Path], paths: TracePaths) -> None:
+    for file in files:
+        if not is_replaceable(file):
+            name = "it" if file == paths.trace else shown(file)
+            what = (
+                "a folder" if file.is_dir() else "not a dispatchdbg trace" if file.is_file() else "not a regular file"
+            )
+            raise FileExistsError(errno.EEXIST, f"{name} is {what}, and will not be replaced; choose another path")
+
+
+def _is_journal(folder: Path) -> bool:
+    try:
+        if liveness.writer_of(folder) or _facts_if_any(folder):
+            return True
+        return all(file.name == "alive" and not file.stat().st_size for file in folder.iterdir())
+    except OSError:  # it is a file, or it was finished this instant
+        return not folder.exists()
+
+
+def create(paths: TracePaths, info: RunInfo) -> Journal:
+    """Start a journal and write the stub. Raises as `writing` does."""
+    with writing(paths.trace):
+        check_replaceable(paths)
+        if paths.journal.exists():
+            _settle_earlier_journal(paths)
+        paths.journal.mkdir()
+        journal = Journal(paths.journal, liveness.claim(paths.journal))
+        _keep_previous(paths)
+        journal.tell(**info.to_json())
+        write_file(paths.trace, "events", schema.EVENTS, info.to_json(), [], None)
     return journal
 
 
 def _settle_earlier_journal(paths: TracePaths) -> None:
-    with refusing(paths.journal):
-        check_journal(paths.journal)
-    if not (paths.journal / "alive").exists():
-        paths.journal.rmdir()  # it is not ours unless it is empty
-    elif is_recording(paths):
+    if is_recording(paths) is not False:
         raise TraceError(f"cannot write {shown(paths.trace)}: another recording is writing it; choose another path")
-    else:
-        with contextlib.suppress(FileNotFoundError, TraceError):  # it died before it said anything
-            finish(paths, read_facts(paths.journal).run)
-        shutil.rmtree(paths.journal, ignore_errors=True)
+    if info := _facts_if_any(paths.journal):  # it may have died before it said anything
+        with contextlib.suppress(FileNotFoundError, TraceError):
+            finish(paths, info.run)
+    shutil.rmtree(paths.journal, ignore_errors=True)
 
 
 def _keep_previous(paths: TracePaths) -> None:
@@ -85,12 +122,14 @@ def _keep_previous(paths: TracePaths) -> None:
         paths.previous.values.unlink(missing_ok=True)
 
 
-def is_recording(paths: TracePaths) -> bool:
-    try:
-        with contextlib.closing(FileLock(paths.journal / "alive")) as lock:
-            return not lock.try_acquire()
-    except OSError:
+def is_recording(paths: TracePaths) -> bool | None:
+    """None if that cannot be proven either way from here."""
+    with refusing(paths.journal):
+        check_journal(paths.journal)
+    info = _facts_if_any(paths.journal)
+    if not (info or liveness.writer_of(paths.journal)):
         return False
+    return liveness.is_written(paths.journal, info.environment.get("host") if info else None)
 
 
 def note_ending(paths: TracePaths, run: str, when: float) -> None:
@@ -102,21 +141,31 @@ def note_ending(paths: TracePaths, run: str, when: float) -> None:
 
 
 def finish(paths: TracePaths, run: str) -> None:
-    """Turn a run's journal into the trace, unless someone else just did. It is removed only once both files stand."""
-    try:
-        closing = FileLock(paths.journal / "closing")
-    except FileNotFoundError:
+    """Turn a run's journal into the trace, unless someone else just did. It is removed only once both files stand.
+
+    The caller knows that the recording is over.
+    """
+
+    def is_unfinished() -> bool:
+        try:
+            return read_facts(paths.journal).run == run
+        except FileNotFoundError:
+            return False
+
+    if not is_unfinished():
         return
-    with contextlib.closing(closing):
-        closing.acquire()
-        if not (paths.journal / "facts").exists() or read_facts(paths.journal).run != run:
+    liveness.release(paths.journal)
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(exclusively(paths.journal / "finishing"))
+        except FileNotFoundError:  # the last holder has removed the journal
             return
-        _rescue_boards(paths.journal)
-        write_trace(paths.journal, paths, State.DIED)
-        (paths.journal / "facts").unlink()
-        shutil.rmtree(paths.journal, ignore_errors=True)
-    if os.name == "nt":  # it cannot delete the lock while we hold it
-        shutil.rmtree(paths.journal, ignore_errors=True)
+        if is_unfinished():
+            _rescue_boards(paths.journal)
+            _refuse_foreign([paths.trace, paths.values], paths)  # the program may have written there since
+            write_trace(paths.journal, paths, State.DIED)
+            (paths.journal / "facts").unlink()
+            shutil.rmtree(paths.journal, ignore_errors=True)
 
 
 def _shared_boards(info: RunInfo) -> Iterator[tuple[int, Path]]:
@@ -144,6 +193,14 @@ def read_facts(journal: Path) -> RunInfo:
     return RunInfo.from_json(facts)
 
 
+def _facts_if_any(journal: Path) -> RunInfo | None:
+    try:
+        info = read_facts(journal)
+    except (OSError, TraceError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        return None
+    return info if isinstance(info.environment, dict) else None
+
+
 def _merge(facts: dict[str, Any], more: dict[str, Any]) -> None:
     for key, value in more.items():
         if isinstance(value, dict) and isinstance(facts.get(key), dict) and key != "shadow":
@@ -163,11 +220,11 @@ def read_boards(journal: Path, info: RunInfo) -> convert.Boards:
     return boards
 
 
-def write_trace(journal: Path, target: TracePaths, state_if_open: State) -> None:
+def write_trace(journal: Path, target: TracePaths, state_if_open: State, notes_if_open: Sequence[str] = ()) -> None:
     """Write both files from a journal, which is left as it is."""
     info = read_facts(journal)
     if info.state == State.LIVE:
-        info.state = state_if_open
+        info.state, info.notes = state_if_open, [*notes_if_open, *info.notes]
     folders = segment_folders(journal)
     if state_if_open == State.LIVE:  # all of these are held in memory, and the others may be dropped meanwhile
         folders = [folder for folder in folders if folder in folders[-2:] or is_kept(folder)]

@@ -6,26 +6,30 @@ import itertools
 import os
 import re
 import socket
-import time
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from dispatchdbg.model.errors import TraceError, UsageError
 from dispatchdbg.model.identity import Identity
 from dispatchdbg.store import lifecycle, schema
 from dispatchdbg.store.container import CheckedFile
-from dispatchdbg.store.locks import FileLock
+from dispatchdbg.store.locks import exclusively
 from dispatchdbg.store.paths import TracePaths, shown
 
 _FIELD = re.compile(r"\{(\w+)\}")
 _FIELDS = ("rank", "host", "pid", "job")
 _COMPANIONS = (".values.arrow", ".prev.arrow")
-_PATIENCE_S = 60
+_ANY_RANK = 10**18 - 1  # stands in a name for the number of a rank
 
 
 def _with_part(path: Path, part: str) -> Path:
     stem = path.name.removesuffix(".arrow")
     return path.with_name(f"{stem}.{part}{path.name[len(stem) :]}")
+
+
+def _as_rank(me: Identity, rank: int) -> Identity:
+    return replace(me, rank=rank, world_size=rank + 2)
 
 
 class Template:
@@ -37,12 +41,20 @@ class Template:
         if unknown := sorted(self._fields - set(_FIELDS)):
             raise UsageError(f"cannot write {output}: a path takes {{{'}, {'.join(_FIELDS)}}}, not {{{unknown[0]}}}")
 
-    def check(self) -> None:
-        """For a launcher, which should fail before its job starts."""
-        fixed = next(folder for folder in self.path.parents if not _FIELD.search(str(folder)))
-        if self.path.is_dir() or not fixed.is_dir():
-            cause = "it is a folder" if self.path.is_dir() else "its folder does not exist"
-            raise TraceError(f"cannot write {shown(self.path)}: {cause}")
+    def check(self, me: Identity) -> None:
+        """For a launcher, which should fail before its job starts. It does not know which ranks the job will have."""
+        with contextlib.suppress(OSError), lifecycle.writing(self.path):  # on a full disk, each process warns
+            lifecycle.make_folder(next(folder for folder in self.path.parents if not _FIELD.search(str(folder))))
+        for process in (me, *(_as_rank(me, rank) for rank in self._ranks_with_files(me))):
+            paths = self.for_process(process, shared=True)
+            with contextlib.suppress(OSError), lifecycle.writing(paths.trace):
+                lifecycle.check_replaceable(paths)
+
+    def _ranks_with_files(self, me: Identity) -> list[int]:
+        stem = str(self.for_process(_as_rank(me, _ANY_RANK), shared=True).trace).removesuffix(".arrow")
+        pattern = re.compile(re.escape(stem).replace(str(_ANY_RANK), "([0-9]+)"))
+        names = glob.glob(glob.escape(stem).replace(str(_ANY_RANK), "[0-9]*") + "*")  # noqa: PTH207
+        return sorted({int(found[1]) for found in map(pattern.match, names) if found and found.lastindex})
 
     def for_process(self, me: Identity, *, shared: bool) -> TracePaths:
         """`shared` says that every rank was given this same path, so each adds its number."""
@@ -60,16 +72,16 @@ class Template:
     @contextlib.contextmanager
     def claimed(self, wanted: TracePaths, me: Identity) -> Iterator[TracePaths]:
         """The wanted path, or one beside it if another process has that. No other can take it inside the block."""
-        if wanted.trace.parent != self.path.parent:
-            with contextlib.suppress(OSError):  # creating the trace then says why
-                self.check()
-                wanted.trace.parent.mkdir(parents=True, exist_ok=True)
+        with lifecycle.writing(wanted.trace):
+            lifecycle.make_folder(wanted.trace.parent)
         parts = itertools.chain(
             [f"rank{me.rank}"] if me.has_peers and f"rank{me.rank}" not in wanted.trace.name else [],
             [f"pid{os.getpid()}"],
             (f"pid{os.getpid()}-{number}" for number in itertools.count(2)),
         )
-        with _exclusively(wanted):
+        with contextlib.ExitStack() as held:
+            with contextlib.suppress(OSError):  # if the folder cannot be written, creating the trace says so
+                held.enter_context(exclusively(Path(f"{wanted.journal}.lock")))
             others = (TracePaths(_with_part(wanted.trace, part)) for part in parts)
             yield next(paths for paths in itertools.chain([wanted], others) if not _is_taken(paths, me))
 
@@ -80,29 +92,11 @@ class Template:
         return [path for path in candidates if Identity.of(_environment(path)).launch == launch]
 
 
-@contextlib.contextmanager
-def _exclusively(paths: TracePaths) -> Iterator[None]:
-    path, lock, deadline = Path(f"{paths.journal}.lock"), None, time.monotonic() + _PATIENCE_S
-    with contextlib.suppress(OSError):  # the folder cannot be written, which creating the trace reports
-        while lock is None and time.monotonic() < deadline:
-            lock = FileLock(path)
-            if not (lock.try_acquire() and lock.is_at(path)):  # its last holder removes the file
-                lock.close()
-                lock = None
-                time.sleep(0.01)
-    try:
-        yield
-    finally:
-        if lock:
-            with contextlib.suppress(OSError):
-                path.unlink()
-            lock.close()
-
-
 def _is_taken(paths: TracePaths, me: Identity) -> bool:
-    """By a live recording, or by a finished one of this same job. An earlier job's trace only moves aside."""
-    if (paths.journal / "alive").exists() and lifecycle.is_recording(paths):
-        return True
+    """By a recording that may be live, or by a finished one of this job. An earlier job's trace only moves aside."""
+    with lifecycle.writing(paths.trace):
+        if lifecycle.is_recording(paths) is not False:
+            return True
     environment = _environment(paths.trace)
     if not environment or (environment.get("pid"), environment.get("host")) == (os.getpid(), socket.gethostname()):
         return False

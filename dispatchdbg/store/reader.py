@@ -21,7 +21,7 @@ from dispatchdbg.model.digest import Digest
 from dispatchdbg.model.errors import DispatchdbgError, TraceError, UsageError
 from dispatchdbg.model.events import Event, Frame, TensorRef
 from dispatchdbg.model.run import RunInfo, State
-from dispatchdbg.store import foreign, lifecycle, limits, rows, schema
+from dispatchdbg.store import foreign, lifecycle, limits, liveness, rows, schema
 from dispatchdbg.store.container import CheckedFile, refusing
 from dispatchdbg.store.paths import TracePaths, shown
 from dispatchdbg.store.values import Values
@@ -80,12 +80,14 @@ class Trace:
         try:
             if lifecycle.read_facts(paths.journal).run != run:
                 raise TraceError(f"{shown(paths.journal)} is from another run than {shown(self.path)}")
-            if lifecycle.is_recording(paths):
+            if is_recording := lifecycle.is_recording(paths):
                 self._snapshot(State.LIVE)
+            elif is_recording is None:
+                self._snapshot_from_afar()
             else:
                 try:
                     lifecycle.finish(paths, run)
-                except OSError:  # the folder is read-only or full
+                except OSError:  # the folder is read-only or full, or someone's file is in the way
                     self._snapshot(State.DIED)
         except FileNotFoundError:  # either it was finished this instant, or the journal was left behind
             self.files = paths
@@ -101,11 +103,24 @@ class Trace:
                 f"{shown(self.path)} is unfinished, and its events are in {shown(paths.journal)}, which is missing"
             )
 
-    def _snapshot(self, state: State) -> None:
+    def _snapshot_from_afar(self) -> None:
+        environment, journal = self.info.environment, self.files.journal
+        writer = f"process {environment.get('pid')} on {environment.get('host')}"
+        if liveness.has_heartbeat(journal):
+            self._snapshot(State.LIVE, f"{writer} is recording: its latest ops and marks may not be visible from here")
+        else:
+            self._snapshot(
+                State.DIED,
+                f"{writer} shows no sign of life, so it is read as dead, but that cannot be proven from here: it may "
+                f"be suspended, or {shown(journal)} may be a copy made while it ran. The journal is left as it is",
+            )
+
+    def _snapshot(self, state: State, *notes: str) -> None:
         folder = tempfile.mkdtemp(prefix="dispatchdbg-")
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         journal, self.files = self.files.journal, TracePaths(Path(folder, self.path.name))
-        lifecycle.write_trace(journal, self.files, state)
+        lifecycle.write_trace(journal, self.files, state, notes)
+        (journal / "facts").stat()  # it goes first, so no segment was removed under the snapshot by a finisher
 
     @cached_property
     def _bounds(self) -> list[tuple[int, int]]:

@@ -5,7 +5,6 @@ import random
 import shutil
 import subprocess
 import sys
-import time
 
 import pyarrow as pa
 import pytest
@@ -141,11 +140,71 @@ def test_a_truncated_trace_gives_all_that_it_holds(path):
 def test_unwritable_paths(tmp_path):
     program = support.script(tmp_path, "print('ran')")
     for output, cause in {
-        "no/such/trace.arrow": "folder does not exist",
         ".": "it is a folder",
         "program.py/x": "Not a directory",
     }.items():
         assert_one_line(support.cli("run", "-o", output, program, cwd=tmp_path), "cannot write", cause)
+
+
+def test_the_folder_is_made(tmp_path):
+    assert len(dispatchdbg.load(record(tmp_path / "no" / "such" / "trace.arrow", 1))) == 2
+
+
+def contents(folder):
+    return {file: file.is_file() and file.read_bytes() for file in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("suffix", ["arrow", "values.arrow", "prev.arrow", "prev.values.arrow", "journal/alive"])
+def test_only_a_trace_is_replaced(path, capsys, suffix):
+    theirs = record(path, 1).with_suffix("").with_name(f"trace.{suffix.partition('/')[0]}")
+    if suffix == "journal/alive":
+        theirs.mkdir()
+        theirs /= "alive"
+    table, buffer = pa.table({"blob": [path.read_bytes()]}), pa.BufferOutputStream()
+    with pa.ipc.new_file(buffer, table.schema) as writer:
+        writer.write(table)
+    arrow = buffer.getvalue().to_pybytes()
+    for data in (b"print('dispatchdbg.format')", arrow, arrow[:-20]):
+        theirs.write_bytes(data)
+        before = contents(path.parent)
+        with pytest.raises(dispatchdbg.TraceError, match=r"is not a .*choose another path"):
+            dispatchdbg.trace(path).start()
+        for words in (["--", "true"], ["--bisect", __file__]):
+            status, _, error = support.in_process("run", "-o", path, *words)
+            assert (status, len(error.splitlines())) == (2, 1)
+        assert contents(path.parent) == before
+
+
+def test_a_launcher_looks_at_the_files_of_every_rank(tmp_path):
+    (tmp_path / "t.rank12.values.arrow").write_text("mine")
+    (tmp_path / "3.py").write_text("mine")
+    for output, name in {"t.arrow": "t.rank12.values.arrow", "{rank}.py": "3.py"}.items():
+        status, _, error = support.in_process("run", "-o", tmp_path / output, "--", "true")
+        assert status == 2 and name in error
+
+
+def test_a_trace_in_any_state_is_replaceable(path, monkeypatch):
+    monkeypatch.setattr(container, "FORMAT_VERSION", 7)
+    whole = record(path, 1).read_bytes()
+    cut = (whole[:size] for size in (*range(20), *range(20, len(whole), 301)))
+    damaged = (whole[:at] + b"\xee" * 8 + whole[at + 8 :] for at in (*range(20), *range(20, len(whole), 101)))
+    for data in (whole, *cut, *damaged):
+        path.write_bytes(data)
+        assert container.is_replaceable(path)
+
+
+def test_what_the_program_writes_at_the_path_stays(path, capsys):
+    with dispatchdbg.trace(path):
+        path.write_text("results")
+    assert path.read_text() == "results" and "could not finish" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["out.html", "out.zip"])
+def test_export_replaces_only_an_export(tmp_path, name):
+    words = ("export", support.ROOT / "traces" / "bad_label.arrow", "--no-replay", "-o", output := tmp_path / name)
+    assert [support.in_process(*words)[0] for _ in range(2)] == [0, 0]
+    output.write_text("<!doctype html>mine")
+    assert (support.in_process(*words)[0], output.read_text()) == (2, "<!doctype html>mine")
 
 
 def test_paths_with_spaces_accents_and_undecodable_bytes(tmp_path):
@@ -157,9 +216,9 @@ def test_paths_with_spaces_accents_and_undecodable_bytes(tmp_path):
 
 
 LIVE = """
-    import sys, torch
+    import sys, torch, dispatchdbg
     torch.ones(3).exp()
-    print("ready", flush=True)
+    print("ready", dispatchdbg.Recording._current._session._watcher._process.pid, sep="\\n", flush=True)
     sys.stdin.read()
 """
 
@@ -201,9 +260,7 @@ def test_the_watcher_finishes_the_trace(live, path):
 
 
 def test_a_reader_finishes_it_if_the_watcher_died_too(live, path):
-    with open(f"/proc/{live.pid}/task/{live.pid}/children") as children:  # noqa: PTH123
-        os.kill(int(children.read()), 9)
-    time.sleep(0.1)
+    os.kill(int(live.stdout.readline()), 9)
     live.kill()
     live.wait()
     alone = shutil.copy(path, path.with_name("alone.arrow"))

@@ -230,6 +230,7 @@ def test_a_journal_cannot_choose_a_file(original, path, name):
 def test_finishing_a_journal_does_not_write_through_a_link(original, path):
     shutil.copy(original.with_name("stub"), path)
     shutil.copytree(original.with_name("journal"), TracePaths(path).journal)
+    (TracePaths(path).journal / "heartbeat").unlink()  # its recording is over
     (precious := path.with_name("precious")).write_text("kept")
     for name in ("trace.values.arrow", f".trace.arrow.{os.getpid()}.partial"):
         path.with_name(name).symlink_to(precious)
@@ -255,8 +256,8 @@ def test_dictionaries_stand_only_before_the_first_batch(original, path):
 
 
 def test_a_diff_that_trips_on_its_rows_says_so_and_keeps_the_earlier_page(original, tmp_path, monkeypatch):
-    (page := tmp_path / "diff.html").write_text("earlier")
+    (page := tmp_path / "diff.html").write_text(earlier := "<!doctype html><title>dispatchdbg report</title>")
     monkeypatch.setattr(Differ, "compare", lambda _: [][0])
     with pytest.raises(dispatchdbg.TraceError, match=r"trace.arrow or .*trace.arrow holds something .*IndexError"):
         export([original, original], page, None, True, [])
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
+    assert [file.read_text() for file in tmp_path.iterdir()] == [earlier]

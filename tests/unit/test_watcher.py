@@ -1,6 +1,8 @@
-"""When the watcher first looks at a journal."""
+"""The watcher: when it first looks at a journal, and that the program cannot see it."""
 
 import shutil
+import signal
+import subprocess
 import threading
 from types import SimpleNamespace
 
@@ -8,6 +10,8 @@ import pytest
 
 from dispatchdbg.record import monitor, watcher
 from dispatchdbg.store.paths import TracePaths
+from dispatchdbg.store.processes import Process
+from tests import support
 
 
 @pytest.mark.parametrize(("segments", "looks"), [(0, False), (1, False), (2, True)])
@@ -35,3 +39,31 @@ def test_a_journal_may_vanish_while_it_counts(path):
     while program.is_alive():
         counts.add(watcher._segment_count(paths))
     assert counts <= {0, 1}
+
+
+REAPING = """
+    import ctypes, os, signal, dispatchdbg
+    signal.alarm(60)
+    signal.signal(signal.SIGCHLD, lambda *_: print("SIGCHLD"))
+    ctypes.CDLL(None).prctl(36, ctypes.c_ulong(1))  # it adopts orphans, as a supervisor does
+    with dispatchdbg.trace() as recording:
+        watcher = recording._session._watcher._process
+        try:
+            os.wait()
+        except ChildProcessError:
+            print(watcher.is_running())
+    os.system("true")
+"""
+
+
+def test_it_is_no_child_of_the_program(tmp_path):
+    done = support.python(support.script(tmp_path, REAPING), cwd=tmp_path)
+    assert done.stdout.split() == ["True", "SIGCHLD"], done.stderr
+
+
+def test_a_reused_pid_gets_no_signal():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        process = Process.of(child.pid)
+        process._replace(started=process.started - 1).send_signal(signal.SIGKILL)
+        process.send_signal(signal.SIGTERM)
+        assert child.wait() == -signal.SIGTERM
