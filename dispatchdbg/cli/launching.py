@@ -2,21 +2,20 @@
 
 import os
 import secrets
-import signal
 import subprocess
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from dispatchdbg import api, record
+from dispatchdbg.cli.signals import run_forwarding
 from dispatchdbg.model.errors import DispatchdbgError, UsageError
-from dispatchdbg.model.identity import LAUNCH_VARIABLE
+from dispatchdbg.model.identity import LAUNCH_VARIABLE, Identity
 from dispatchdbg.record.summary import report_of_all
 from dispatchdbg.report import console
 from dispatchdbg.store.naming import Template
 
 _STARTUP = Path(record.__file__).with_name("startup")
-# A scheduler sends these to us alone. Ctrl-C reaches the program by itself.
-_FORWARDED = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
 def _as_variable(value: object) -> str:
@@ -26,13 +25,13 @@ def _as_variable(value: object) -> str:
 def launch(command: list[str], output: str, given: Mapping[str, object], *, is_foreign: bool, bisect: bool) -> int:
     """`given` holds the flags as they were typed. A foreign command is one that does not record itself."""
     template, launch_id = Template(output), secrets.token_hex(4)
-    template.check()
+    template.check(replace(Identity.current(), launch=launch_id))
     flags = {name: value for name, value in given.items() if value not in (None, ())}
     variables = {**os.environ, **{f"DISPATCHDBG_{name.upper()}": _as_variable(value) for name, value in flags.items()}}
     variables |= {LAUNCH_VARIABLE: launch_id, "DISPATCHDBG_OUTPUT": str(template.path), "DISPATCHDBG_BISECT": ""}
     if is_foreign:
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-    status = _wait_for(command, variables)
+    status = run_forwarding(lambda: _start(command, variables))
     traces = template.written_by(launch_id)
     try:
         if traces and bisect:
@@ -46,20 +45,12 @@ def launch(command: list[str], output: str, given: Mapping[str, object], *, is_f
     return status if status >= 0 else 128 - status
 
 
-def _wait_for(command: list[str], variables: dict[str, str]) -> int:
+def _start(command: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
     try:
-        child = subprocess.Popen(command, env=variables, close_fds=False)
+        return subprocess.Popen(command, env=variables, close_fds=False)
     except OSError as error:
         cause = "there is no such command" if isinstance(error, FileNotFoundError) else error.strerror
         raise UsageError(f"cannot run {command[0]}: {cause}") from None
-    handlers = {signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None)}
-    for number in (getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)):
-        handlers[number] = signal.signal(number, lambda received, _: child.send_signal(received))
-    try:
-        return child.wait()
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
 
 
 def _say_nothing_was_recorded(program: str) -> None:

@@ -1,6 +1,7 @@
 """`dispatchdbg run -- COMMAND`, and the file that each process gets."""
 
 import os
+import pty
 import signal
 import socket
 import subprocess
@@ -56,7 +57,6 @@ SERVER = """
 
 def test_each_process_that_runs_ops_gets_a_trace_and_loader_workers_do_not(tmp_path):
     program, out = support.script(tmp_path, SERVER), tmp_path / "out"
-    out.mkdir()
     support.script(tmp_path, "OWNER = 'theirs'", "sitecustomize.py")
     env = {"PYTHONPATH": os.pathsep.join([str(support.ROOT), str(tmp_path)])}
     done = support.cli("run", "--light", "-o", "out/t.arrow", "--", sys.executable, program, cwd=tmp_path, env=env)
@@ -87,13 +87,54 @@ def test_a_schedulers_signal_reaches_the_command(tmp_path):
         assert launcher.wait() == 128 + signal.SIGTERM
 
 
+COUNTING = """
+    import os, signal, sys, time
+    seen, told = os.pipe()
+    os.set_blocking(told, False)
+    signal.set_wakeup_fd(told)  # a byte for each delivery
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda *_: None)
+    print("ready", flush=True)
+    while line := sys.stdin.readline().strip():
+        received = os.read(seen, 1)
+        time.sleep(0.2)
+        os.write(told, b"\\0")
+        print("got", line, *received, *os.read(seen, 9)[:-1], flush=True)
+"""
+# Makes the terminal on stdin that of a new session, as a login does.
+LOGIN = "import os, sys; os.login_tty(0); os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+
+
+@pytest.mark.parametrize("how", [["--", sys.executable], ["--bisect"]])
+def test_a_signal_arrives_once_however_it_was_sent(tmp_path, how):
+    ours, theirs = pty.openpty()
+    words = ["-m", "dispatchdbg", "run", "-o", tmp_path / "t.arrow", *how, support.script(tmp_path, COUNTING)]
+    launcher = subprocess.Popen([sys.executable, "-c", LOGIN, *words], cwd=support.ROOT, stdin=theirs)
+    os.close(theirs)
+    senders = {
+        "group": (signal.SIGTERM, lambda number: os.killpg(launcher.pid, number)),
+        "alone": (signal.SIGTERM, launcher.send_signal),
+        "keyboard": (signal.SIGINT, lambda _: os.write(ours, b"\x03")),
+        "interrupt": (signal.SIGINT, launcher.send_signal),
+    }
+    with launcher, os.fdopen(ours) as terminal:
+        try:
+            assert terminal.readline() == "ready\n"
+            for name, (number, send) in senders.items():
+                send(number)
+                os.write(ours, f"{name}\n".encode())
+                assert next(line for line in terminal if "got" in line).split()[1:] == [name, str(number.value)]
+        finally:
+            os.killpg(launcher.pid, signal.SIGKILL)
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
         (["--", "no-such-launcher"], "there is no such command"),
         (["sh", "-c", "true"], "dispatchdbg run -- sh"),
         (["-o", "{node}.arrow", "--", "true"], "not {node}"),
-        (["-o", "gone/{rank}.arrow", "--", "true"], "its folder does not exist"),
+        (["-o", f"{__file__}/{{rank}}.arrow", "--", "true"], "Not a directory"),
     ],
 )
 def test_commands_that_cannot_work(tmp_path, words, cause):
