@@ -186,6 +186,7 @@ def change_journal(original, path, chooser):
         return change_rows(original, path, chooser)
     shutil.copy(original.path.with_suffix(".stub"), path)
     journal = shutil.copytree(original.path.with_suffix(".kept"), TracePaths(path).journal)
+    (journal / "heartbeat").unlink()  # its recording is over, though the process lives
     target = chooser.choice(sorted(file for file in journal.rglob("*") if file.is_file() and file.stat().st_size))
     data = bytearray(target.read_bytes())
     scribble(data, 0, max(len(data.rstrip(b"\0")), 1), chooser)
