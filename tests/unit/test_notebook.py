@@ -72,7 +72,7 @@ def test_an_error_fails_the_cell_and_the_report_follows_it(run):
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [("--shadows", "No such option"), ("-o no/such/x.arrow", "does not exist"), ("-o 'x", "quotation")],
+    [("--shadows", "No such option"), ("-o .", "it is a folder"), ("-o 'x", "quotation")],
 )
 def test_bad_options_get_one_line_and_the_cell_does_not_run(run, line, cause):
     status, _, ((_, content),) = run(f"%%dispatchdbg {line}\nprint('ran')")
