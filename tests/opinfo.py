@@ -65,18 +65,18 @@ def _runner(info, sample):
         fresh = fresh.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         return (fresh.conj() if tensor.is_conj() else fresh).requires_grad_(tensor.requires_grad)
 
-    def run():
+    def run(change=lambda first: first):
         first, args, kwargs = tree_map_only(torch.Tensor, copy, (sample.input, sample.args, sample.kwargs))
         _seed_torch(0)
         with warnings.catch_warnings(action="ignore"):
-            results = tree_leaves(info(first, *args, **kwargs))
+            results = tree_leaves(info(change(first), *args, **kwargs))
             leaves = [
                 leaf for leaf in tree_leaves((first, args, kwargs)) if torch.is_tensor(leaf) and leaf.requires_grad
             ]
             roots = [
                 root
                 for root in results
-                if torch.is_tensor(root) and root.requires_grad and root.layout == torch.strided
+                if torch.is_tensor(root) and root.requires_grad and root.layout == torch.strided and not root.is_nested
             ]
             if not (leaves and roots):
                 return results

@@ -49,7 +49,10 @@ USES_LIBRARIES = _names(
     _batch_norm_with_update _batch_norm_no_update batch_norm_backward cudnn_grid_sampler cudnn_grid_sampler_backward"""
 ).union(_PRECISION_SETTINGS)
 # Autocast passes these by, and then applies to the ops that their kernels call.
-AUTOCAST_INSIDE = _names("affine_grid_generator")
+AUTOCAST_INSIDE = _names(
+    """affine_grid_generator _trilinear _euclidean_dist linalg_pinv linalg_matrix_exp linalg_householder_product
+    _native_multi_head_attention _transformer_encoder_layer_fwd"""
+)
 CALLS_ATTENTION = _names("_native_multi_head_attention _transformer_encoder_layer_fwd")  # and picks its back end
 FOURIER_TRANSFORMS = _names("_fft_r2c _fft_c2c _fft_c2r")
 # Their results are running totals, which can stall in a narrow type and cancel late.

@@ -1,16 +1,18 @@
 """Calling an op from inside a dispatch mode so that it behaves as it would with no mode."""
 
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from operator import or_
 from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet, _SetExcludeDispatchKeyGuard
 
-from dispatchdbg.ops.operator import Operator, leaves
+from dispatchdbg.model import traits
+from dispatchdbg.ops.operator import Operator, leaves, operator_of
 
 # A handler runs with these excluded, and kernels that make conjugate views inside then compute wrong results.
 _LAZY_BITS = (DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
@@ -28,14 +30,47 @@ def lazy_bits() -> Iterator[None]:
         yield
 
 
+class _Reached(threading.local):
+    op: Operator | None = None  # that is in the kernel below
+
+
+_under_autocast = _Reached()
+
+
+def _note_autocast(op: Operator, key: DispatchKey, keys: DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
+    outer, _under_autocast.op = _under_autocast.op, op
+    try:
+        return op.func.redispatch(keys & torch._C._dispatch_keyset_full_after(key), *args, **kwargs)
+    finally:
+        _under_autocast.op = outer
+
+
+@contextmanager
+def watching_autocast() -> Iterator[None]:
+    """torch's snapshot is of the outermost op, and `pinverse` turns autocast off before it calls `linalg_pinv`.
+
+    So each aten op that autocast acts inside gets a kernel on autocast's own key, which runs only while that is on.
+    """
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for packet in (getattr(torch.ops.aten, name) for name in traits.AUTOCAST_INSIDE):
+            for op in (operator_of(getattr(packet, overload)) for overload in packet.overloads()):
+                for key in (DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA):
+                    if not (op.is_composite or op.has_kernel(key)):
+                        library.impl(op.func, partial(_note_autocast, op, key), key.name, with_keyset=True)
+        yield
+
+
 @cache
-def _spent_keys(op: Operator) -> DispatchKeySet:
+def _spent_keys(op: Operator, is_under_autocast: bool) -> DispatchKeySet:
     """The keys that the op's own kernels exclude on their way down, and those that must not handle it twice."""
-    spent = [DispatchKey.Tracer, DispatchKey.Functionalize, DispatchKey.PreDispatch]
-    spent += filter(op.has_kernel, [*_AUTOCAST, DispatchKey.ADInplaceOrView])
-    if op.is_composite or any(
-        map(op.has_kernel, (DispatchKey.Autograd, DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA))
-    ):
+    spent = [torch._C._dispatch_key_parse("Tracer"), DispatchKey.Functionalize, DispatchKey.PreDispatch]
+    spent += filter(op.has_kernel, [DispatchKey.ADInplaceOrView])
+    if op.family not in traits.AUTOCAST_INSIDE or op.is_composite:
+        spent += filter(op.has_kernel, _AUTOCAST)
+    elif not is_under_autocast:
+        spent += _AUTOCAST
+    autograd = (DispatchKey.Autograd, DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
+    if op.is_composite or any(map(op.has_kernel, autograd)):
         spent += _AUTOGRAD
     return reduce(or_, map(DispatchKeySet, spent))
 
@@ -49,7 +84,7 @@ def callers_keys(op: Operator) -> Iterator[None]:
         return
     included = torch._C._dispatch_tls_local_include_set()
     with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
-        excluded = torch._C._dispatch_tls_local_exclude_set() | _spent_keys(op)
+        excluded = torch._C._dispatch_tls_local_exclude_set() | _spent_keys(op, _under_autocast.op is op)
         with torch._C._ForceDispatchKeyGuard(included, excluded):
             yield
 

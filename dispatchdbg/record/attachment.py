@@ -12,7 +12,7 @@ import torch
 from dispatchdbg.devices.base import Backend
 from dispatchdbg.devices.cuda.plain import is_capturing_here
 from dispatchdbg.model.version import untested_torch
-from dispatchdbg.ops import flags
+from dispatchdbg.ops import dispatch, flags
 from dispatchdbg.record import frames
 from dispatchdbg.record.compiled import CompiledWork
 from dispatchdbg.record.escapes import Escapes
@@ -61,9 +61,10 @@ class Attachment:
             self._session.pause(True)
         for device in (torch.device("cpu"), *_devices_in_use()):
             self._recorder.backend_of(device)
-        for hooks in (self.steps, Escapes(self._recorder), Kernels(self._recorder), Exchanges(self._mode)):
+        for hooks in (self.steps, Escapes(self._mode), Kernels(self._recorder), Exchanges(self._mode)):
             hooks.install(self._undo)
         self._compiled.install()
+        self._undo.enter_context(dispatch.watching_autocast())
         if torch.distributed.is_available():
             self._undo.enter_context(replaced(torch.distributed.Work, "wait", self._wait_for_collective))
         self._threads.follow()

@@ -11,15 +11,15 @@ from dispatchdbg.devices.base import NO_STREAM, as_bytes, own_work
 from dispatchdbg.model.events import Access, Kind, Source
 from dispatchdbg.ops.operator import leaves
 from dispatchdbg.record import frames, nesting
+from dispatchdbg.record.mode import RecordingMode
 from dispatchdbg.record.patching import replaced
-from dispatchdbg.record.recorder import Recorder
 from dispatchdbg.record.signatures import describe, is_pinned
 
 _CUDA_LIBRARIES = ("cupy", "numba.cuda", "pycuda", "warp", "jax")  # they can wait for a stream without torch
 _NOT_READERS = ("copy", "torch._tensor_str")  # one reduces a tensor without reading it; the other is part of `repr`
 
 _ADDRESSES = ("data_ptr", "const_data_ptr")
-# Composite ops, so the mode sees their inner `clone` or `empty`, and not the loop that then fills the result.
+# Composite ops, of which the mode would see some inner ops and not the loops between them. Their results are inputs.
 _WRITE_BY_POINTER = (
     "_sobol_engine_draw", "_sobol_engine_ff_", "_sobol_engine_scramble_", "_sobol_engine_initialize_state_",
     "_saturate_weight_to_fp16",
@@ -35,8 +35,8 @@ def _as_tensor(memory: _Memory) -> torch.Tensor:
 
 
 class Escapes:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._session = recorder, recorder.session
+    def __init__(self, mode: RecordingMode) -> None:
+        self._mode, self._recorder, self._session = mode, mode.recorder, mode.session
         self._told: list[str] = []
 
     def install(self, undo: ExitStack) -> None:
@@ -82,7 +82,8 @@ class Escapes:
         return original(storage, *args, **kwargs)
 
     def _written_by_pointer(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
+        with self._mode.suspended():
+            result = original(*args, **kwargs)
         with self._session.guarded(), torch._C.DisableTorchFunction():
             for _, tensor in leaves("", result):
                 self._recorder.storages.state_of(tensor).forget(Source.OUTSIDE)

@@ -12,41 +12,21 @@ import torch
 from torch import nn
 
 import dispatchdbg
-from tests import opinfo, support
-
-# Under any dispatch mode autograd takes another formula for these, so their rounding differs: see docs/limits.md.
-ROUNDS_DIFFERENTLY = ("prod", "cumprod", "masked_fill", "masked.", "linalg.svdvals", "linalg.eigvalsh", "linalg.cond",
-                      "linalg.norm", "linalg.matrix_norm", "norm nuc", "linalg.vander")  # fmt: skip
-
-
-# lstsq does not repeat even with no mode.
-ROUNDS_DIFFERENTLY += ("linalg.lstsq",)
-# Under any dispatch mode autograd skips this check of the user's loss. docs/limits.md says so too.
-SKIPPED_CHECK = "depends on this quantity, so it is ill-defined"
+from tests import opinfo, sameness, support
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
 def test_opinfo_results_agree(path, dtype):
     cases = list(opinfo.samples("cpu", dtype, each=2))
-    plain = [run() for _, run in cases]
-    with dispatchdbg.trace(path):
-        recorded = [run() for _, run in cases]
-    assert dispatchdbg.load(path).info.state == "ended"
     assert len(cases) > 600
-    differing = set()
-    for (name, _), left, right in zip(cases, plain, recorded, strict=True):
-        for one, other in zip(left, right, strict=True):
-            if isinstance(one, str) and SKIPPED_CHECK in one:
-                continue
-            tolerance = {"rtol": 1e-4, "atol": 1e-4} if name.startswith(ROUNDS_DIFFERENTLY) else {"rtol": 0, "atol": 0}
-            try:
-                if torch.is_tensor(one):
-                    torch.testing.assert_close(one, other, equal_nan=True, **tolerance)
-                else:
-                    assert str(one) == str(other)
-            except AssertionError:
-                differing.add(name)
-    assert not differing
+    assert sameness.differences(path, cases) == {}
+
+
+@pytest.mark.parametrize("setting", [one for one in sameness.SETTINGS if one != "plain"])
+def test_ops_and_modules_agree_under_autocast_inference_mode_and_nested_layouts(path, setting):
+    cases = sameness.cases(setting, "cpu", share=0.4, each=1)
+    assert len(cases) > 250
+    assert sameness.differences(path, cases) == {}
 
 
 def test_foreach_still_bumps_version_counters(path):
