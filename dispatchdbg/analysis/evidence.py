@@ -41,7 +41,6 @@ def examine(trace: Trace, found: Conclusions | None = None) -> Conclusions:
         found.doubts.append("the recording stopped before the program did, so later ops are not in the trace")
     if info.state == State.LIVE:
         found.doubts.append("the program is still running, so this covers the ops up to now")
-    gaps.examine(trace, found)
     found.findings = inputs.from_shadow(trace, found.findings)
     races.examine(trace, found)
     corruption.examine(trace, found)
@@ -49,6 +48,7 @@ def examine(trace: Trace, found: Conclusions | None = None) -> Conclusions:
     shadowed = {(finding.kind, finding.index) for finding in found.findings}
     found.findings += [finding for finding in inputs.examine(trace) if (finding.kind, finding.index) not in shadowed]
     nonfinite.examine(trace, found)
+    gaps.examine(trace, found)
     total = computing_ops(trace)
     found.coverage.skip_many(Reason.UNFINISHED if info.shadow else Reason.NOT_REPLAYED, total - found.coverage.total)
     if not total and (steps := info.options.get("steps")):

@@ -40,6 +40,7 @@ class Launch:
             sys.excepthook(type(error), error, error.__traceback__)
             if not isinstance(error, KeyboardInterrupt):
                 return 1
+            self.recording.stop()  # Python forgets the interrupt if an exit handler imports a module
             sys.excepthook = lambda *_: None  # Python exits by the signal only if the exception reaches it
             raise
         return 0

@@ -128,8 +128,9 @@ class Check:
 
         None if several answers are right, or only pieces of it were looked at.
         """
-        with stock.in_use():
+        with stock.in_use(), contextlib.suppress(NoReference):
             return self._whole.expectation(name) if self._whole else None
+        return None
 
 
 def _is_unusual(tensor: torch.Tensor) -> bool:

@@ -98,9 +98,9 @@ class Comparison:
         """Whether more than the general tolerance speaks against an op that has no rule."""
         if self._on_cpu and self._sides_with_the_reference(self._own):
             return True  # in its own dtype, on contiguous copies or through torch's own kernel, it is right
-        if self._own.op.role != Role.OPAQUE or not self._sides_with_the_reference(self._call):
+        if self._own.op.role != Role.OPAQUE:
             return False
-        # The user imported this op to have it checked, and it draws no random numbers.
+        # The user imported this op to have it checked.
         gross = max(_GROSS, 32 * max(self._units.values(), default=0.0))
         alike = (claim for claim in self._claims.values() if claim.actual.shape == claim.expected.shape)
         return any(not repetition.relative_error(claim) <= gross for claim in alike if claim.actual.numel())
@@ -308,6 +308,8 @@ class Comparison:
     def _estimates(self) -> Iterator[sensitivity.Movement]:
         if self._rule.exact or self._call is self._own:
             return
+        if not (is_classified(self._own.op) or self._sides_with_the_reference(self._call)):
+            raise NoReference(Reason.RANDOM)  # its draws would pass for sensitivity
         given = (self._call, self._outputs, self._claims, self._units)
         if self._rule.products and self._inputs_are_finite and not self._rule.claims:
             yield from sensitivity.of_products(self._call, self._claims, max(self._units.values()))

@@ -66,8 +66,12 @@ class Operator:
     def _role(self) -> Role:
         if self.namespace in ("profiler", "prim") or self.base in ("_coalesced_", "_indices", "_values"):
             return Role.VIEW
-        if self.namespace not in _BUILT_IN or self.base in traits.TOUCHES_FILES:
+        if self.base in traits.TOUCHES_FILES:
             return Role.OPAQUE
+        if self.namespace not in _BUILT_IN:
+            schema = self.func._schema
+            has_tensors = any("Tensor" in str(value.type) for value in (*schema.arguments, *schema.returns))
+            return Role.OPAQUE if has_tensors else Role.VIEW  # a library may ask for its version through an op
         if _ALLOCATES.fullmatch(self.base):
             return Role.ALLOCATE
         # A composite "view", such as `to` or `reshape`, may copy; it is opened, and its parts say which.

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dispatchdbg.model.errors import describe, first_line
+from dispatchdbg.model.events import Frame
+from dispatchdbg.record import frames
 
 _MOST_KEPT = 16  # errors of ops, and links of one chain of exceptions
 
@@ -17,6 +19,7 @@ class _Raised(NamedTuple):
     description: str
     message: str
     newest_storage: int
+    stack: list[Frame]
 
 
 def is_failure(error: BaseException) -> bool:
@@ -34,28 +37,34 @@ class OpErrors:
     def __init__(self) -> None:
         self._raised: deque[_Raised] = deque(maxlen=_MOST_KEPT)
 
-    def add(self, event: int, error: BaseException, newest_storage: int) -> None:
-        self._raised.append(_Raised(event, id(error), describe(error), first_line(error), newest_storage))
+    def add(self, event: int, error: BaseException, newest_storage: int, stack: list[Frame]) -> None:
+        self._raised.append(_Raised(event, id(error), describe(error), first_line(error), newest_storage, stack))
 
     def op_behind(self, error: BaseException, newest_storage: int) -> int | None:
+        """`newest_storage` tells whether the program has made a tensor since an error."""
         latest_first = list(reversed(self._raised))
         for cause in _chain(error, implicit=False):
             for raised in latest_first:
                 if _is(raised, cause):
                     return raised.event
-        # TorchScript, and `raise RuntimeError(f"...: {error}")`, keep only the text.
+        # `raise RuntimeError(f"...: {error}")` keeps only the text.
         for raised in latest_first:
             if raised.message and any(raised.message in str(cause) for cause in _chain(error, implicit=False)):
                 return raised.event
         # Nothing else ties the end to an op's error, unless the program has made no tensor since.
         if latest_first and (last := latest_first[0]).newest_storage == newest_storage:
-            is_linked = any(_is(last, cause) for cause in _chain(error, implicit=True))
+            is_linked = any(_is(last, cause) or _left_its_line(last, cause) for cause in _chain(error, implicit=True))
             return last.event if is_linked or isinstance(error, SystemExit) else None
         return None
 
 
 def _is(raised: _Raised, error: BaseException) -> bool:
     return (raised.identity, raised.description) == (id(error), describe(error))
+
+
+def _left_its_line(raised: _Raised, error: BaseException) -> bool:
+    """TorchScript raises an error of its own in place of the op's, with no link to it."""
+    return bool(raised.stack) and frames.stack_of(error.__traceback__)[:1] == raised.stack[:1]
 
 
 def _chain(error: BaseException, *, implicit: bool) -> Iterator[BaseException]:

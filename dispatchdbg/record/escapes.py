@@ -42,13 +42,15 @@ class Escapes:
     def install(self, undo: ExitStack) -> None:
         hooks: list[tuple[Any, str, Callable[..., Any]]] = [
             *((torch.Tensor, name, self._address_taken) for name in _ADDRESSES if hasattr(torch.Tensor, name)),
-            *((owner, "data_ptr", self._address_taken) for owner in (torch.UntypedStorage, torch.TypedStorage)),
             (torch.UntypedStorage, "_share_cuda_", self._sent_to_a_process),
             *((torch, name, self._written_by_pointer) for name in _WRITE_BY_POINTER),
             *((torch.Tensor, name, self._lent) for name in ("numpy", "__dlpack__", "apply_", "map_", "map2_")),
             *((owner, "to_dlpack", self._lent) for owner in (torch, torch.utils.dlpack)),
             *((torch.Tensor, name, self._read) for name in ("tolist", "__repr__", "__reduce_ex__")),
         ]
+        # A storage's address is mostly taken to compare it. With check_inputs, a write through it would show.
+        if not self._session.options.check_inputs:
+            hooks += [(owner, "data_ptr", self._address_taken) for owner in (torch.UntypedStorage, torch.TypedStorage)]
         for hook in hooks:
             undo.enter_context(replaced(*hook))
 

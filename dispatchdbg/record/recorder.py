@@ -1,6 +1,7 @@
 """What happens around each op. This is the hot path: it is dense because every microsecond here is paid per op."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable
 from operator import call
@@ -189,6 +190,8 @@ class Recorder:
             if self.waits_after_ops and runs:
                 backend.synchronize()  # type: ignore[union-attr]
         except BaseException as error:
+            if check and self.shadow:
+                self.shadow.raised(check, index, at)
             self.failed(
                 ledger, index, backend if marked else None, stream, [states[n] for n in signature.written], error
             )
@@ -303,7 +306,7 @@ class Recorder:
                 state.forget(Source.OPAQUE)
             ledger.segment.amend(index, error=describe(error))
             ledger.end(index, Status.RAISED)
-            self.errors.add(index, error, self.storages.newest)
+            self.errors.add(index, error, self.storages.newest, self.position(sys._getframe()).site.stack)
         except Exception as failure:
             self.abandon(failure)
 

@@ -76,6 +76,10 @@ class Shadow:
             domain = domain_of(pending.call.op.name)
             self._report(finding, aloud=not (domain and domain.enforced and pending.signature.device.type == "cpu"))
 
+    def raised(self, pending: Pending, index: int, at: Position) -> None:
+        if pending.check:
+            self._coverage.skip(Reason.RAISED, _event(Kind.OP, pending.call.op.name, index, at))
+
     def judge(self, pending: Pending, result: Any, segment: Segment, index: int, at: Position) -> None:
         if pending.check is None:
             return

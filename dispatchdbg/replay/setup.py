@@ -1,5 +1,6 @@
 """Where a trace is replayed, whether that is the set-up it was recorded on, and which ops may be run."""
 
+import contextlib
 import importlib.machinery
 import importlib.util
 import sys
@@ -17,6 +18,8 @@ from dispatchdbg.ops.operator import Operator, operator_of
 from dispatchdbg.replay.allowed import may_run
 
 _CPU = torch.device("cpu")
+# The modules that register PyTorch's own custom ops, by namespace. A trace can choose among these, and no others.
+_FRAMEWORK_OPS = {"fsdp": "torch.distributed.fsdp", "torchvision": "torchvision.ops"}
 
 
 def _present(name: str) -> torch.device | None:
@@ -79,6 +82,10 @@ class Setup:
             return None
         namespace, base, overload = name.split(".")
         qualified = f"{namespace}::{base}" + ("" if overload == "default" else f".{overload}")
+        if namespace in _FRAMEWORK_OPS:
+            with contextlib.suppress(ImportError, RuntimeError):  # it is missing, or built for another torch
+                importlib.import_module(_FRAMEWORK_OPS[namespace])
+                self._allowed |= {qualified} & _registered()
         if qualified not in self._allowed:
             return None
         func: Any = getattr(getattr(getattr(torch.ops, namespace), base), overload)

@@ -53,6 +53,7 @@ def one_percent(flat, rows, chooser):
 
 
 FAULTS = (lose_element, flip_sign, stale_tail, swap_rows, one_percent)
+RATIOS = (1, 1.25, 1.5, 2, 3, 4, 8)  # to choose where a note ends and a finding begins
 SIZES = {"large": 1, "tiny": 2.0**-20}
 
 
@@ -99,6 +100,7 @@ class Planter(TorchDispatchMode):
             outputs = call.outputs(result)
             judgement, theirs = check.judge(outputs), assert_close_fires(meaningful(call, outputs), expected)
         self.counts.update(healthy=1, checked=int(not judgement.unchecked), alarms=int(bool(judgement.mismatch)))
+        self.counts.update(f"healthy above {ratio}" for ratio in RATIOS if (judgement.divergence or 0) > ratio)
         self.counts.update(their_checked=int(expected is not None), their_alarms=int(theirs))
         if judgement.unchecked:
             self.remarks[f"unchecked {op.name}: {judgement.unchecked}"] += 1
@@ -134,6 +136,7 @@ class Planter(TorchDispatchMode):
         outputs[name] = wrong
         judgement = Check(before, settings, self.device).judge(outputs)
         found = thorough = bool(judgement.mismatch)
+        self.counts.update(f"planted above {ratio}" for ratio in RATIOS if (judgement.divergence or 0) > ratio)
         if judgement.sampled and not found:
             thorough = bool(Check(before, settings, self.device, exhaustive=True).judge(outputs).mismatch)
         # Only the spoiled output: an alarm on another would not be for the fault.
@@ -169,6 +172,10 @@ def table(counts):
         lines.append(row(label, *(key + size for key in ("planted", "found", "exhaustive", "theirs"))))
     lines.append(row("healthy ops checked", "healthy", "checked", None, "their_checked"))
     lines.append(row("false alarms on healthy ops", "healthy", "alarms", None, "their_alarms"))
+    lines.append(f"{'error over tolerance above':<39}{'planted faults':>18}{'healthy ops':>18}")
+    for ratio in RATIOS:
+        planted, healthy = counts[f"planted above {ratio}"], counts[f"healthy above {ratio}"]
+        lines.append(f"{ratio:<39}{planted:>10,} ({planted / max(counts['planted'], 1):.1%}){healthy:>18,}")
     return "\n".join([*lines, f"{counts['within rounding']:,} more faults were within rounding"])
 
 

@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import dispatchdbg
+from dispatchdbg.model.coverage import Reason
 from dispatchdbg.replay.engine import Engine
 from dispatchdbg.replay.setup import Setup
 from tests.judging import assert_right, judge, planted
@@ -93,7 +94,7 @@ def test_huge_slices_are_checked_one_at_a_time_or_not_at_all():
     assert_right(flip([], 2**21))
     for row in (0, 1023, 1024, 1029):  # row 1024 starts at element 2**31
         assert flip([row], 2**21).mismatch.evidence["position"][0] == row
-    assert flip([], 2**31).unchecked == "too large, with no way to slice them"
+    assert flip([], 2**31).unchecked == Reason.TOO_LARGE
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -66,7 +66,7 @@ def test_same_results_and_a_clean_replay(path, work, eager):
     torch.manual_seed(0)
     assert torch.equal(recorded, work())
     found = replay_here(path)
-    assert (recording.report.findings, found.verdict) == ([], "clean")
+    assert (recording.report.findings, found.verdict) == ([], "inconclusive" if work is flex else "clean")
     assert found.coverage.unchecked == ({"opaque": 1} if work is flex else {})
 
 

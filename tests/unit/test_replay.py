@@ -211,7 +211,7 @@ def test_a_custom_op_takes_its_stored_output_or_runs_after_import(tmp_path, heal
     trace, _ = support.record(tmp_path, program, healthy=healthy)
     stored = support.bisect(trace)
     assert (stored["verdict"], stored["coverage"]["unchecked"], stored["coverage"]["matched"]) == (
-        "clean",
+        "inconclusive",
         {"opaque": 1},
         3,
     )
@@ -252,7 +252,7 @@ def test_without_the_values_file_it_does_what_it_can(path):
 def test_a_write_that_a_native_extension_may_have_made_is_no_finding(path):
     with dispatchdbg.trace(path):
         x = torch.zeros(4)
-        ctypes.c_float.from_address(x.untyped_storage().data_ptr()).value = 5
+        ctypes.c_float.from_address(torch._C.TensorBase.data_ptr(x)).value = 5
         x.exp()
     trace = dispatchdbg.load(path)
     trace.info.extensions = ["fused_kernels"]
@@ -260,7 +260,7 @@ def test_a_write_that_a_native_extension_may_have_made_is_no_finding(path):
     with torch.no_grad():
         engine.run()
     assert engine.conclusions.verdict == "inconclusive"
-    assert "fused_kernels" in engine.conclusions.doubts[0]
+    assert "fused_kernels" in engine.conclusions.notes[0]
 
 
 SYMPTOM = """

@@ -129,7 +129,7 @@ def test_every_setting_is_restored():
     changed = {name: not value for name, value in defaults.items() if isinstance(value, bool)}
     changed |= {name: "ieee" for name in defaults if name.endswith("_precision")}
     changed |= {"default_dtype": "float64", "fp16_reduction": [False, True], "bf16_reduction": [False, True]}
-    call = Call(operator_of(aten.mm.default), {})
+    call = Call(operator_of(aten._native_multi_head_attention.default), {})  # it obeys them all
     for device in ("cpu", "cuda"):
         lines = settings.lines(Case(call, torch.device(device), changed), defaults)
         wanted = flags.current(device)

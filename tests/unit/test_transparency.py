@@ -6,6 +6,7 @@ import io
 import pickle
 import signal
 import threading
+import warnings
 
 import pytest
 import torch
@@ -121,8 +122,8 @@ def test_unusual_tensors_run_and_show_in_coverage(path):
         assert torch.ones(2, device="meta").exp().is_meta
         assert torch.nested.nested_tensor([dense[0], dense[1, :2]]).sin().is_nested
     report = dispatchdbg.bisect(path)
-    assert report.verdict == "clean"
-    assert report.coverage.unchecked
+    assert (report.verdict, report.findings) == ("inconclusive", [])
+    assert {one.reason.slug for one in report.coverage.unchecked_ops} == {"unusual-tensors"}
 
 
 def test_an_exception_from_a_signal_handler_is_the_programs(path):
@@ -158,6 +159,7 @@ COMPILED = """
     with dispatchdbg.trace():
         total += 1
         inside = scale(x, total) + total
+        layers = torch.compile(lambda y: torch.addmm(y, torch.addmm(y, y, y).relu(), y))(x)  # relu is done in place
         chosen = torch.cond(total > 1e6, torch.sin, torch.cos, (x,))
     assert torch.allclose(inside, (x @ x).sin() * 2 + 1 + x.sum(), atol=1e-5) and torch.allclose(chosen, x.cos())
     graphs = counters["stats"]["unique_graphs"]
@@ -177,7 +179,11 @@ def test_compiled_code_stays_compiled_and_is_not_blamed(tmp_path):
     done = support.python(support.script(tmp_path, COMPILED), cwd=tmp_path, env=scalar)
     assert done.returncode == 0, done.stderr
     assert "inductor.compiled_region" in dispatchdbg.load(tmp_path / "trace.arrow").table["op"].to_pylist()
-    assert support.bisect(tmp_path / "trace.arrow")["verdict"] == "clean"
+    report = support.bisect(tmp_path / "trace.arrow")
+    assert (report["verdict"], [one["reason"] for one in report["coverage"]["unchecked_ops"]]) == (
+        "inconclusive",
+        ["compiled-region"] * 2,
+    )
     healthy, (made,), (given,) = (
         dispatchdbg.bisect(tmp_path / f"{name}.arrow", replay=False).findings for name in ("healthy", "made", "given")
     )
@@ -238,3 +244,36 @@ def test_a_subclass_still_finds_wrapped_methods_in_its_table(path):
         assert [getattr(tensor, name)() for name in names] == list(names)
         assert pickle.loads(pickle.dumps(torch.Tensor.tolist))(torch.ones(1)) == [1]
         assert torch.from_dlpack(pickle.loads(pickle.dumps(torch.to_dlpack))(torch.ones(1))) == 1
+
+
+@torch.library.custom_op("transparency::inside", mutates_args=())
+def inside(x: torch.Tensor) -> torch.Tensor:
+    return torch.func.vmap(torch.func.grad(lambda row: row.sin().sum()))(x) @ x.mT
+
+
+@pytest.mark.parametrize("context", sameness.CONTEXTS)
+def test_autocast_autograd_and_torch_func_stay_on_inside_a_custom_op(path, context):
+    def work():
+        x = torch.linspace(0, 1, 12).view(3, 4).requires_grad_(context == "plain")
+        with sameness.CONTEXTS[context]("cpu"), warnings.catch_warnings(action="ignore"):
+            results = [inside(x.detach()), torch.ops.transparency.plain(x)]
+            return results + list(torch.autograd.grad(results[1].sum(), x) if x.requires_grad else ())
+
+    with torch.library._scoped_library("transparency", "FRAGMENT") as library:
+        library.define("plain(Tensor x) -> Tensor")
+        library.impl("plain", lambda x: x @ x.mT, "CPU")  # with no autograd kernel, its inner ops make the graph
+        plain = work()
+        with dispatchdbg.trace(path):
+            recorded = work()
+    torch.testing.assert_close(recorded, plain, rtol=0, atol=0)
+    assert plain[0].dtype == (torch.bfloat16 if "autocast" in context else torch.float32)
+
+
+def test_the_nested_tensor_that_an_encoder_makes_itself(path):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2).eval()
+    model.layers[0].linear1.register_forward_hook(lambda *_: None)  # which turns its fused layer off
+    x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[3], [5]])
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        plain = model(x, src_key_padding_mask=padding)
+        with dispatchdbg.trace(path):
+            assert torch.equal(model(x, src_key_padding_mask=padding), plain)

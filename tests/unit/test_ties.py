@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+from tests import ties
+from tests.judging import assert_right, judge
+
+
+@pytest.mark.parametrize("dtype", ties.DTYPES, ids=str)
+def test_at_a_step_only_values_that_the_reference_can_give_pass(dtype):
+    ties.assert_only_possible_values_pass("cpu", dtype)
+
+
+def test_a_quotient_may_round_to_either_side_of_a_whole_number():
+    arguments = (torch.ops.aten.div.Tensor_mode, torch.tensor([0.3, 0.6]), torch.tensor([0.1, 0.1]))
+    for result in ([3.0, 6.0], [2.0, 5.0]):
+        assert_right(judge(*arguments, rounding_mode="floor", gives=torch.tensor(result)))
+    assert judge(*arguments, rounding_mode="floor", gives=torch.tensor([4.0, 6.0])).mismatch
+
+
+def test_any_of_the_most_frequent_values_is_a_mode():
+    ties.assert_any_mode_passes("cpu")
