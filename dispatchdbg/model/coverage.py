@@ -28,6 +28,7 @@ class Reason(Enum):
     GRAPH_REPLAY = _Wording("opaque", "a CUDA graph", "record a run with no graph to check its ops")
     KERNEL = _Wording("opaque", "a kernel outside the dispatcher", _ACCEPT)
     OPAQUE = _Wording("opaque", "an op that cannot be run again", _ACCEPT)
+    IN_REGION = _Wording("opaque", "a kernel of a compiled region, which is listed itself", None)
     COLLECTIVE = _Wording("opaque", "a collective, whose result is an input here", None)
     FILE = _Wording("opaque", "an op on a file, whose result is an input", None)
     UNUSUAL_TENSORS = _Wording(
@@ -114,6 +115,8 @@ class Reason(Enum):
         op = event.op or ""
         if is_collective(op):
             return cls.COLLECTIVE
+        if "within" in event.details:
+            return cls.IN_REGION
         if event.kind == Kind.LAUNCH:
             known = {COMPILED_REGION: cls.COMPILED_REGION, GRAPH_REPLAY: cls.GRAPH_REPLAY}
             return known.get(op, cls.KERNEL if op.startswith("triton.") else cls.OPAQUE)

@@ -34,6 +34,7 @@ def launch(
 ) -> Any:
     """`named` is emptied, so that it keeps no tensor alive. `others` are GPUs that the work runs on too."""
     try:
+        within = nesting.enclosing()[0]
         ledger, refs = recorder.segments.ledger, list[int]()
         labels = [(part, how) for label, (tensor, how) in named.items() for part, _ in sparse.with_parts(label, tensor)]
         tensors = [tensor for tensor, _ in named.values()]
@@ -60,8 +61,10 @@ def launch(
         # Autograd made the node of a compiled or custom function just before the call.
         if results and (upcoming := next_sequence_number()) != recorder.origins.seen.get(threading.get_ident(), 0):
             recorder.origins.add(threading.get_ident(), upcoming, index, at.site, "", device)
+        if within is not None:
+            ledger.segment.amend(index, within=within)
         if recorder.shadow:
-            recorder.shadow.pass_over(Kind.LAUNCH, name, index, at, ran=runs)
+            recorder.shadow.pass_over(Kind.LAUNCH, name, index, at, ran=runs, within=within)
         if not runs:
             peers.clear()
         if peers:

@@ -1,5 +1,6 @@
 """Checking each op against the reference as it runs."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,9 +57,12 @@ class Shadow:
         only = words(self._session.options.only)
         return bool(only) and not any(names_op(word, name) or names_module(word, at.site.module) for word in only)
 
-    def pass_over(self, kind: Kind, name: str, index: int, at: Position, *, ran: bool) -> None:
+    def pass_over(
+        self, kind: Kind, name: str, index: int, at: Position, *, ran: bool, within: int | None = None
+    ) -> None:
         """Count a launch, or an op that only went into a graph."""
         event = _event(kind, name, index, at)
+        event.detail = None if within is None else json.dumps({"within": within})
         unchecked = Reason.LEFT_OUT if self._is_left_out(name, at) else Reason.of_opaque(event)
         self._coverage.skip(unchecked if ran else Reason.NEVER_RAN, event)
 

@@ -14,6 +14,13 @@ def test_ties(dtype):
     ties.assert_only_possible_values_pass("cuda", dtype)
 
 
+@pytest.mark.parametrize("bounds", [(8, 0, 7), (8, 0, 8), (5, 0, 0), (3, 2, 5), (7, -3, 40)])
+def test_a_histogram_of_integers(bounds):
+    call = (torch.ops.aten.histc.default, torch.randint(8, (999,), dtype=torch.int32, device="cuda"), *bounds)
+    assert_right(judge(*call))
+    assert judge(*call, spoil=lambda outputs: outputs["0"][1].add_(1)).mismatch
+
+
 def test_modes():
     ties.assert_any_mode_passes("cuda")
 

@@ -12,12 +12,13 @@ from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Role
 from dispatchdbg.ops import defects, flags, reference
 from dispatchdbg.ops.call import Call
+from dispatchdbg.ops.check import Check
 from dispatchdbg.ops.comparison import MARGIN
 from dispatchdbg.ops.operator import operator_of
 from dispatchdbg.ops.precision import Precision
 from dispatchdbg.ops.registry import is_classified, uses_libraries
 from tests import opinfo
-from tests.judging import assert_right, judge, planted
+from tests.judging import assert_right, judge
 
 aten = torch.ops.aten
 DENSE = (DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.CompositeExplicitAutograd)
@@ -46,9 +47,9 @@ def test_an_op_with_no_rule_is_blamed_only_if_a_second_run_sides_with_float64():
     assert not is_classified(operator_of(op))
     assert_right(judge(op, x, x))
     assert judge(op, x, x, gives=x).mismatch
-    # As if the op itself depended on its dtype.
-    with planted(op, lambda result, *_: result + (result.dtype == torch.float32)):
-        assert judge(op, x, x).unchecked == Reason.UNCLASSIFIED
+    # On another device, the CPU's second run is no witness: both answers may be right.
+    on_a_gpu = Check(Call(operator_of(op), {"self": x, "other": x}), {}, "cuda").judge({"0": x})
+    assert (on_a_gpu.unchecked, on_a_gpu.mismatch) == (Reason.UNCLASSIFIED, None)
 
 
 @torch.library.custom_op("classified::jitter", mutates_args=())

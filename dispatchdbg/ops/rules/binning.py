@@ -5,7 +5,7 @@ import math
 import torch
 
 from dispatchdbg.ops.call import Call, Outputs
-from dispatchdbg.ops.reference import direct_claims
+from dispatchdbg.ops.reference import direct_claims, named
 from dispatchdbg.ops.registry import Claims, provides
 
 aten = torch.ops.aten
@@ -18,6 +18,22 @@ def _lowest_edge(call: Call) -> float:
     if given[0] != given[1] or not call.first.numel():
         return float(max(map(abs, given[::2])))
     return float(call.first.nan_to_num(0.0, 0.0, 0.0).min().abs())
+
+
+@provides("reference", "histc")
+def _count_integers(call: Call) -> Outputs:
+    """Only a GPU takes integers, as it does to count each expert's tokens. It finds their bins with no rounding."""
+    values, bins = call.first, call["bins"]
+    if values.is_floating_point():
+        return call.run_on_copies()
+    low, high = int(call["min"]), int(call["max"])
+    if low == high and values.numel():
+        low, high = int(values.min()), int(values.max())
+    low, high = (low - 1, high + 1) if low == high else (low, high)
+    wide = values.long()
+    inside = wide[(wide >= low) & (wide <= high)]
+    chosen = ((inside - low) * bins // (high - low)).clamp_max(bins - 1)
+    return named(call, chosen.bincount(minlength=bins).to(values.dtype))
 
 
 @provides("claims", "histogram _histogramdd_from_bin_cts")

@@ -152,4 +152,4 @@ def _gru_cell_backward(call: Call) -> Outputs:
 
 # Libraries approximate tanh and the sigmoid to an absolute error, not a relative one.
 declare("_cudnn_rnn mkldnn_rnn_layer", scale=lambda call: 0.25)
-declare("_cudnn_init_dropout_state", scratch=(0,))
+declare("_cudnn_init_dropout_state", scratch=(0,), claims=lambda call, outputs: {})
