@@ -62,7 +62,7 @@ EVENTS = pa.schema(
         ("outputs", pa.large_list(OUTPUT)),  # mutated arguments, then results
         ("status", TEXT),  # events.Status
         ("progress", TEXT),  # events.Progress, where the device took marks
-        ("divergence", pa.float64()),  # shadow only: worst error over what rounding allows; above 1 is wrong
+        ("divergence", pa.float64()),  # shadow only: worst error over what rounding allows
         ("detail", TEXT),  # JSON: an error, a scalar result, or the why of a value or a wait
     ]
 )

@@ -3,8 +3,8 @@
 Each script in jobs/ runs untraced, runs again under `dispatchdbg run`, and is bisected, all with default options. It
 must print the same both times, and be `clean`. This exits 1 if one does not. A script's header may hold:
 
-    # compiled         `inconclusive` is right too, because compiled regions are not checked
-    # devices: cuda    the job is skipped on other devices
+    # unchecked: REASON   `inconclusive` is right too, if this is the only reason in `coverage.unchecked_ops`
+    # devices: cuda       the job is skipped on other devices
 """
 
 import argparse
@@ -36,7 +36,7 @@ SAME, CHANGED, UNREPEATABLE = "same output", "the trace changed the output", "th
 @dataclass
 class Result:
     job: str
-    compiled: bool
+    uncheckable: list[str]  # reasons
     verdict: str = "error"  # that of bisect, or what kept the job from getting one
     output: str = "output not compared"
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
@@ -45,7 +45,9 @@ class Result:
 
     @property
     def passed(self):
-        return self.output == SAME and (self.verdict == "clean" or (self.compiled and self.verdict == "inconclusive"))
+        unchecked = self.report["coverage"]["unchecked_ops"] if self.verdict == "inconclusive" else []
+        excused = {one["reason"] for one in unchecked if one["remedy"]} == set(self.uncheckable) != set()
+        return self.output == SAME and (self.verdict == "clean" or excused)
 
     @property
     def counts(self):
@@ -169,7 +171,7 @@ def measure(script, result, children, folder, seconds):
 
 
 def run_job(script, children, options):
-    result = Result(script.stem, compiled="# compiled" in header(script))
+    result = Result(script.stem, [line.split()[-1] for line in header(script) if line.startswith("# unchecked:")])
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         try:
             measure(script, result, children, Path(folder), options.seconds)

@@ -1,4 +1,4 @@
-# compiled
+# unchecked: compiled-region
 """Train a compiled Llama under bfloat16 autocast."""
 
 import os

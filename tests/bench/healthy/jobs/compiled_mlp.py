@@ -1,4 +1,4 @@
-# compiled
+# unchecked: compiled-region
 """Train a compiled MLP with an eager optimizer."""
 
 import os

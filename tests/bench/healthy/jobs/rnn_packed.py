@@ -1,3 +1,4 @@
+# unchecked: rnn-dropout
 """Train a bidirectional LSTM and a GRU on packed sequences, with dropout between their layers."""
 
 import os
