@@ -1,0 +1,42 @@
+"""The rows that a set of programs records, without what differs from run to run. Any recorder must give the same."""
+
+import dataclasses
+import json
+import zlib
+from pathlib import Path
+
+import dispatchdbg
+
+EXPECTED = Path(__file__).with_name("cpu.txt")
+
+
+def rows_of(path, *, digests):
+    """Storages and streams are numbered in the order in which they appear. Digests depend on the machine."""
+    numbers = {}
+
+    def number(kind, value):
+        return numbers.setdefault((kind, value), len(numbers)) if value else value
+
+    def tensor(ref):
+        # A probe digests a whole storage, with any part that nothing wrote.
+        digest = (ref.digest and ref.digest.hash) if digests and event.kind != "probe" else ref.digest is not None
+        return dataclasses.asdict(ref) | {"address": 0, "storage": number("storage", ref.storage), "digest": digest}
+
+    for event in dispatchdbg.load(path).events():
+        yield dataclasses.asdict(event) | {
+            "inputs": list(map(tensor, event.inputs)),
+            "outputs": list(map(tensor, event.outputs)),
+            "file": Path(event.file or "").name,
+            "stack": [(frame.function, frame.line) for frame in event.stack if frame.file.endswith("programs.py")],
+            "stream": number("stream", event.stream),
+            "thread": (event.thread or "").rstrip("0123456789"),
+            "args": {name: "stream" if name == "s" else value for name, value in event.arguments.items()},
+            "flags": event.settings | {"threads": 0},
+            "detail": {name: value for name, value in event.details.items() if digests or name != "result"},
+            "divergence": event.divergence is not None,
+        }
+
+
+def brief(program, row):
+    checksum = zlib.crc32(json.dumps(row, sort_keys=True).encode())
+    return f"{program} {row['index']} {row['op'] or row['kind']} {checksum:08x}"
