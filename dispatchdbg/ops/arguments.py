@@ -58,7 +58,7 @@ def encode(value: Any, place: Callable[[torch.Tensor], int]) -> Any:
         return {"device": str(value)}
     if isinstance(value, torch.Stream) and value.device.type == "cuda":
         return {"stream": stream_handle(value)}
-    if isinstance(value, torch._C.Generator):
+    if isinstance(value, torch.Generator):
         return {"generator": str(value.device)}
     for tag, kind in _NAMED.items():
         if isinstance(value, kind):

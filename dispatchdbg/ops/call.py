@@ -98,7 +98,7 @@ class Call:
         outs = [name for name, parameter in self.op.parameters.items() if parameter.is_out]
         if not outs and self.op.base.endswith("_"):
             return [next(iter(self.op.parameters))]
-        return outs or [str(position) for position in range(len(self.op.func._schema.returns))]
+        return outs or [str(position) for position in range(len(self.op.schema.returns))]
 
 
 def _number_dtype(value: complex) -> torch.dtype:

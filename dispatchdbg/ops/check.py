@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import describe
 from dispatchdbg.model.events import Access
@@ -134,4 +135,10 @@ class Check:
 
 
 def _is_unusual(tensor: torch.Tensor) -> bool:
-    return tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_mkldnn or tensor._is_zerotensor()
+    return (
+        tensor.is_nested
+        or tensor.is_quantized
+        or tensor.is_meta
+        or tensor.is_mkldnn
+        or torch_compat.is_zero_tensor(tensor)
+    )

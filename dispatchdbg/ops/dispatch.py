@@ -9,16 +9,17 @@ from operator import or_
 from typing import Any
 
 import torch
-from torch._C import DispatchKey, DispatchKeySet, _SetExcludeDispatchKeyGuard
 
+from dispatchdbg import torch_compat
 from dispatchdbg.model import traits
 from dispatchdbg.ops.operator import Operator, leaves, operator_of
+from dispatchdbg.torch_compat import DispatchKey, DispatchKeySet
 
 # A handler runs with these excluded, and kernels that make conjugate views inside then compute wrong results.
 _LAZY_BITS = (DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
 _AUTOCAST = [key for name, key in DispatchKey.__members__.items() if name.startswith("Autocast")]
 _AUTOGRAD = (DispatchKey.AutogradFunctionality, DispatchKey.AutogradOther, DispatchKey.AutogradNestedTensor)
-_BELOW_PYTHON = torch._C._dispatch_keyset_full_after(DispatchKey.Python)
+_BELOW_PYTHON = torch_compat.keys_below(DispatchKey.Python)
 _EXPLICIT = (DispatchKey.CompositeExplicitAutograd, DispatchKey.CompositeExplicitAutogradNonFunctional)
 
 
@@ -26,7 +27,7 @@ _EXPLICIT = (DispatchKey.CompositeExplicitAutograd, DispatchKey.CompositeExplici
 def lazy_bits() -> Iterator[None]:
     with ExitStack() as stack:
         for key in _LAZY_BITS:
-            stack.enter_context(_SetExcludeDispatchKeyGuard(key, False))
+            stack.enter_context(torch_compat.key_excluded(key, False))
         yield
 
 
@@ -40,7 +41,7 @@ _under_autocast = _Reached()
 def _note_autocast(op: Operator, key: DispatchKey, keys: DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
     outer, _under_autocast.op = _under_autocast.op, op
     try:
-        return op.func.redispatch(keys & torch._C._dispatch_keyset_full_after(key), *args, **kwargs)
+        return op.func.redispatch(keys & torch_compat.keys_below(key), *args, **kwargs)
     finally:
         _under_autocast.op = outer
 
@@ -51,7 +52,7 @@ def watching_autocast() -> Iterator[None]:
 
     So each aten op that autocast acts inside gets a kernel on autocast's own key, which runs only while that is on.
     """
-    with torch.library._scoped_library("aten", "IMPL") as library:
+    with torch_compat.scoped_library("aten", "IMPL") as library:
         for packet in (getattr(torch.ops.aten, name) for name in traits.AUTOCAST_INSIDE):
             for op in (operator_of(getattr(packet, overload)) for overload in packet.overloads()):
                 for key in (DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA):
@@ -63,7 +64,7 @@ def watching_autocast() -> Iterator[None]:
 @cache
 def _spent_keys(op: Operator, is_under_autocast: bool) -> DispatchKeySet:
     """The keys that the op's own kernels exclude on their way down, and those that must not handle it twice."""
-    spent = [torch._C._dispatch_key_parse("Tracer"), DispatchKey.Functionalize, DispatchKey.PreDispatch]
+    spent = [torch_compat.TRACER_KEY, DispatchKey.Functionalize, DispatchKey.PreDispatch]
     spent += filter(op.has_kernel, [DispatchKey.ADInplaceOrView])
     if op.family not in traits.AUTOCAST_INSIDE or op.is_composite:
         spent += filter(op.has_kernel, _AUTOCAST)
@@ -82,10 +83,10 @@ def callers_keys(op: Operator) -> Iterator[None]:
         with lazy_bits():
             yield
         return
-    included = torch._C._dispatch_tls_local_include_set()
-    with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
-        excluded = torch._C._dispatch_tls_local_exclude_set() | _spent_keys(op, _under_autocast.op is op)
-        with torch._C._ForceDispatchKeyGuard(included, excluded):
+    included = torch_compat.included_keys()
+    with torch_compat.keys_of_outermost_call():
+        excluded = torch_compat.excluded_keys() | _spent_keys(op, _under_autocast.op is op)
+        with torch_compat.keys_forced(included, excluded):
             yield
 
 
@@ -114,14 +115,14 @@ def call_faithfully(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
 
 def call_bumping(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
     """Without this, a CPU `_foreach_add_` leaves version counters alone and hides autograd's in-place error."""
-    with _SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False):
+    with torch_compat.key_excluded(DispatchKey.ADInplaceOrView, False):
         return op.call(*args, **kwargs)
 
 
 def runs_as_parts(op: Operator, args: tuple[Any, ...]) -> bool:
     """Whether a composite op that arrived whole, as under inference mode, has no kernel for these tensors."""
     tensors = [value for _, value in leaves("", args) if isinstance(value, torch.Tensor)]
-    keys = reduce(or_, map(torch._C._dispatch_keys, tensors), DispatchKeySet(DispatchKey.CPU)) & _BELOW_PYTHON
+    keys = reduce(or_, map(torch_compat.keys_of, tensors), DispatchKeySet(DispatchKey.CPU)) & _BELOW_PYTHON
     nested = [DispatchKey.CompositeImplicitAutogradNestedTensor] * any(tensor.is_nested for tensor in tensors)
     return not any(map(op.has_kernel, (keys.highestPriorityTypeId(), *nested, *_EXPLICIT)))
 
@@ -134,21 +135,21 @@ def call_parts(
     key: DispatchKey = DispatchKey.CompositeImplicitAutograd,
 ) -> Any:
     """Run a composite op so that the mode sees the ops it is made of."""
-    torch._C._push_on_torch_dispatch_stack(mode)
+    torch_compat.push_mode(mode)
     try:
         with callers_keys(op):
-            return op.func._op_dk(key, *args, **kwargs)
+            return torch_compat.call_kernel(op.func, key, args, kwargs)
     finally:
-        torch._C._pop_torch_dispatch_stack(None)
+        torch_compat.pop_mode()
 
 
 @contextmanager
 def unobserved() -> Iterator[None]:
     """The tool's own torch calls: no mode of the user's sees them, and they leave no mark on autograd or autocast."""
     with (
-        torch.utils._python_dispatch._disable_current_modes(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableAutocast(),
+        torch_compat.no_modes(),
+        torch_compat.no_torch_function(),
+        torch_compat.no_autocast(),
         torch.no_grad(),
         lazy_bits(),
     ):

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import _C
 
+from dispatchdbg import torch_compat
 from dispatchdbg.model import traits
 from dispatchdbg.ops import dispatch
 from dispatchdbg.ops.arguments import DTYPES
@@ -23,18 +23,13 @@ class Flag(NamedTuple):
     set: Callable[[Any], Any]
 
 
-def _native(name: str) -> Flag:
-    def assign(value: Any) -> None:
-        getattr(_C, f"_set_{name}")(*(value if isinstance(value, list) else [value]))
-
-    return Flag(getattr(_C, f"_get_{name}"), assign)
+def _native(name: str, setter: str | None = None) -> Flag:
+    get, assign = torch_compat.setting(name, setter)
+    return Flag(get, lambda value: assign(*(value if isinstance(value, list) else [value])))
 
 
 def _precision(backend: str, op: str) -> Flag:
-    # allow_tf32 and get_float32_matmul_precision raise once the user has set fp32_precision.
-    return Flag(
-        partial(_C._get_fp32_precision_getter, backend, op), partial(_C._set_fp32_precision_setter, backend, op)
-    )
+    return Flag(*torch_compat.fp32_precision(backend, op))
 
 
 def _choice(name: str, kind: Any) -> Flag:
@@ -46,10 +41,12 @@ def _flushes_denormals(smallest: float = sys.float_info.min) -> bool:
     return smallest / 2 == 0  # torch has no getter, but Python's floats obey the same register
 
 
+_get_deterministic, _set_deterministic = torch_compat.setting("deterministic_algorithms")
+_get_priority, _set_priority = torch_compat.setting("sdp_priority_order")
 _ALWAYS = {
     "grad": Flag(torch.is_grad_enabled, torch.set_grad_enabled),
     "default_dtype": Flag(torch.get_default_dtype, lambda name: torch.set_default_dtype(DTYPES[name])),
-    "deterministic": Flag(_C._get_deterministic_algorithms, partial(_C._set_deterministic_algorithms, warn_only=True)),
+    "deterministic": Flag(_get_deterministic, partial(_set_deterministic, warn_only=True)),
 }
 _CPU = {
     "threads": Flag(torch.get_num_threads, lambda count: torch.set_num_threads(min(count, 1024))),
@@ -70,16 +67,16 @@ _CUDA_LIBRARIES = {
     "fp16_reduction": _native("cublas_allow_fp16_reduced_precision_reduction"),
     "bf16_reduction": _native("cublas_allow_bf16_reduced_precision_reduction"),
     "fp16_accumulation": _native("cublas_allow_fp16_accumulation"),
-    "blas": _choice("blas_preferred_backend", _C._BlasBackend),
-    "linalg": _choice("linalg_preferred_backend", _C._LinalgBackend),
+    "blas": _choice("blas_preferred_backend", torch_compat.BlasBackend),
+    "linalg": _choice("linalg_preferred_backend", torch_compat.LinalgBackend),
 }
 _ATTENTION = {
     **{
-        f"{name}_sdp": Flag(getattr(_C, f"_get_{name}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{name}"))
+        f"{name}_sdp": _native(f"{name}_sdp_enabled", f"sdp_use_{name}")
         for name in ("flash", "mem_efficient", "cudnn", "math")
     },
     "math_sdp_reduction": _native("math_sdp_allow_fp16_bf16_reduction"),
-    "sdp_priority": Flag(lambda: tuple(_C._get_sdp_priority_order()), _C._set_sdp_priority_order),
+    "sdp_priority": Flag(lambda: tuple(_get_priority()), _set_priority),
 }
 _ALL = _ALWAYS | _CPU | _CPU_LIBRARIES | _CUDA_LIBRARIES | _ATTENTION
 AUTOCAST = "autocast"  # it is set for one call, and not by `apply`

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
 
+from dispatchdbg import torch_compat
 from dispatchdbg.model import traits
 from dispatchdbg.model.events import Access, Role
+from dispatchdbg.torch_compat import DispatchKey
 
 _BUILT_IN = frozenset({"aten", "prims"})
 
@@ -36,9 +37,9 @@ class Operator:
     """One overload. Get it from `operator_of`."""
 
     def __init__(self, func: Any) -> None:
-        schema = func._schema
+        schema = self.schema = torch_compat.schema_of(func)
         self.func = func
-        self.call = func._op if type(func) is torch._ops.OpOverload else func  # skips a Python frame
+        self.call = torch_compat.entry_point(func)
         self.name = str(func)
         self.namespace, _, self.base = schema.name.partition("::")
         self.overload = self.name.rpartition(".")[2]
@@ -69,8 +70,7 @@ class Operator:
         if self.base in traits.TOUCHES_FILES:
             return Role.OPAQUE
         if self.namespace not in _BUILT_IN:
-            schema = self.func._schema
-            has_tensors = any("Tensor" in str(value.type) for value in (*schema.arguments, *schema.returns))
+            has_tensors = any("Tensor" in str(value.type) for value in (*self.schema.arguments, *self.schema.returns))
             return Role.OPAQUE if has_tensors else Role.VIEW  # a library may ask for its version through an op
         if _ALLOCATES.fullmatch(self.base):
             return Role.ALLOCATE
@@ -80,14 +80,14 @@ class Operator:
 
     def has_kernel(self, key: DispatchKey) -> bool:
         try:
-            return bool(torch._C._dispatch_has_kernel_for_dispatch_key(self.func.name(), key))
+            return bool(torch_compat.has_kernel(self.func.name(), key))
         except RuntimeError:  # TorchScript's own ops are not in the dispatcher
             return False
 
     @property
     def is_replaced(self) -> bool:
         """Whether Python code has replaced its CPU kernel, which then serves every dtype."""
-        return replacement_key(self.func.name()) in replaced_kernels()
+        return replacement_key(self.func.name()) in torch_compat.python_kernels()
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return {**dict(zip(self.parameters, args, strict=False)), **kwargs}
@@ -138,12 +138,8 @@ class Operator:
         return [value for _, value in self.results(result) if isinstance(value, torch.Tensor)]
 
 
-def replaced_kernels() -> set[str]:
-    return torch.library._impls
-
-
 def replacement_key(qualified_name: str) -> str:
-    """How `replaced_kernels` names an op's CPU kernel."""
+    """How `torch_compat.python_kernels` names an op's CPU kernel."""
     return f"{qualified_name.replace('::', '/')}/CPU"
 
 

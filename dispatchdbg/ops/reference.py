@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Access, extent
@@ -15,6 +14,7 @@ from dispatchdbg.ops import sparse
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.precision import is_inexact, widened
 from dispatchdbg.ops.registry import Claim, Claims, NoReference, rule_for
+from dispatchdbg.torch_compat import decomposition_table
 
 CPU = torch.device("cpu")
 MOST_WHOLE = 1 << 27  # elements of a tensor that is ever held whole in float64
@@ -53,10 +53,7 @@ def snapshot(call: Call) -> Call:
         return host.clone(memory_format=torch.contiguous_format) if tensor.is_cpu else host.contiguous()
 
     moved = (
-        replace(call, autocast=None)
-        .map(copy)
-        .map(lambda *_: CPU, torch.device)
-        .map(lambda *_: None, torch._C.Generator)
+        replace(call, autocast=None).map(copy).map(lambda *_: CPU, torch.device).map(lambda *_: None, torch.Generator)
     )
     moved = moved.with_arguments(pin_memory=False) if moved.get("pin_memory") else moved
     return rule.prepare(moved) if rule.prepare else moved

@@ -5,6 +5,8 @@ from typing import cast
 
 import torch
 
+from dispatchdbg import torch_compat
+
 _COMPRESSED_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 LAYOUTS = (torch.sparse_coo, *_COMPRESSED_ROWS, torch.sparse_csc, torch.sparse_bsc)
 
@@ -26,7 +28,7 @@ def with_parts(name: str, tensor: torch.Tensor) -> list[tuple[str, torch.Tensor]
 def parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     """The values come last."""
     if tensor.layout == torch.sparse_coo:
-        return {"indices": tensor._indices(), "values": tensor._values()}
+        return dict(zip(("indices", "values"), torch_compat.coo_parts(tensor), strict=True))
     if tensor.layout in _COMPRESSED_ROWS:
         return {"crow_indices": tensor.crow_indices(), "col_indices": tensor.col_indices(), "values": tensor.values()}
     return {"ccol_indices": tensor.ccol_indices(), "row_indices": tensor.row_indices(), "values": tensor.values()}

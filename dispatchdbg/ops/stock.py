@@ -7,23 +7,23 @@ import contextlib
 from typing import Any
 
 import torch
-from torch._C import DispatchKey, DispatchKeySet
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from dispatchdbg import torch_compat
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.dispatch import call_parts, lazy_bits
-from dispatchdbg.ops.operator import Operator, operator_of, replaced_kernels, replacement_key
+from dispatchdbg.ops.operator import Operator, operator_of, replacement_key
+from dispatchdbg.torch_compat import DispatchKey, DispatchKeySet, TorchDispatchMode
 
 _KERNELS: dict[str, Any] = {}
 
 
 def remember() -> None:
     """Call it before the program's code is imported. What is replaced by then is out of reach."""
-    for name in torch._C._dispatch_get_all_op_names():
+    for name in torch_compat.registered_op_names():
         key = replacement_key(name)
-        if name.startswith("aten::") and key not in _KERNELS and key not in replaced_kernels():
+        if name.startswith("aten::") and key not in _KERNELS and key not in torch_compat.python_kernels():
             with contextlib.suppress(RuntimeError):  # it has none
-                _KERNELS[key] = torch._C._dispatch_get_computed_kernel_for_dispatch_key(name, DispatchKey.CPU)
+                _KERNELS[key] = torch_compat.computed_kernel(name, DispatchKey.CPU)
 
 
 def restores(op: Operator) -> bool:
@@ -32,7 +32,7 @@ def restores(op: Operator) -> bool:
 
 
 def in_use() -> contextlib.AbstractContextManager[Any]:
-    if not _KERNELS or _KERNELS.keys().isdisjoint(replaced_kernels()):
+    if not _KERNELS or _KERNELS.keys().isdisjoint(torch_compat.python_kernels()):
         return contextlib.nullcontext()
     return _Restoring()  # type: ignore[no-untyped-call]
 
@@ -59,7 +59,7 @@ def _may_call_replaced(op: Operator) -> bool:
     if not op.has_kernel(DispatchKey.CompositeExplicitAutograd) or op.has_kernel(DispatchKey.CPU) or op.is_replaced:
         return False
     key = replacement_key(f"{name}.out")
-    return key in _KERNELS and key in replaced_kernels()
+    return key in _KERNELS and key in torch_compat.python_kernels()
 
 
 def _is_plain(call: Call) -> bool:

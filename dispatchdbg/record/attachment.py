@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import Backend
 from dispatchdbg.devices.cuda.plain import is_capturing_here
 from dispatchdbg.model.version import untested_torch
@@ -31,7 +32,7 @@ def _devices_in_use() -> list[torch.device]:
     if not torch.cuda.is_initialized() or is_capturing_here():
         return []
     indices = range(torch.cuda.device_count())
-    return [torch.device("cuda", index) for index in indices if torch._C._cuda_hasPrimaryContext(index)]  # type: ignore[attr-defined]
+    return [torch.device("cuda", index) for index in indices if torch_compat.has_cuda_context(index)]
 
 
 def dead_context() -> str | None:
@@ -43,7 +44,9 @@ class Attachment:
     def __init__(self, session: Session, launcher: CodeType | None, mode: RecordingMode | None = None) -> None:
         """`mode` is one that is on the stack already."""
         self._session = session
-        session.journal.tell(environment={"torch": str(torch.__version__), "torch_commit": torch.version.git_version})
+        session.journal.update_metadata(
+            environment={"torch": str(torch.__version__), "torch_commit": torch.version.git_version}
+        )
         if warning := untested_torch(torch.__version__):
             session.warn(warning)
         self._recorder = Recorder(session)
@@ -71,7 +74,7 @@ class Attachment:
         self._mode.live = True
         if not self._inserted:
             self._mode.insert()
-        self._session.journal.tell(unrecorded_threads=self._threads.unrecorded())
+        self._session.journal.update_metadata(unrecorded_threads=self._threads.unrecorded())
 
     def _wait_for_collective(self, original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
         with self._mode.suspended():  # gloo finishes some with a copy from its own buffer
@@ -92,7 +95,7 @@ class Attachment:
         self._threads.drain()
         self._recorder.close()
         with self._session.guarded():
-            self._session.journal.tell(extensions=_native_extensions(), variables=flags.variables())
+            self._session.journal.update_metadata(extensions=_native_extensions(), variables=flags.variables())
 
     def op_that_raised(self, error: BaseException) -> int | None:
         return self._recorder.errors.op_behind(error, self._recorder.storages.newest)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.record.session import Session
 from dispatchdbg.store.journal import LOG_BYTES, Segment, drop_segment, is_kept
 
@@ -131,7 +132,7 @@ def _state_bytes() -> int:
             for parameter, state in list(vars(thing).get("state", {}).items()):
                 held = [parameter, *(state.values() if isinstance(state, dict) else ())]
                 tensors |= {id(value): value for value in held if isinstance(value, torch.Tensor)}
-    with torch._C.DisableTorchFunction():
-        local = [getattr(tensor, "_local_tensor", tensor) for tensor in tensors.values()]
+    with torch_compat.no_torch_function():
+        local = [torch_compat.local_shard(tensor) for tensor in tensors.values()]
         plain = [tensor for tensor in local if type(tensor) in (torch.Tensor, torch.nn.Parameter)]
         return sum(tensor.numel() * tensor.itemsize for tensor in plain if not tensor.is_meta)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.model.events import Access, Source, is_floating
 from dispatchdbg.model.identity import Identity
 from dispatchdbg.ops.operator import Operator
@@ -68,9 +69,11 @@ class Collectives:
             detail["reduction"] = _reduction(arguments["reduce_op"])
         with self._lock:
             if not self._counts:  # a program may choose its rank after the recording has begun
-                self._journal.tell(environment=Identity.current().to_json())
+                self._journal.update_metadata(environment=Identity.current().to_json())
             if key not in self._counts and family not in ("send", "recv"):
-                self._journal.tell(environment={"missed_collectives": {group.group_name: _issued_so_far(group)}})
+                self._journal.update_metadata(
+                    environment={"missed_collectives": {group.group_name: _issued_so_far(group)}}
+                )
             self._counts[key] += 1
             return {**detail, "sequence": self._counts[key]}
 
@@ -103,7 +106,7 @@ def _group_of(arguments: dict[str, Any]) -> Any:
     given = arguments.get("process_group", arguments.get("group_name"))
     with contextlib.suppress(RuntimeError, TypeError):
         if isinstance(given, str):
-            return torch._C._distributed_c10d._resolve_process_group(given)  # type: ignore[arg-type]
+            return torch_compat.process_group_named(given)
         return torch.distributed.ProcessGroup.unbox(given) if isinstance(given, torch.ScriptObject) else given
     return None
 
@@ -118,7 +121,7 @@ def _ranks_of(group: Any) -> list[int]:
 def _issued_so_far(group: Any) -> int:
     """Ranks whose traces begin at different points number their collectives differently."""
     try:
-        return int(group._get_sequence_number_for_group())
+        return torch_compat.collectives_issued(group)
     except (RuntimeError, ValueError, AttributeError):
         return 0
 

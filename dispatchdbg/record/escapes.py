@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import NO_STREAM, as_bytes, own_work
 from dispatchdbg.model.events import Access, Kind, Source
 from dispatchdbg.ops.operator import leaves
@@ -30,8 +31,8 @@ _Memory = torch.Tensor | torch.UntypedStorage | torch.TypedStorage
 def _as_tensor(memory: _Memory) -> torch.Tensor:
     if isinstance(memory, torch.Tensor):
         return memory
-    with torch._C._DisableTorchDispatch():
-        return as_bytes(memory._untyped_storage if isinstance(memory, torch.TypedStorage) else memory)
+    with torch_compat.no_torch_dispatch():
+        return as_bytes(torch_compat.untyped(memory))
 
 
 class Escapes:
@@ -64,7 +65,7 @@ class Escapes:
         result = original(*args, **kwargs)
         tensor = args[0] if args else next(filter(torch.is_tensor, kwargs.values()))
         self._note(tensor, original.__name__.strip("_"))
-        with torch._C.DisableTorchFunction():
+        with torch_compat.no_torch_function():
             is_copy = original.__name__ == "numpy" and not tensor.is_cpu
         if not is_copy:
             self._share(tensor)
@@ -86,7 +87,7 @@ class Escapes:
     def _written_by_pointer(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self._mode.suspended():
             result = original(*args, **kwargs)
-        with self._session.guarded(), torch._C.DisableTorchFunction():
+        with self._session.guarded(), torch_compat.no_torch_function():
             for _, tensor in leaves("", result):
                 self._recorder.storages.state_of(tensor).forget(Source.OUTSIDE)
         return result
@@ -95,7 +96,7 @@ class Escapes:
         if not self._session.active:
             return
         tensor = None
-        with self._session.guarded(), torch._C.DisableTorchFunction():
+        with self._session.guarded(), torch_compat.no_torch_function():
             tensor = _as_tensor(memory)
             state = self._recorder.storages.state_of(tensor)
             state.share()
@@ -103,14 +104,14 @@ class Escapes:
                 state.forget(Source.SHARED)
                 if libraries := [name for name in _CUDA_LIBRARIES if name in sys.modules and name not in self._told]:
                     self._told += libraries
-                    self._session.journal.tell(unseen_waits=libraries)
+                    self._session.journal.update_metadata(unseen_waits=libraries)
         if self._session.options.check_inputs and tensor is not None:  # a raw launch is likely near
             self._note(tensor, "data_ptr")
 
     def _note(self, tensor: torch.Tensor, how: str) -> None:
         if own_work.depth or not self._session.recording or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             return
-        with self._session.guarded(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with self._session.guarded(), torch_compat.no_torch_function(), torch_compat.no_torch_dispatch():
             # Printing hides its ops from modes, but other reads of device memory are ops.
             if not (tensor.is_cpu or how in ("repr", "data_ptr")) or nesting.enclosing()[1] == Kind.OP:
                 return

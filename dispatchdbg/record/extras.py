@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import Backend
 from dispatchdbg.model.events import Access, Kind, Source, Status, is_dense
 from dispatchdbg.model.options import Options
@@ -98,7 +99,7 @@ class Stress:
         self._stream = stream
         if self._random.random() < (0.5 if likely else max(0.5 / self._calls[name] ** 0.5, _LEAST_CHANCE)):
             with torch.cuda.device(device):
-                torch.cuda._sleep(int(_LONGEST_DELAY * 10 ** -self._random.random()))
+                torch_compat.delay_stream(int(_LONGEST_DELAY * 10 ** -self._random.random()))
 
 
 class Extras:

@@ -8,22 +8,18 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from dispatchdbg import torch_compat
 from dispatchdbg.model.events import Access, Source
 from dispatchdbg.ops import dispatch
 from dispatchdbg.ops.operator import OPERATORS, leaves, operator_of
-from dispatchdbg.record.patching import hide_from_dynamo
 from dispatchdbg.record.recorder import Recorder
-from dispatchdbg.record.storages import has_own_dispatch
+from dispatchdbg.torch_compat import TorchDispatchMode, hide_from_dynamo
 
 _NO_KEYWORDS: dict[str, Any] = {}
 _WRITE_NOTHING = ("flex_attention", "flex_attention_backward")
-_TRACERS = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.FUNCTIONAL)
-_mode_stack = torch.utils._python_dispatch._get_current_dispatch_mode_stack
-_modes_below = torch._C._len_torch_dispatch_stack
+_mode_stack = torch_compat.mode_stack
+_modes_below = torch_compat.mode_count
 
 
 class RecordingMode(TorchDispatchMode):
@@ -57,10 +53,10 @@ class RecordingMode(TorchDispatchMode):
         kwargs = kwargs or _NO_KEYWORDS
         op = OPERATORS.get(id(func))
         if op is None:
-            if not isinstance(func, torch._ops.OpOverload):
+            if not isinstance(func, torch_compat.OpOverload):
                 return self._higher_order(func, args, kwargs)
             op = operator_of(func)
-        if not (self.live and self.session.recording) or (_modes_below() and _is_tracing()):
+        if not (self.live and self.session.recording) or (_modes_below() and torch_compat.is_tracing()):
             return dispatch.call_faithfully(op, *args, **kwargs)
         if types and _subclass_goes_first(types):
             return NotImplemented  # we then see the plain ops that it is made of
@@ -72,7 +68,7 @@ class RecordingMode(TorchDispatchMode):
         return self.recorder.record(op, args, kwargs, sys._getframe().f_back)
 
     def _higher_order(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not (self.live and self.session.recording) or _is_tracing():
+        if not (self.live and self.session.recording) or torch_compat.is_tracing():
             return func(*args, **kwargs)
         if func.name() == "cond" and len(args) == 4 and not _modes_below():
             return self._branch(*args)
@@ -86,11 +82,11 @@ class RecordingMode(TorchDispatchMode):
 
     def _branch(self, chosen: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
         """What `cond` does with no mode, but with ours on, so that the branch's ops are checked."""
-        torch._C._push_on_torch_dispatch_stack(self)
+        torch_compat.push_mode(self)
         try:
             return (if_true if chosen else if_false)(*operands)
         finally:
-            torch._C._pop_torch_dispatch_stack(None)
+            torch_compat.pop_mode()
 
     def insert(self) -> None:
         self.threads.add(threading.current_thread())
@@ -114,34 +110,31 @@ class RecordingMode(TorchDispatchMode):
             return
         above = self._modes_above()
         with _without_top(above):
-            torch._C._pop_torch_dispatch_stack(None)
+            torch_compat.pop_mode()
         try:
             yield
         finally:
             with _without_top(above):
-                torch._C._push_on_torch_dispatch_stack(self)
+                torch_compat.push_mode(self)
 
 
 @contextmanager
 def _without_top(count: int) -> Iterator[None]:
-    popped = [torch._C._pop_torch_dispatch_stack(None) for _ in range(count)]
+    popped = [torch_compat.pop_mode() for _ in range(count)]
     try:
         yield
     finally:
         for mode in reversed(popped):
-            torch._C._push_on_torch_dispatch_stack(mode)
-
-
-def _is_tracing() -> bool:
-    """Whether torch is working out a graph, as export and the compiler do, on tensors that hold no values."""
-    return any(torch._C._get_dispatch_mode(key) is not None for key in _TRACERS)
+            torch_compat.push_mode(mode)
 
 
 def _subclass_goes_first(types: tuple[type, ...]) -> bool:
     """Not where that would skip a mode below ours, or for the tensors that only their own mode can handle."""
     if _modes_below():
         return False
-    return any(has_own_dispatch(kind) and not issubclass(kind, FakeTensor | FunctionalTensor) for kind in types)
+    return any(
+        torch_compat.has_own_dispatch(kind) and not issubclass(kind, torch_compat.TRACING_TENSORS) for kind in types
+    )
 
 
 hide_from_dynamo(RecordingMode.__torch_dispatch__)

@@ -112,7 +112,7 @@ class Monitor:
             return
         self._hung = late[0].index
         trace.info.hang = {"index": self._hung, "seconds": timeout}
-        journal.tell(self._folder, hang=trace.info.hang)
+        journal.update_metadata(self._folder, hang=trace.info.hang)
         found = Conclusions()
         hangs.examine(trace, found)
         for finding in muting.apply(found, trace.info).findings:

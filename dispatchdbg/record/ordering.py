@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import NO_STREAM, own_work
 from dispatchdbg.devices.cuda import waits
 from dispatchdbg.devices.cuda.driver import DriverError
 from dispatchdbg.model.events import Kind, Sync
 from dispatchdbg.ops.arguments import stream_handle
 from dispatchdbg.record import nesting
-from dispatchdbg.record.patching import hide_from_dynamo, replaced
+from dispatchdbg.record.patching import replaced
+from dispatchdbg.torch_compat import hide_from_dynamo
 
 if TYPE_CHECKING:
     from dispatchdbg.record.recorder import Recorder
@@ -76,7 +78,7 @@ class Ordering:
 
     def _stop_listening(self) -> None:
         if not waits.tap().stop() and self._session.active:
-            self._session.journal.tell(unseen_waits=["torch's stream sanitizer"])
+            self._session.journal.update_metadata(unseen_waits=["torch's stream sanitizer"])
 
     def _note(self, what: Sync, device: int, stream: int = NO_STREAM, event: int | None = None) -> None:
         if own_work.depth or not self._session.recording:
@@ -93,7 +95,7 @@ class Ordering:
         # torch has made the stream's device current, and each device calls its default stream 0.
         self._note(
             what,
-            torch._C._cuda_getDevice(),
+            torch_compat.current_cuda_device(),
             stream if what in _ON_A_STREAM else NO_STREAM,
             event if what in (Sync.EVENT_WAIT, Sync.EVENT_SYNCHRONIZE) else None,
         )
@@ -111,7 +113,7 @@ class Ordering:
         # An event that was never recorded is done, and has no handle.
         handle = event.cuda_event if isinstance(event, torch.cuda.Event) else event.event_id
         if done and handle:
-            self._note(Sync.EVENT_QUERY, torch._C._cuda_getDevice(), event=handle)
+            self._note(Sync.EVENT_QUERY, torch_compat.current_cuda_device(), event=handle)
         return done
 
     def _poll_stream(self, original: Callable[..., bool], stream: Any) -> bool:
@@ -123,7 +125,7 @@ class Ordering:
     def _poll_work(self, original: Callable[..., bool], work: Any) -> bool:
         done = original(work)
         if done:
-            self._note(Sync.EVENT_QUERY, torch._C._cuda_getDevice())
+            self._note(Sync.EVENT_QUERY, torch_compat.current_cuda_device())
         return done
 
     def _release(self, original: Callable[[], None]) -> None:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.record.sites import Site
 
-next_sequence_number = torch._C._autograd._get_sequence_nr
+next_sequence_number = torch_compat.next_sequence_number
 _MOST_KEPT = 1 << 17
 _MOST_ENDED = 32  # threads
 
@@ -38,14 +39,14 @@ class Origins:
         if origins and origins[-1].number >= upcoming:  # a new thread with an old one's id
             self._ended.append(origins)
             origins = self._by_thread[thread] = []
-        task = torch._C._current_graph_task_id()
+        task = torch_compat.current_backward_pass()
         origins.append(Origin(upcoming - 1, event, site, task, op if torch.is_grad_enabled() else "", device))
         if len(origins) > _MOST_KEPT:
             del origins[: _MOST_KEPT // 2]
 
     def find(self, node: Any) -> Origin | None:
         """The op with its number or, for nodes that autograd adds after an op, the nearest below it."""
-        number, task = node._sequence_nr(), torch._C._current_graph_task_id()
+        number, task = torch_compat.sequence_number_of(node), torch_compat.current_backward_pass()
         if number >= 2**63:  # AccumulateGrad
             return None
         alone = len(self._by_thread) == 1 and not self._ended
@@ -66,7 +67,7 @@ def _likeliest(node: Any, candidates: list[Origin]) -> Origin:
     """Threads repeat each other's numbers. A node is named after its op, and runs with that op's GPU current."""
     is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
     name = "" if is_custom else node.name().partition("Backward")[0].lower()
-    gpu = torch._C._cuda_getDevice() if torch.cuda.is_initialized() else None
+    gpu = torch_compat.current_cuda_device() if torch.cuda.is_initialized() else None
     return max(
         candidates,
         key=lambda one: (one.number, one.op.replace("_", "") == name, one.device.index == gpu, one.event),

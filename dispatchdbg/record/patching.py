@@ -9,16 +9,11 @@ from types import MethodType, ModuleType
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
+
+from dispatchdbg.torch_compat import hide_from_dynamo
 
 _MISSING = object()
 _IMMUTABLE = 1 << 8  # among a type's flags
-
-
-def hide_from_dynamo(function: Any) -> None:
-    """Dynamo would otherwise compile it, and what it calls, when it runs inside a compiled function."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
 class _TensorMethod:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import NO_STREAM, Backend
 from dispatchdbg.devices.cuda.plain import is_capturing_here
 from dispatchdbg.devices.select import open_backend
@@ -33,7 +34,7 @@ from dispatchdbg.record.sites import Site, Sites
 from dispatchdbg.record.storages import Storages, StorageState, is_foreign
 
 _FORWARD, _BACKWARD, _OPTIMIZER = map(list(Phase).index, (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER))
-_current_node = torch._C._current_autograd_node
+_current_node = torch_compat.current_autograd_node
 _COMPUTE = Role.COMPUTE  # looking up an enum's member is slow
 _get_ident = threading.get_ident
 _NOWHERE = Site([], None)
@@ -69,7 +70,7 @@ class Recorder:
                     self.ordering.start(device)
                 waits = device.type == "cuda" and self.ordering.heard
                 able = {"marks": backend.marks, "waits": waits, "digests": self.wants_digests(backend)}
-                self.journal.tell(devices={backend.name: {**backend.describe(), **able}})
+                self.journal.update_metadata(devices={backend.name: {**backend.describe(), **able}})
         return self.backends[device]
 
     def _drain(self, backend: Backend) -> None:
@@ -106,7 +107,7 @@ class Recorder:
         site = self.sites.locate(frame)[0]
         node = _current_node()
         if node is None:
-            if not site.stack and torch._C._current_graph_task_id() >= 0:  # a callback at its end, as DDP has
+            if not site.stack and torch_compat.current_backward_pass() >= 0:  # a callback at its end, as DDP has
                 return Position(self.sites.backward_call(), _BACKWARD, -1, self.step)
             in_step = self.optimizer is not None and not torch.is_grad_enabled()  # a closure turns grad back on
             return Position(site, _OPTIMIZER if in_step else _FORWARD, -1, self.step)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import Backend
 from dispatchdbg.record import nesting
 from dispatchdbg.record.budget import Budget
@@ -49,5 +50,5 @@ class Segments:
                     old, self.ledger, self._next = self.ledger, self._next.take_over(), None
                     self._storages.forget_all()
                     self._budget.retire(old.segment)
-        if torch._C._current_autograd_node() is None:
+        if torch_compat.current_autograd_node() is None:
             session.stop_if_asked()

@@ -66,7 +66,7 @@ class Session:
     def pause(self, paused: bool) -> None:
         if self.active and self.recording == paused:
             self.recording = not paused
-            self.journal.tell(paused=paused)
+            self.journal.update_metadata(paused=paused)
 
     def stop_if_asked(self) -> None:
         """Only once: the program may catch the exit, or need ops to clean up."""
@@ -82,7 +82,7 @@ class Session:
 
     def warn(self, message: str) -> None:
         console.warn(message)
-        self.journal.tell(notes=[message])
+        self.journal.update_metadata(notes=[message])
 
     def abandon(self, error: BaseException) -> None:
         """The recorder failed. The program must not: say so once, and stop recording."""
@@ -94,7 +94,9 @@ class Session:
             console.warn(f"recording stopped, and the program goes on without it: {cause}")
             with contextlib.suppress(OSError):
                 where = traceback.extract_tb(error.__traceback__)[-1]
-                self.journal.tell(state=State.ABANDONED, notes=[f"recording stopped early, in {where.name}: {cause}"])
+                self.journal.update_metadata(
+                    state=State.ABANDONED, notes=[f"recording stopped early, in {where.name}: {cause}"]
+                )
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
@@ -105,14 +107,14 @@ class Session:
 
     def add_sources(self, stack: list[Frame]) -> None:
         sources = frames.sources_of(stack)
-        self.journal.tell(sources=sources)
+        self.journal.update_metadata(sources=sources)
         for file, lines in sources.items():
             self._info.sources.setdefault(file, {}).update(lines)
 
     def device_died(self, device: str, error: str) -> None:
         if device not in self._dead:
             self._dead.add(device)
-            self.journal.tell(device_errors={device: error})
+            self.journal.update_metadata(device_errors={device: error})
 
     def announce(self, finding: Finding) -> None:
         if not muting.is_muted(finding, self._info):
@@ -123,14 +125,14 @@ class Session:
     def note_failure(self, error: BaseException, index: int | None) -> None:
         stack = frames.stack_of(error.__traceback__)
         self.add_sources(stack)
-        self.journal.tell(failure=vars(Failure(describe(error), index, stack)))
+        self.journal.update_metadata(failure=vars(Failure(describe(error), index, stack)))
 
     def finish(self) -> None:
         """Raises OSError if the trace cannot be written. The journal then stays, and any reader can finish it."""
         try:
             if self.active:
                 self.active = self.recording = False
-                self.journal.tell(state=State.ENDED, environment={"ended": time.time()})
+                self.journal.update_metadata(state=State.ENDED, environment={"ended": time.time()})
             self.journal.close()
             if os.name == "nt":
                 self.journal.alive.close()

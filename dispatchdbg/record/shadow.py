@@ -102,7 +102,7 @@ class Shadow:
                 self._session.announce(finding)
 
     def save(self) -> None:
-        self._session.journal.tell(shadow=self._conclusions.to_json())
+        self._session.journal.update_metadata(shadow=self._conclusions.to_json())
 
 
 def _event(kind: Kind, name: str, index: int, at: Position, device: object = None) -> Event:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import Backend
 from dispatchdbg.devices.layout import Layout, layout_of
 from dispatchdbg.model import traits
@@ -66,7 +67,7 @@ def resolve(device: torch.device) -> torch.device:
     if device.index is not None:
         return device
     if device.type == "cuda":
-        return torch.device("cuda", torch._C._cuda_getDevice() if torch.cuda.is_initialized() else 0)
+        return torch.device("cuda", torch_compat.current_cuda_device() if torch.cuda.is_initialized() else 0)
     return torch.device(device.type, getattr(torch.get_device_module(device.type), "current_device", int)())
 
 

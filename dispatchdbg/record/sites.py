@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.model.events import Frame
 from dispatchdbg.record import frames
 
 _USER, _INTERNAL, _MODULE_CALL, _BOUNDARY = range(1, 5)
 _SCOPE = "<dispatchdbg scope>"
-_ENGINE = torch.autograd.graph._engine_run_backward.__code__
+_ENGINE = torch_compat.RUN_BACKWARD
 _MOST_SITES = 50_000
 
 _Names = dict[tuple[int, type], str]
@@ -35,7 +36,7 @@ class Site:
 class Sites:
     def __init__(self, on_new_frames: Callable[[list[Frame]], None]) -> None:
         self._on_new_frames = on_new_frames
-        self._kinds = {id(torch.nn.Module._call_impl.__code__): _MODULE_CALL, id(_ENGINE): _BOUNDARY}
+        self._kinds = {id(torch_compat.MODULE_CALL): _MODULE_CALL, id(_ENGINE): _BOUNDARY}
         self._codes: dict[int, CodeType] = {}  # keeps the ids above from being reused
         self._frames: dict[tuple[int, int], Frame] = {}
         self._sites: dict[tuple[Any, ...], Site] = {}
@@ -111,7 +112,7 @@ class Sites:
 
     def backward_call(self) -> Site:
         """The line that called `backward`. A device's backward thread has to look for it on another thread's stack."""
-        task = torch._C._current_graph_task_id()
+        task = torch_compat.current_backward_pass()
         if self._backward_call[0] != task:
             site = Site([], None)
             for innermost in (sys._getframe(), *sys._current_frames().values()):

@@ -7,14 +7,13 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-import torch
-
+from dispatchdbg import torch_compat
 from dispatchdbg.ops import dispatch
 from dispatchdbg.ops.operator import operator_of
 from dispatchdbg.record import frames
 from dispatchdbg.record.mode import RecordingMode
-from dispatchdbg.record.patching import hide_from_dynamo
 from dispatchdbg.record.threads import Threads
+from dispatchdbg.torch_compat import hide_from_dynamo
 
 
 class _Waiting(RecordingMode):
@@ -29,7 +28,7 @@ class _Waiting(RecordingMode):
             self.standby.begin()
         if self.live:
             return RecordingMode.__torch_dispatch__(self, func, types, args, kwargs)
-        if isinstance(func, torch._ops.OpOverload):
+        if isinstance(func, torch_compat.OpOverload):
             return dispatch.call_faithfully(operator_of(func), *args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 

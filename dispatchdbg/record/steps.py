@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from dispatchdbg import torch_compat
 from dispatchdbg.record.mode import RecordingMode
-from dispatchdbg.record.patching import hide_from_dynamo
+from dispatchdbg.torch_compat import hide_from_dynamo
 
 
 class Steps:
@@ -52,7 +53,7 @@ class Steps:
 
     def _switch_mode(self) -> None:
         # A mode that records nothing still costs time. It belongs to the thread, and backward works on a copy.
-        at_home = threading.get_ident() == self._thread and torch._C._current_autograd_node() is None
+        at_home = threading.get_ident() == self._thread and torch_compat.current_autograd_node() is None
         if at_home and self._session.active and self._session.recording == self._mode_is_off:
             self._mode_is_off = not self._mode_is_off
             (self._mode.remove if self._mode_is_off else self._mode.insert)()

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 import xxhash
 
+from dispatchdbg import torch_compat
 from dispatchdbg.devices.host import memory
 from dispatchdbg.model.events import SPARSE, Source
 from dispatchdbg.ops import sparse
 
 _MOST_FINGERPRINTS = 8
-_address_of = torch._C.StorageBase.data_ptr  # type: ignore[attr-defined]  # the subclass's has a hook of ours
-_NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
+_address_of = torch_compat.storage_address
 
 
 class Place:
@@ -103,13 +103,9 @@ def is_foreign(storage: torch.UntypedStorage) -> bool:
     return not storage.resizable() or (storage.device.type == "cpu" and storage.is_shared())
 
 
-def has_own_dispatch(kind: Any) -> bool:
-    return kind.__torch_dispatch__ is not _NO_DISPATCH
-
-
 def unusual(tensor: torch.Tensor) -> str:
     """Why a tensor is not plain strided memory, or an empty string."""
-    if type(tensor) is not torch.Tensor and has_own_dispatch(type(tensor)):
+    if type(tensor) is not torch.Tensor and torch_compat.has_own_dispatch(type(tensor)):
         return "subclass"
     if tensor.is_meta:
         return "meta"
@@ -117,7 +113,7 @@ def unusual(tensor: torch.Tensor) -> str:
         return "nested"
     if tensor.layout is not torch.strided:
         return "mkldnn" if tensor.is_mkldnn else SPARSE
-    return "quantized" if tensor.is_quantized else "zero" if tensor._is_zerotensor() else ""
+    return "quantized" if tensor.is_quantized else "zero" if torch_compat.is_zero_tensor(tensor) else ""
 
 
 class Storages:

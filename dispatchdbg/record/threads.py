@@ -8,8 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from types import FrameType
 
-import torch
-
+from dispatchdbg import torch_compat
 from dispatchdbg.record import frames
 from dispatchdbg.record.mode import RecordingMode
 from dispatchdbg.record.patching import replaced
@@ -41,12 +40,12 @@ class Threads:
         self._mode.threaded = True
         self._mode.threads.add(thread)
         thread._invoke_excepthook = partial(self._report_death, thread._invoke_excepthook)  # type: ignore[attr-defined]
-        torch._C._push_on_torch_dispatch_stack(self._mode)
+        torch_compat.push_mode(self._mode)
         try:
             return original(thread)
         finally:
-            if torch.utils._python_dispatch._get_current_dispatch_mode() is self._mode:
-                torch._C._pop_torch_dispatch_stack(None)
+            if torch_compat.mode_stack()[-1:] == [self._mode]:
+                torch_compat.pop_mode()
 
     def _report_death(self, excepthook: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
         if error := sys.exception():

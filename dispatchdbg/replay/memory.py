@@ -6,6 +6,7 @@ from enum import IntEnum
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import as_bytes
 from dispatchdbg.devices.host import memory
 from dispatchdbg.model.events import Event, Source, TensorRef
@@ -83,8 +84,7 @@ class Memory:
         tensor = torch.empty(0, dtype=DTYPES[ref.dtype], device=self.device(ref.device))
         tensor.set_(self._storage(ref), ref.offset, ref.shape, ref.stride)
         traits = ref.traits.split()
-        torch._C._set_conj(tensor, "conj" in traits)
-        torch._C._set_neg(tensor, "neg" in traits)
+        torch_compat.set_lazy_bits(tensor, conj="conj" in traits, neg="neg" in traits)
         return tensor
 
     def load(self, event: Event, pieces: list[memoryview] | None) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import Backend
 from dispatchdbg.devices.select import open_backend
 from dispatchdbg.model.errors import UsageError, describe
@@ -93,7 +94,7 @@ class Setup:
 
 
 def _registered() -> set[str]:
-    return set(torch._C._dispatch_get_all_op_names())
+    return set(torch_compat.registered_op_names())
 
 
 def _load(target: str) -> None:

@@ -15,12 +15,12 @@ from dispatchdbg.model.digest import POSITION_BITS, RECORD
 from dispatchdbg.model.events import OTHER_STREAMS, WAITS_FOR, Kind, Phase, Progress, Status
 from dispatchdbg.model.run import RunInfo
 from dispatchdbg.store import schema
-from dispatchdbg.store.board import marks_reached, published_digests
 from dispatchdbg.store.journal import PIECE, PIECE_BYTES, Begin, Record, Table
+from dispatchdbg.store.markers import marks_reached, published_digests
 from dispatchdbg.store.words import Vocabulary, clean
 
 Ints = npt.NDArray[np.int64]
-Boards = dict[str, npt.NDArray[np.uint8]]
+MarkerBuffers = dict[str, npt.NDArray[np.uint8]]
 
 FIRST_BATCH_ROWS = 16  # small at first, so that even a short file that was cut holds something
 BATCH_ROWS = 4096
@@ -158,8 +158,8 @@ def _column(name: str, values: list[Any]) -> pa.Array:
 class SegmentRows:
     """Joins a segment's records with its tables, its digests and the devices' marks."""
 
-    def __init__(self, log: SegmentLog, boards: Boards, vocabulary: Vocabulary) -> None:
-        self._log, self._boards = log, boards
+    def __init__(self, log: SegmentLog, marker_buffers: MarkerBuffers, vocabulary: Vocabulary) -> None:
+        self._log, self._marker_buffers = log, marker_buffers
         signatures, outcomes, sites, flags = log.tables
         self._signatures = {name: _column(name, [row.get(name) for row in signatures]) for name in _SIGNATURE_COLUMNS}
         self._outcomes = {name: _column(name, [row.get(name) for row in outcomes]) for name in _OUTCOME_COLUMNS}
@@ -172,7 +172,7 @@ class SegmentRows:
             "stack": pa.LargeListArray.from_arrays(frames.starts, frames.array),
             "module": _column("module", [site["module"] for site in sites]),
         }
-        records = log.digests + b"".join(map(published_digests, boards.values()))
+        records = log.digests + b"".join(map(published_digests, marker_buffers.values()))
         digests = np.frombuffer(records, "<i8").reshape(-1, _DIGEST_WORDS)
         self._digest_order = np.argsort(digests[:, 0], kind="stable")
         self._digests, self._tags = digests, digests[self._digest_order, 0]
@@ -239,9 +239,9 @@ class SegmentRows:
     def _progress(self, index: Ints, marked: npt.NDArray[np.bool_], device: pa.Array) -> Ints:
         """Positions in Progress, or -1."""
         progress = np.full(len(index), -1)
-        for name, board in self._boards.items():
+        for name, marker_buffer in self._marker_buffers.items():
             here = marked & pc.equal(device, name).fill_null(False).to_numpy(zero_copy_only=False)
-            reached = marks_reached(board, index[here])
+            reached = marks_reached(marker_buffer, index[here])
             progress[here] = np.where(reached[:, 1], 2, reached[:, 0])
         return progress
 
@@ -249,16 +249,21 @@ class SegmentRows:
         self, index: Ints, own: int, device: str, kind: str, others: Iterable[str]
     ) -> tuple[int, list[str]]:
         """Work that spans GPUs is as far as its slowest. Gives its progress, and the GPUs that have not reached it."""
-        marks = {name: marks_reached(self._boards[name], index)[0] for name in others if name in self._boards}
+        marks = {
+            name: marks_reached(self._marker_buffers[name], index)[0] for name in others if name in self._marker_buffers
+        }
         behind = ([] if own else [device]) + [name for name, (began, _) in marks.items() if not began]
         lingers = kind == Kind.LAUNCH and not all(ended for _, ended in marks.values())
         return 0 if behind else 1 if lingers else own, behind
 
 
-def is_settled(log: SegmentLog, boards: Boards) -> bool:
+def is_settled(log: SegmentLog, marker_buffers: MarkerBuffers) -> bool:
     """Whether the devices have finished its latest events."""
     marked = log.indices[-BATCH_ROWS:][log.words[log.begins[-BATCH_ROWS:] + Begin.MARKED] != 0]
-    return bool(np.any([marks_reached(board, marked)[:, 1] for board in boards.values()], 0).all() or not len(marked))
+    return bool(
+        np.any([marks_reached(marker_buffer, marked)[:, 1] for marker_buffer in marker_buffers.values()], 0).all()
+        or not len(marked)
+    )
 
 
 def value_batches(folder: Path, largest: int = PIECE_BYTES) -> Iterator[pa.RecordBatch]:

@@ -4,8 +4,8 @@
       alive          names the recording process, which holds a lock on it for as long as it records
       heartbeat      the time, renewed by the watcher for readers on other machines; removed when recording is over
       finishing/     the mutex of whoever turns the journal into the trace
-      facts          JSON lines that add up to the RunInfo
-      board-N        device N's marks and last digests, once they have left shared memory
+      facts          the run's metadata: JSON lines that add up to the RunInfo
+      board-N        device N's marker buffer, with its marks and last digests, once it has left shared memory
       stop           the watcher asks the program to end
       000000/        a segment, which needs no other to be read or replayed
         keep         the watcher found something in it, so it is not to be dropped
@@ -178,23 +178,23 @@ class Journal:
         self.segments = [*self.segments[-3:], segment]
         return segment
 
-    def tell(self, **facts: Any) -> None:
-        tell(self.folder, **facts)
+    def update_metadata(self, **metadata: Any) -> None:
+        update_metadata(self.folder, **metadata)
 
     def is_asked_to_stop(self) -> bool:
         return (self.folder / "stop").exists()
 
-    def save_board(self, device: int, board: bytes | memoryview) -> None:
-        save_board(self.folder, device, board)
+    def save_marker_buffer(self, device: int, marker_buffer: bytes | memoryview) -> None:
+        save_marker_buffer(self.folder, device, marker_buffer)
 
     def close(self) -> None:
         for segment in self.segments:
             segment.close()
 
 
-def tell(folder: Path, **facts: Any) -> None:
+def update_metadata(folder: Path, **metadata: Any) -> None:
     """Add to the RunInfo: lists are extended, dicts merged, anything else replaced."""
-    _append(folder / "facts", json.dumps(facts).encode() + b"\n")
+    _append(folder / "facts", json.dumps(metadata).encode() + b"\n")
 
 
 def ask_to_stop(folder: Path) -> None:
@@ -218,7 +218,7 @@ def drop_segment(folder: Path) -> None:
     shutil.rmtree(folder.replace(folder.with_suffix(".dropped")), ignore_errors=True)
 
 
-def save_board(folder: Path, device: int, board: bytes | memoryview) -> None:
+def save_marker_buffer(folder: Path, device: int, marker_buffer: bytes | memoryview) -> None:
     partial = folder / f"board-{device}.{os.getpid()}"
-    partial.write_bytes(board)
+    partial.write_bytes(marker_buffer)
     partial.replace(folder / f"board-{device}")

@@ -3,8 +3,8 @@
 - `trace.arrow` is finished: it is read as it is. A journal beside it is a leftover.
 - it is a stub (state live, no rows) and its writer runs. The reader converts a snapshot of the journal in a temporary
   folder.
-- it is a stub and its writer is proven dead. Whoever comes first, the watcher or a reader, moves the boards out of
-  shared memory, writes both files, and removes the journal.
+- it is a stub and its writer is proven dead. Whoever comes first, the watcher or a reader, moves the marker buffers out
+  of shared memory, writes both files, and removes the journal.
 - it is a stub and neither is proven, as on another machine. The reader takes a snapshot and changes nothing, and a new
   recording takes another path. The heartbeat decides whether the snapshot is read as live or as dead.
 """
@@ -25,18 +25,18 @@ import pyarrow as pa
 from dispatchdbg.model.errors import TraceError
 from dispatchdbg.model.run import RunInfo, State
 from dispatchdbg.store import convert, liveness, schema
-from dispatchdbg.store.board import BOARD_BYTES
 from dispatchdbg.store.container import is_replaceable, refusing, write_file
 from dispatchdbg.store.foreign import check_journal
-from dispatchdbg.store.journal import Journal, is_kept, save_board, segment_folders
+from dispatchdbg.store.journal import Journal, is_kept, save_marker_buffer, segment_folders
 from dispatchdbg.store.locks import exclusively
+from dispatchdbg.store.markers import MARKER_BUFFER_BYTES
 from dispatchdbg.store.paths import TracePaths, shown
 from dispatchdbg.store.words import Vocabulary
 
 SHARED_MEMORY = Path("/dev/shm")
 
 
-def board_path(run: str, device: int) -> Path:
+def marker_buffer_path(run: str, device: int) -> Path:
     return SHARED_MEMORY / f"dispatchdbg-{run}-{device}"
 
 
@@ -98,7 +98,7 @@ def create(paths: TracePaths, info: RunInfo) -> Journal:
         paths.journal.mkdir()
         journal = Journal(paths.journal, liveness.claim(paths.journal))
         _keep_previous(paths)
-        journal.tell(**info.to_json())
+        journal.update_metadata(**info.to_json())
         write_file(paths.trace, "events", schema.EVENTS, info.to_json(), [], None)
     return journal
 
@@ -134,10 +134,10 @@ def is_recording(paths: TracePaths) -> bool | None:
 
 def note_ending(paths: TracePaths, run: str, when: float) -> None:
     with contextlib.suppress(OSError):  # a reader was quicker, or the disk is full
-        if read_facts(paths.journal).run == run:
-            with (paths.journal / "facts").open("r+b") as facts:
-                facts.seek(0, os.SEEK_END)
-                facts.write(b"\n" + json.dumps({"environment": {"ended": when}}).encode() + b"\n")
+        if read_metadata(paths.journal).run == run:
+            with (paths.journal / "facts").open("r+b") as metadata:
+                metadata.seek(0, os.SEEK_END)
+                metadata.write(b"\n" + json.dumps({"environment": {"ended": when}}).encode() + b"\n")
 
 
 def finish(paths: TracePaths, run: str) -> None:
@@ -148,7 +148,7 @@ def finish(paths: TracePaths, run: str) -> None:
 
     def is_unfinished() -> bool:
         try:
-            return read_facts(paths.journal).run == run
+            return read_metadata(paths.journal).run == run
         except FileNotFoundError:
             return False
 
@@ -161,68 +161,68 @@ def finish(paths: TracePaths, run: str) -> None:
         except FileNotFoundError:  # the last holder has removed the journal
             return
         if is_unfinished():
-            _rescue_boards(paths.journal)
+            _rescue_marker_buffers(paths.journal)
             _refuse_foreign([paths.trace, paths.values], paths)  # the program may have written there since
             write_trace(paths.journal, paths, State.DIED)
             (paths.journal / "facts").unlink()
             shutil.rmtree(paths.journal, ignore_errors=True)
 
 
-def _shared_boards(info: RunInfo) -> Iterator[tuple[int, Path]]:
+def _shared_marker_buffers(info: RunInfo) -> Iterator[tuple[int, Path]]:
     # Built from checked parts: a journal does not get to name a file.
     if re.fullmatch(r"[0-9a-f]+", info.run):
         for name in info.devices:
             if found := re.fullmatch(r"cuda:([0-9]+)", name):
-                yield int(found[1]), board_path(info.run, int(found[1]))
+                yield int(found[1]), marker_buffer_path(info.run, int(found[1]))
 
 
-def _rescue_boards(journal: Path) -> None:
-    for device, path in _shared_boards(read_facts(journal)):
+def _rescue_marker_buffers(journal: Path) -> None:
+    for device, path in _shared_marker_buffers(read_metadata(journal)):
         if path.exists():
-            save_board(journal, device, path.read_bytes())
+            save_marker_buffer(journal, device, path.read_bytes())
             path.unlink()
 
 
-def read_facts(journal: Path) -> RunInfo:
-    facts: dict[str, Any] = {}
+def read_metadata(journal: Path) -> RunInfo:
+    metadata: dict[str, Any] = {}
     for line in (journal / "facts").read_bytes().splitlines():
         with contextlib.suppress(ValueError):  # the last line may be torn
-            _merge(facts, json.loads(line))
-    if "run" not in facts:
+            _merge(metadata, json.loads(line))
+    if "run" not in metadata:
         raise TraceError(f"{shown(journal)} is corrupt: it does not say which run it belongs to")
-    return RunInfo.from_json(facts)
+    return RunInfo.from_json(metadata)
 
 
 def _facts_if_any(journal: Path) -> RunInfo | None:
     try:
-        info = read_facts(journal)
+        info = read_metadata(journal)
     except (OSError, TraceError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
         return None
     return info if isinstance(info.environment, dict) else None
 
 
-def _merge(facts: dict[str, Any], more: dict[str, Any]) -> None:
+def _merge(metadata: dict[str, Any], more: dict[str, Any]) -> None:
     for key, value in more.items():
-        if isinstance(value, dict) and isinstance(facts.get(key), dict) and key != "shadow":
-            _merge(facts[key], value)
-        elif isinstance(value, list) and key in facts:
-            facts[key] += value
+        if isinstance(value, dict) and isinstance(metadata.get(key), dict) and key != "shadow":
+            _merge(metadata[key], value)
+        elif isinstance(value, list) and key in metadata:
+            metadata[key] += value
         else:
-            facts[key] = value
+            metadata[key] = value
 
 
-def read_boards(journal: Path, info: RunInfo) -> convert.Boards:
-    boards: convert.Boards = {}
-    for device, shared in _shared_boards(info):
+def read_marker_buffers(journal: Path, info: RunInfo) -> convert.MarkerBuffers:
+    marker_buffers: convert.MarkerBuffers = {}
+    for device, shared in _shared_marker_buffers(info):
         for path in (journal / f"board-{device}", shared):
-            if path.exists() and path.stat().st_size == BOARD_BYTES:
-                boards[f"cuda:{device}"] = np.fromfile(path, np.uint8)
-    return boards
+            if path.exists() and path.stat().st_size == MARKER_BUFFER_BYTES:
+                marker_buffers[f"cuda:{device}"] = np.fromfile(path, np.uint8)
+    return marker_buffers
 
 
 def write_trace(journal: Path, target: TracePaths, state_if_open: State, notes_if_open: Sequence[str] = ()) -> None:
     """Write both files from a journal, which is left as it is."""
-    info = read_facts(journal)
+    info = read_metadata(journal)
     if info.state == State.LIVE:
         info.state, info.notes = state_if_open, [*notes_if_open, *info.notes]
     folders = segment_folders(journal)
@@ -236,11 +236,11 @@ def write_trace(journal: Path, target: TracePaths, state_if_open: State, notes_i
         if state_if_open == State.LIVE or folder == folders[-1]:
             held[folder] = log
         log.add_to(info, vocabulary)
-    boards = read_boards(journal, info)
+    marker_buffers = read_marker_buffers(journal, info)
 
     def event_batches() -> Iterator[pa.RecordBatch]:
         for folder in folders:
-            rows = convert.SegmentRows(held.get(folder) or convert.SegmentLog(folder), boards, vocabulary)
+            rows = convert.SegmentRows(held.get(folder) or convert.SegmentLog(folder), marker_buffers, vocabulary)
             yield from rows.batches(convert.FIRST_BATCH_ROWS if folder == folders[0] else convert.BATCH_ROWS)
 
     if not info.options.get("light"):

@@ -78,7 +78,7 @@ class Trace:
     def _read_journal(self) -> None:
         paths, run = self.files, self.info.run
         try:
-            if lifecycle.read_facts(paths.journal).run != run:
+            if lifecycle.read_metadata(paths.journal).run != run:
                 raise TraceError(f"{shown(paths.journal)} is from another run than {shown(self.path)}")
             if is_recording := lifecycle.is_recording(paths):
                 self._snapshot(State.LIVE)

@@ -23,7 +23,7 @@ class Tail:
         self.info = RunInfo("")
         self.end = 0  # the index after the latest event
         self._unsettled = self._has_rolled = False
-        self._boards: convert.Boards = {}
+        self._marker_buffers: convert.MarkerBuffers = {}
 
     def refresh(self) -> bool:
         """Whether there is anything new: events, or the digests of those that were the latest."""
@@ -35,11 +35,13 @@ class Tail:
         for folder in known[-1:] + known[-2:-1] * (self._unsettled or self._has_rolled):
             logs[folder].read()
         self._logs, self._has_rolled = logs, len(wanted) > len(known[-2:])
-        self.info = lifecycle.read_facts(self._journal)  # after the logs, so that it has their sources
-        self._boards = lifecycle.read_boards(self._journal, self.info)
+        self.info = lifecycle.read_metadata(self._journal)  # after the logs, so that it has their sources
+        self._marker_buffers = lifecycle.read_marker_buffers(self._journal, self.info)
         end = max((int(log.indices[-1]) + 1 for log in self._logs.values() if len(log.indices)), default=0)
         is_new = end > self.end or self._unsettled
-        self._unsettled = end > 0 and not all(convert.is_settled(log, self._boards) for log in self._logs.values())
+        self._unsettled = end > 0 and not all(
+            convert.is_settled(log, self._marker_buffers) for log in self._logs.values()
+        )
         self.end = end
         return is_new
 
@@ -55,7 +57,7 @@ class Tail:
 
         def batches() -> Iterator[pa.RecordBatch]:
             for log in logs.values():
-                yield from convert.SegmentRows(log, self._boards, vocabulary).batches(convert.BATCH_ROWS, start)
+                yield from convert.SegmentRows(log, self._marker_buffers, vocabulary).batches(convert.BATCH_ROWS, start)
 
         self._scratch.trace.parent.mkdir(0o700, exist_ok=True)
         self._scratch.values.unlink(missing_ok=True)

@@ -18,7 +18,7 @@ FORKING = """
         return any(int(start, 16) <= address < int(stop, 16) for start, stop in spans)
 
     SIZE = 64 << 20
-    for path, closed in (None, True), (None, False), (pathlib.Path("board"), False):
+    for path, closed in (None, True), (None, False), (pathlib.Path("marker_buffer"), False):
         memory = MappedMemory(mock.Mock(), SIZE, path)
         memory.cycle, address = memory, memory.host
         if closed:

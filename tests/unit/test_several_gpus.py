@@ -13,7 +13,7 @@ from dispatchdbg.model.events import Kind, Role, Status
 from dispatchdbg.record import peers
 from dispatchdbg.record.ledger import Position
 from dispatchdbg.record.sites import Site
-from dispatchdbg.store.board import BOARD_BYTES
+from dispatchdbg.store.markers import MARKER_BUFFER_BYTES
 from tests.schedules import GPU, SECOND, Schedule
 
 BOTH, ERROR = (GPU, SECOND), "device-side assert triggered"
@@ -147,10 +147,10 @@ def test_work_on_both_is_as_far_as_the_slower(path, kind, own, other, expected):
         ledger.segment.amend(index, other_streams={SECOND: 0})
         ledger.end(index, Status.RETURNED)
         for number, count in enumerate((own, other)):
-            board = np.zeros(BOARD_BYTES, np.uint8)
-            board.view("<u4")[2 * index :][:count] = index + 1
-            recorder.journal.tell(devices={BOTH[number]: {"marks": True}})
-            recorder.journal.save_board(number, board.data)
+            marker_buffer = np.zeros(MARKER_BUFFER_BYTES, np.uint8)
+            marker_buffer.view("<u4")[2 * index :][:count] = index + 1
+            recorder.journal.update_metadata(devices={BOTH[number]: {"marks": True}})
+            recorder.journal.save_marker_buffer(number, marker_buffer.data)
     event = dispatchdbg.load(path).event(index)
     assert (event.progress, event.details.get("waits_for")) == expected
 

@@ -19,9 +19,9 @@ from dispatchdbg.devices.cuda.mapped import MappedMemory
 from dispatchdbg.devices.cuda.plain import PlainCudaBackend
 from dispatchdbg.devices.layout import Layout
 from dispatchdbg.model.digest import Digest
-from dispatchdbg.store.board import BOARD_BYTES, MARK_BYTES, MARK_SLOTS
 from dispatchdbg.store.journal import Segment
-from dispatchdbg.store.lifecycle import SHARED_MEMORY, board_path
+from dispatchdbg.store.lifecycle import SHARED_MEMORY, marker_buffer_path
+from dispatchdbg.store.markers import MARK_BYTES, MARK_SLOTS, MARKER_BUFFER_BYTES
 
 _COLLECT_EVERY_S = 0.02
 _NON_BLOCKING = 1  # among a stream's flags
@@ -43,12 +43,12 @@ class CudaBackend(PlainCudaBackend):
         self._streams: set[int] = set()
         self._stop = threading.Event()
         self._collector: threading.Thread | None = None
-        self._board = self._open_board()
-        self._marks = self._board.device
+        self._marker_buffer = self._open_marker_buffer()
+        self._marks = self._marker_buffer.device
         try:
             self._call(self._write, 0, self._marks, 0, 0)  # some drivers refuse stream writes
         except DriverError:
-            self._board.close()
+            self._marker_buffer.close()
             raise
         if not light:
             self._open_rings()
@@ -58,19 +58,21 @@ class CudaBackend(PlainCudaBackend):
         if self.listener:
             self.listener.warn(message)
 
-    def _open_board(self) -> MappedMemory:
+    def _open_marker_buffer(self) -> MappedMemory:
         if self.listener:
             try:
                 if not SHARED_MEMORY.is_dir():
                     raise DriverError(f"there is no {SHARED_MEMORY}")
-                return MappedMemory(self._context, BOARD_BYTES, board_path(self.listener.run, self.device.index))
+                return MappedMemory(
+                    self._context, MARKER_BUFFER_BYTES, marker_buffer_path(self.listener.run, self.device.index)
+                )
             except DriverError as error:
                 self._warn(f"marks on {self.name} will survive a CUDA error but not the death of the process ({error})")
-        return MappedMemory(self._context, BOARD_BYTES)
+        return MappedMemory(self._context, MARKER_BUFFER_BYTES)
 
     def _open_rings(self) -> None:
         try:
-            self._digests = DigestRing(self._context, self._board)
+            self._digests = DigestRing(self._context, self._marker_buffer)
             self.digests_freely = True
         except DriverError as error:
             self._warn(f"no digests on {self.name} without sync, so bisect cannot see what the run computed ({error})")
@@ -95,7 +97,7 @@ class CudaBackend(PlainCudaBackend):
         with contextlib.suppress(DriverError):
             self._call(self._context.driver.cuStreamGetFlags, stream, ctypes.byref(flags))
         if self.listener and not flags.value & _NON_BLOCKING:
-            self.listener.journal.tell(devices={self.name: {"blocking_streams": [stream]}})
+            self.listener.journal.update_metadata(devices={self.name: {"blocking_streams": [stream]}})
 
     def begin(self, index: int, stream: int) -> None:
         slot = self._marks + index % MARK_SLOTS * MARK_BYTES
@@ -196,11 +198,11 @@ class CudaBackend(PlainCudaBackend):
         if self._collector:
             self._collector.join()
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(self._board.unlink)
-            for resource in (self._board, self._digests, self._captures):
+            cleanup.callback(self._marker_buffer.unlink)
+            for resource in (self._marker_buffer, self._digests, self._captures):
                 if resource and release:
                     cleanup.callback(resource.close)
             if self.listener:
-                self.listener.journal.save_board(self.device.index, self._board.bytes.data)
+                self.listener.journal.save_marker_buffer(self.device.index, self._marker_buffer.bytes.data)
             if self._captures:
                 self._captures.collect(final=True)

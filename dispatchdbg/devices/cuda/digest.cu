@@ -36,7 +36,7 @@ template <int N> struct Launch {
   u64 ticket;
   Scratch* scratch;
   const char* storage[N];
-  char* board;
+  char* marker_buffer;
   u64 items;
   Item item[N];
 };
@@ -278,7 +278,7 @@ __device__ inline Sums scan_any(const Item& item, const char* start, u32 block) 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) digest(const __grid_constant__ Launch<MAX_ITEMS> launch) {
   // The op is over, or this kernel would not have started: that makes it the op's end mark.
   if (blockIdx.x == 0 && threadIdx.x == 0)
-    ((volatile u32*)launch.board)[launch.index % MARK_SLOTS * 2 + 1] = (u32)(launch.index + 1);
+    ((volatile u32*)launch.marker_buffer)[launch.index % MARK_SLOTS * 2 + 1] = (u32)(launch.index + 1);
 
   u32 which = 0;
   while (which + 1 < launch.items && blockIdx.x >= launch.item[which + 1].first_block) which++;
@@ -307,7 +307,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) digest(cons
 
   if (threadIdx.x == 0) {
     u64 ticket = launch.ticket + which;
-    Slot& slot = ((Slot*)(launch.board + DIGESTS_OFFSET))[ticket % DIGEST_SLOTS];
+    Slot& slot = ((Slot*)(launch.marker_buffer + DIGESTS_OFFSET))[ticket % DIGEST_SLOTS];
     slot.tag = launch.index << POSITION_BITS | item.position;
     slot.sums = sums;
     __threadfence_system();

@@ -1,4 +1,4 @@
-"""The ring of digests on the board: launching into it, and collecting from it."""
+"""The ring of digests on the marker buffer: launching into it, and collecting from it."""
 
 import threading
 
@@ -10,19 +10,19 @@ from dispatchdbg.devices.cuda.driver import Context
 from dispatchdbg.devices.cuda.mapped import MappedMemory
 from dispatchdbg.devices.layout import Layout
 from dispatchdbg.model.digest import POSITION_BITS, RECORD, Digest
-from dispatchdbg.store.board import DIGEST_SLOTS, digest_slots
 from dispatchdbg.store.journal import Segment
+from dispatchdbg.store.markers import DIGEST_SLOTS, digest_slots
 
 _STREAMS_PER_POOL = 64
 
 
 class DigestRing:
-    def __init__(self, context: Context, board: MappedMemory) -> None:
-        self._context, self._board = context, board
+    def __init__(self, context: Context, marker_buffer: MappedMemory) -> None:
+        self._context, self._marker_buffer = context, marker_buffer
         self._function = kernel.load(context.index)
         self._launch_kernel = context.driver.cuLaunchKernelEx
         self._grid = kernel.BLOCKS_PER_SM * torch.cuda.get_device_properties(context.index).multi_processor_count
-        self._slots = digest_slots(board.bytes)
+        self._slots = digest_slots(marker_buffer.bytes)
         self._issued = self._collected = 0
         self._lock = threading.Lock()
         self._scratch: dict[int, int] = {}
@@ -45,7 +45,7 @@ class DigestRing:
     def plan(self, layouts: list[Layout]) -> list[kernel.Launch]:
         members = [number for number, layout in enumerate(layouts) if kernel.fits(layout)]
         groups = (members[start : start + kernel.MAX_ITEMS] for start in range(0, len(members), kernel.MAX_ITEMS))
-        return [kernel.Launch(layouts, group, self._board.device, self._grid) for group in groups]
+        return [kernel.Launch(layouts, group, self._marker_buffer.device, self._grid) for group in groups]
 
     def has_room(self) -> bool:
         # The margin lets other threads launch between this test and our launch.

@@ -10,6 +10,7 @@ from typing import NamedTuple, NoReturn
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.devices.cuda.driver import Context, DriverError
 from dispatchdbg.devices.guards import REACH, Choose, Guards, Placed, Placement, round_up
 
@@ -86,7 +87,7 @@ class CudaGuards(Guards):
         self._placing: tuple[Choose, Placed] | None = None
         self._callbacks = (_ALLOCATE(self._allocate), _FREE(self._free))
         addresses = [ctypes.cast(callback, c_void_p).value or 0 for callback in self._callbacks]
-        torch._C._cuda_changeCurrentAllocator(torch._C._cuda_customAllocator(*addresses))
+        torch_compat.use_cuda_allocator(*addresses)
 
     def _allocate(self, nbytes: int, device: int, stream: int | None) -> int | None:
         try:

@@ -17,7 +17,7 @@ from dispatchdbg.devices.cuda.driver import Context, DriverError
 from dispatchdbg.devices.layout import ELEMENTS, Layout
 from dispatchdbg.model import digest
 from dispatchdbg.model.errors import describe, first_line
-from dispatchdbg.store import board
+from dispatchdbg.store import markers
 
 THREADS = 256
 BLOCKS_PER_SM = 3
@@ -32,7 +32,7 @@ _HEAD_BYTES = 8 * (3 + MAX_ITEMS)
 
 def source() -> str:
     constants = {name: globals()[name] for name in ("THREADS", "BLOCKS_PER_SM", "MAX_BLOCKS", "MAX_DIMS", "MAX_ITEMS")}
-    constants |= {name: getattr(board, name) for name in ("MARK_SLOTS", "DIGEST_SLOTS", "DIGESTS_OFFSET")}
+    constants |= {name: getattr(markers, name) for name in ("MARK_SLOTS", "DIGEST_SLOTS", "DIGESTS_OFFSET")}
     constants |= {name: getattr(digest, name) for name in ("KEY_STEP", "KEY_START", "KEY_SECOND", "POSITION_BITS")}
     defines = "".join(f"#define {name} {value}u\n" for name, value in constants.items())
     return defines + resources.files(__package__).joinpath("digest.cu").read_text()
@@ -136,11 +136,11 @@ class Launch:
 
     __slots__ = ("_pointers", "buffer", "config", "config_address", "members", "pack_head", "parameters")
 
-    def __init__(self, layouts: list[Layout], members: list[int], board_address: int, full_grid: int) -> None:
+    def __init__(self, layouts: list[Layout], members: list[int], marker_buffer_address: int, full_grid: int) -> None:
         self.members = members
         self.buffer = ctypes.create_string_buffer(_HEAD_BYTES + 16 + MAX_ITEMS * _ITEM.size)
         self.pack_head = struct.Struct(f"<{3 + len(members)}Q").pack_into
-        struct.pack_into("<2Q", self.buffer, _HEAD_BYTES, board_address, len(members))
+        struct.pack_into("<2Q", self.buffer, _HEAD_BYTES, marker_buffer_address, len(members))
         sizes = [math.prod(layouts[member].shape) * layouts[member].itemsize for member in members]
         grid = 0
         for number, (member, size) in enumerate(zip(members, sizes, strict=True)):

@@ -5,15 +5,16 @@ from typing import Any
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import Backend, Listener
 
 
 def is_capturing_here() -> bool:
     """Whether the current stream is being captured. Asking starts no context, and a dead one raises."""
-    if not (torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(torch._C._cuda_getDevice())):  # type: ignore[attr-defined]
+    if not (torch.cuda.is_initialized() and torch_compat.has_cuda_context(torch_compat.current_cuda_device())):
         return False
     try:
-        return bool(torch._C._cuda_isCurrentStreamCapturing())
+        return bool(torch_compat.is_stream_capturing())
     except RuntimeError:
         return False
 
@@ -21,7 +22,7 @@ def is_capturing_here() -> bool:
 class PlainCudaBackend(Backend):
     def __init__(self, device: torch.device, listener: Listener | None) -> None:
         super().__init__(device, listener)
-        self.stream = partial(torch._C._cuda_getCurrentRawStream, device.index)  # type: ignore[method-assign]
+        self.stream = partial(torch_compat.current_raw_stream, device.index)  # type: ignore[method-assign]
 
     def describe(self) -> dict[str, Any]:
         properties = torch.cuda.get_device_properties(self.device)
@@ -34,9 +35,9 @@ class PlainCudaBackend(Backend):
     def is_capturing(self, stream: int) -> bool:
         # torch's answer is for the current device, and asking a dead context raises.
         try:
-            if torch._C._cuda_getDevice() == self.device.index:
-                return bool(torch._C._cuda_isCurrentStreamCapturing())
+            if torch_compat.current_cuda_device() == self.device.index:
+                return bool(torch_compat.is_stream_capturing())
             with torch.cuda.device(self.device):
-                return bool(torch._C._cuda_isCurrentStreamCapturing())
+                return bool(torch_compat.is_stream_capturing())
         except RuntimeError:
             return False

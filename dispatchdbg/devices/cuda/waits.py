@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.devices.cuda.driver import DriverError
 from dispatchdbg.model.events import Sync
 
@@ -73,7 +74,7 @@ class Tap:
             Sync.EVENT_WAIT: event.wait,
             Sync.EVENT_SYNCHRONIZE: event.synchronize,
             Sync.STREAM_SYNCHRONIZE: torch.cuda.current_stream().synchronize,
-            Sync.DEVICE_SYNCHRONIZE: torch._C._cuda_synchronize,
+            Sync.DEVICE_SYNCHRONIZE: torch_compat.synchronize_cuda,
         }
         found: dict[int, Sync] = {}
         self._point_at(_Table({number: partial(note, number) for number in range(_ENTRIES)}))

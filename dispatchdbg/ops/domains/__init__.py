@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.model import overlap
 from dispatchdbg.model.domains import Domain, Operand, domain_of
 from dispatchdbg.model.events import Access
@@ -19,13 +20,13 @@ def violation(call: Call) -> Violation | None:
     """Values are read on the host, so this launches nothing that could assert."""
     domain = domain_of(call.op.name)
     found = _outside(domain, call) if domain else None
-    return found or (_overlap(call) if call.op.func._schema.is_mutable else None)
+    return found or (_overlap(call) if call.op.schema.is_mutable else None)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+    if torch_compat.keys_of(tensor).has(torch_compat.DispatchKey.Python):
         return False
-    unusual = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor()
+    unusual = tensor.is_meta or tensor.is_nested or tensor.is_quantized or torch_compat.is_zero_tensor(tensor)
     return tensor.layout == torch.strided and not unusual
 
 

@@ -95,7 +95,7 @@ def _get(call: Call, variable: str, name: str, arguments: str = "arguments", the
     head, bracket, rest = name.partition("[")
     if not head.isdigit():
         return [f"op(**{arguments})", f"{variable} = {arguments}[{literals.string(head)}]{bracket}{rest}{then}"]
-    returns = call.op.func._schema.returns
+    returns = call.op.schema.returns
     picked = f"op(**{arguments}){f'[{head}]' if len(returns) > 1 else ''}{bracket}{rest}"
     if "Tensor" not in str(returns[int(head)].type):
         picked = f"torch.tensor({picked}, dtype=torch.float64)"

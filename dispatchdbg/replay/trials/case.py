@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import as_bytes
 from dispatchdbg.devices.host import memory
 from dispatchdbg.model.events import Access
@@ -82,8 +83,7 @@ class Case:
 
 
 def with_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:
-    torch._C._set_conj(tensor, conj)
-    torch._C._set_neg(tensor, neg)
+    torch_compat.set_lazy_bits(tensor, conj=conj, neg=neg)
     return tensor
 
 

@@ -1,0 +1,178 @@
+"""Every private name of torch that the package calls, once. What it replaces in torch is in `record/hooks/table.py`.
+
+A name that differs between releases is adapted here and nowhere else. Most are plain aliases, since the recorder calls
+them for every op.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._C import DispatchKey as DispatchKey
+from torch._C import DispatchKeySet as DispatchKeySet
+from torch._C._dynamo import eval_frame
+from torch._decomp import decomposition_table as decomposition_table
+from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils import _python_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+_C: Any = torch._C
+_Guard = Callable[..., AbstractContextManager[Any]]
+
+
+def _in_cuda_builds(name: str) -> Any:
+    """None in other builds, where nothing calls it."""
+    return getattr(_C, name, None)
+
+
+# Operators and their kernels
+registered_op_names: Callable[[], list[str]] = _C._dispatch_get_all_op_names
+has_kernel: Callable[[str, DispatchKey], bool] = _C._dispatch_has_kernel_for_dispatch_key
+computed_kernel: Callable[[str, DispatchKey], Any] = _C._dispatch_get_computed_kernel_for_dispatch_key
+scoped_library: _Guard = torch.library._scoped_library
+
+
+def python_kernels() -> set[str]:
+    """Those that `torch.library` has registered, as NAMESPACE/OP/KEY."""
+    return torch.library._impls
+
+
+def schema_of(op: Any) -> torch.FunctionSchema:
+    schema: torch.FunctionSchema = op._schema
+    return schema
+
+
+def entry_point(op: Any) -> Callable[..., Any]:
+    """What calling the op calls, which saves a Python frame."""
+    entry: Callable[..., Any] = op._op if type(op) is OpOverload else op
+    return entry
+
+
+def call_kernel(op: Any, key: DispatchKey, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(key, *args, **kwargs)
+
+
+# Dispatch keys
+TRACER_KEY: DispatchKey = _C._dispatch_key_parse("Tracer")
+keys_of: Callable[[torch.Tensor], DispatchKeySet] = _C._dispatch_keys
+keys_below: Callable[[DispatchKey], DispatchKeySet] = _C._dispatch_keyset_full_after
+included_keys: Callable[[], DispatchKeySet] = _C._dispatch_tls_local_include_set
+excluded_keys: Callable[[], DispatchKeySet] = _C._dispatch_tls_local_exclude_set
+key_excluded: _Guard = _C._SetExcludeDispatchKeyGuard
+keys_forced: _Guard = _C._ForceDispatchKeyGuard
+keys_of_outermost_call: _Guard = _C._RestorePythonTLSSnapshot
+no_autocast: _Guard = _C._DisableAutocast
+no_torch_function: _Guard = _C.DisableTorchFunction
+no_torch_dispatch: _Guard = _C._DisableTorchDispatch
+
+# Dispatch modes, which are per thread
+mode_stack: Callable[[], list[Any]] = _python_dispatch._get_current_dispatch_mode_stack
+mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+push_mode: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
+pop_mode: Callable[[], Any] = partial(_C._pop_torch_dispatch_stack, None)
+no_modes: _Guard = _python_dispatch._disable_current_modes
+TRACING_TENSORS = (FakeTensor, FunctionalTensor)
+
+
+def is_tracing() -> bool:
+    """Whether torch is working out a graph, as export and the compiler do, on tensors that hold no values."""
+    keys = (_C._TorchDispatchModeKey.FAKE, _C._TorchDispatchModeKey.FUNCTIONAL)
+    return any(_C._get_dispatch_mode(key) is not None for key in keys)
+
+
+def hide_from_dynamo(function: Any) -> None:
+    """Dynamo would otherwise compile it, and what it calls, when it runs inside a compiled function."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+# Tensors and storages
+storage_address: Callable[[torch.UntypedStorage], int] = _C.StorageBase.data_ptr  # the subclass's method is hooked
+is_zero_tensor: Callable[[torch.Tensor], bool] = _C.TensorBase._is_zerotensor
+
+
+def has_own_dispatch(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
+
+
+def set_lazy_bits(tensor: torch.Tensor, *, conj: bool, neg: bool) -> None:
+    _C._set_conj(tensor, conj)
+    _C._set_neg(tensor, neg)
+
+
+def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its indices and values, whether or not it is coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """Of a DTensor; any other tensor is its own."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def untyped(storage: torch.UntypedStorage | torch.TypedStorage) -> torch.UntypedStorage:
+    """The public method warns that typed storages are deprecated."""
+    return storage._untyped_storage if isinstance(storage, torch.TypedStorage) else storage
+
+
+# Modules and autograd
+MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
+RUN_BACKWARD: CodeType = torch.autograd.graph._engine_run_backward.__code__
+current_autograd_node: Callable[[], Any] = _C._current_autograd_node
+current_backward_pass: Callable[[], int] = _C._current_graph_task_id  # -1 outside any
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def sequence_number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+# Settings
+BlasBackend, LinalgBackend = _C._BlasBackend, _C._LinalgBackend
+_Accessors = tuple[Callable[..., Any], Callable[..., Any]]
+
+
+def setting(getter: str, setter: str | None = None) -> _Accessors:
+    """A global setting's getter and setter, by the names that follow `_get_` and `_set_`."""
+    return getattr(_C, f"_get_{getter}"), getattr(_C, f"_set_{setter or getter}")
+
+
+def fp32_precision(backend: str, family: str) -> _Accessors:
+    """The older `allow_tf32` and `get_float32_matmul_precision` raise once the user has set `fp32_precision`."""
+    get, assign = setting("fp32_precision_getter", "fp32_precision_setter")
+    return partial(get, backend, family), partial(assign, backend, family)
+
+
+# CUDA. None of these starts a context
+current_cuda_device: Callable[[], int] = _in_cuda_builds("_cuda_getDevice")
+current_raw_stream: Callable[[int], int] = _in_cuda_builds("_cuda_getCurrentRawStream")
+has_cuda_context: Callable[[int], bool] = _in_cuda_builds("_cuda_hasPrimaryContext")
+is_stream_capturing: Callable[[], bool] = _in_cuda_builds("_cuda_isCurrentStreamCapturing")
+
+
+def synchronize_cuda() -> None:
+    """With no change of device around it."""
+    _C._cuda_synchronize()
+
+
+def delay_stream(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+def use_cuda_allocator(allocate: int | None, free: int | None) -> None:
+    """By the addresses of two C functions."""
+    _C._cuda_changeCurrentAllocator(_C._cuda_customAllocator(allocate, free))
+
+
+# Collectives
+def process_group_named(name: str) -> Any:
+    return _C._distributed_c10d._resolve_process_group(name)
+
+
+def collectives_issued(group: Any) -> int:
+    return int(group._get_sequence_number_for_group())
