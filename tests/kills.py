@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dispatchdbg
 import dispatchdbg.record.attachment
-from dispatchdbg.record import budget
+from dispatchdbg.record.core import budget
 
 SHARED = memoryview(mmap.mmap(-1, 16)).cast("q")  # ops begun, and the watcher's process id
 

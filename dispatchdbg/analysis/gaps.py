@@ -29,6 +29,7 @@ def examine(trace: Trace, found: Conclusions) -> None:
             f"results on {', '.join(blind)} have no digests, so NaNs and results that the replay does not repeat "
             "were not looked for: record with --sync"
         )
+    found.doubts += [f"the recording could not hook {name}, so {loss}" for name, loss in info.missing_hooks.items()]
     if info.options.get("stress"):
         found.notes.append(f"streams were delayed at random, with stress_seed={info.options.get('stress_seed')}")
     total = max((segment.get("last", 0) for segment in info.segments), default=-1) + 1

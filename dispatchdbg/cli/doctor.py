@@ -86,7 +86,14 @@ def doctor() -> int:
     _say("ok", f"dispatchdbg {VERSION}, torch {version}, Python {platform.python_version()}, {sys.platform}")
     if warning := untested_torch(version):
         _say("warning", warning)
-    failed = False
+    hooks = subprocess.run(
+        python_command("dispatchdbg.record.hooks.table"), capture_output=True, text=True, check=False
+    )
+    missing = hooks.stdout.strip() or "".join(hooks.stderr.strip().splitlines()[-1:] if hooks.returncode else ())
+    failed = bool(missing)
+    _say(
+        "FAILED" if failed else "ok", "torch has each function that a recording hooks" + f", except: {missing}" * failed
+    )
     for device in ("cpu", "cuda") if gpu else ("cpu",):
         for title, check in _CHECKS:
             with tempfile.TemporaryDirectory() as folder:

@@ -7,15 +7,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from dispatchdbg import api, record
+from dispatchdbg import api
 from dispatchdbg.cli.signals import run_forwarding
 from dispatchdbg.model.errors import DispatchdbgError, UsageError
 from dispatchdbg.model.identity import LAUNCH_VARIABLE, Identity
+from dispatchdbg.record import launch as launch_package
 from dispatchdbg.record.summary import report_of_all
 from dispatchdbg.report import console
 from dispatchdbg.store.naming import Template
 
-_STARTUP = Path(record.__file__).with_name("startup")
+_STARTUP = Path(launch_package.__file__).with_name("startup")
 
 
 def _as_variable(value: object) -> str:

@@ -14,8 +14,8 @@ from dispatchdbg.model.errors import UsageError
 from dispatchdbg.model.options import Options
 
 if TYPE_CHECKING:
+    from dispatchdbg.record.launch.script import Program
     from dispatchdbg.record.recording import Recording
-    from dispatchdbg.record.script import Program
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Launch:
 
     def execute(self) -> int:
         """The recording stops at exit, since Python first waits for the program's other threads."""
-        from dispatchdbg.record.frames import hide_our_frames
+        from dispatchdbg.record.callsite.frames import hide_our_frames
 
         atexit.register(self.recording.stop)
         try:
@@ -107,7 +107,7 @@ def run(
         else:  # the program may crash, and its memory must be free for the replay
             command = python_command("dispatchdbg.cli.main", "run", *["-m"] * is_module, script, *args, isolated=False)
         return launch(command, options.output, given, is_foreign=is_command, bisect=then_bisect)
+    from dispatchdbg.record.launch.script import LAUNCHER, Program
     from dispatchdbg.record.recording import Recording
-    from dispatchdbg.record.script import LAUNCHER, Program
 
     return Launch(Program(script, list(args), is_module=is_module), Recording(options, LAUNCHER, shared=True).start())

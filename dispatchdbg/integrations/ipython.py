@@ -16,8 +16,8 @@ from IPython.display import display
 from dispatchdbg import api
 from dispatchdbg.model.errors import DispatchdbgError
 from dispatchdbg.model.options import Options
-from dispatchdbg.record import cells
-from dispatchdbg.record.frames import hide_our_frames
+from dispatchdbg.record.callsite import cells
+from dispatchdbg.record.callsite.frames import hide_our_frames
 from dispatchdbg.record.recording import Recording
 from dispatchdbg.report import console
 from dispatchdbg.report.report import Report

@@ -14,7 +14,7 @@ import pytest
 
 from dispatchdbg.model.errors import DispatchdbgError, describe
 from dispatchdbg.model.options import Options
-from dispatchdbg.record.frames import hide_our_frames
+from dispatchdbg.record.callsite.frames import hide_our_frames
 from dispatchdbg.record.recording import Recording
 from dispatchdbg.report import console
 from dispatchdbg.report.report import Report

@@ -78,6 +78,10 @@ class Options:
         if self.capture and not self.records(patterns.Call.parse(self.capture).step):
             raise UsageError(f"capture={self.capture} lies outside steps={self.steps}")
 
+    @property
+    def waits_after_ops(self) -> bool:
+        return self.sync or self.shadow
+
     def records(self, step: int) -> bool:
         return self.steps is None or any(step in wanted for wanted in patterns.step_ranges(self.steps))
 

@@ -38,6 +38,7 @@ class RunInfo:
     extensions: list[str] = field(default_factory=list)  # native modules that can write tensors unseen
     variables: dict[str, str] = field(default_factory=dict)  # of the environment, that choose a library's kernels
     unrecorded_threads: list[str] = field(default_factory=list)  # that were running when the recording began
+    missing_hooks: dict[str, str] = field(default_factory=dict)  # functions that torch lacked, and what that cost
     unseen_waits: list[str] = field(default_factory=list)  # libraries that may have waited for the device
     paused: bool = False  # whether it ended in a step that was not recorded
     hang: dict[str, Any] = field(default_factory=dict)  # the `index` of an op that stalled, and for how many `seconds`

@@ -208,7 +208,9 @@ class Comparison:
                 return Judgement(divergence=max(worst.values()), note=repetition.note(self._claims[drifted]))
         if (largest := max(worst.values())) <= MARGIN:
             note = f"is off by {largest:.2g} times its tolerance, which is an estimate, so the kernel is not blamed"
-            return Judgement(divergence=largest, note=note)
+            return Judgement(
+                divergence=largest, note=repetition.note(self._claims[drifted]) if self._repeats > 1 else note
+            )
         name = next(name for name in failing if worst[name] > MARGIN)
         claim = self._claims[name]
         ratio = self._ratio(name, claim)
@@ -377,7 +379,7 @@ class Comparison:
         scale, wide_scale = (scales[name] for scales in self._scales) if name in self._dtypes else (0.0, 0.0)
         size = size + _finite(claim.scale) + scale
         unit, accumulator = self._precision.unit(dtype), self._precision.accumulator(dtype)
-        summing = max(2 * math.sqrt(self._terms) * accumulator, min(self._drift(dtype), _MOST_DRIFT))
+        summing = max(2 * math.sqrt(self._terms) * accumulator, min(self._drift(dtype), _MOST_DRIFT / MARGIN))
         slack = slack + wide_scale * roundings(accumulator) * accumulator
         allowed = size.mul_(roundings(unit) * unit + summing) + (slack + torch.finfo(dtype).tiny)
         if movement is not None:

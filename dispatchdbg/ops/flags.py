@@ -5,7 +5,8 @@ import json
 import os
 import sys
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -102,10 +103,26 @@ def flags_for(device_type: str, op: Operator | None) -> dict[str, Flag]:
     return flags
 
 
-def getters_in_handler(device_type: str, op: Operator) -> dict[str, Callable[[], Any]]:
-    """What a recording reads before each call."""
-    getters = {name: flag.get for name, flag in flags_for(device_type, op).items()}
-    return getters | ({AUTOCAST: partial(dispatch.autocast_inside, op, device_type)} if op.calls_ops else {})
+@dataclass(frozen=True, eq=False)
+class Readers:
+    """The settings that a recording reads before each call of an op."""
+
+    names: tuple[str, ...]
+    getters: tuple[Callable[[], Any], ...]
+
+    def read(self) -> dict[str, Any]:
+        """As a trace has them."""
+        return dict(json.loads(to_json({name: get() for name, get in zip(self.names, self.getters, strict=True)})))
+
+
+def _readers(flags: Mapping[str, Flag]) -> Readers:
+    return Readers(tuple(flags), tuple(flag.get for flag in flags.values()))
+
+
+@cache
+def readers_in_handler(device_type: str, op: Operator) -> Readers:
+    autocast = Flag(partial(dispatch.autocast_inside, op, device_type), lambda _: None)
+    return _readers(flags_for(device_type, op) | ({AUTOCAST: autocast} if op.calls_ops else {}))
 
 
 def to_json(values: Mapping[str, Any]) -> str:
@@ -113,12 +130,7 @@ def to_json(values: Mapping[str, Any]) -> str:
 
 
 def current(device_type: str, op: Operator | None = None) -> dict[str, Any]:
-    return read({name: flag.get for name, flag in flags_for(device_type, op).items()})
-
-
-def read(getters: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
-    """As a trace has them."""
-    return dict(json.loads(to_json({name: get() for name, get in getters.items()})))
+    return _readers(flags_for(device_type, op)).read()
 
 
 def apply(values: Mapping[str, Any]) -> None:

@@ -50,7 +50,6 @@ class Operator:
         self.pointwise = torch.Tag.pointwise in tags
         self.is_copy = self.base in _COPIES
         self.leaves_unwritten = self.role == Role.ALLOCATE or self.base in ("resize_", "resize_as_")
-        self.ends_with_scalars = self.name.endswith(".ScalarList") and [*self.parameters][-1] in ("scalars", "weight")
         self.is_collective = self.namespace in traits.COLLECTIVE_NAMESPACES
         self.family = traits.base_name(self.name)  # its name in the tables of traits and rules
         is_custom = self.role == Role.OPAQUE and not self.is_collective

@@ -1,1 +1,1 @@
-"""The dispatch mode and its lifetime."""
+"""Recording a program. docs/architecture.md shows who owns whom."""

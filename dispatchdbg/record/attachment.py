@@ -1,38 +1,47 @@
-"""Attaching a session to torch, and taking it off again."""
+"""Putting a recording together: the core, its observers and the hooks in torch. And taking it apart again."""
 
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from types import CodeType
-from typing import Any
 
 import torch
 
 from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import Backend
 from dispatchdbg.devices.cuda.plain import is_capturing_here
+from dispatchdbg.model.patterns import Call
 from dispatchdbg.model.version import untested_torch
 from dispatchdbg.ops import dispatch, flags
-from dispatchdbg.record import frames
-from dispatchdbg.record.compiled import CompiledWork
-from dispatchdbg.record.escapes import Escapes
-from dispatchdbg.record.exchanges import Exchanges
-from dispatchdbg.record.kernels import Kernels
-from dispatchdbg.record.mode import RecordingMode
-from dispatchdbg.record.patching import replaced
-from dispatchdbg.record.recorder import Recorder
+from dispatchdbg.record.callsite import frames
+from dispatchdbg.record.callsite.locator import Locator
+from dispatchdbg.record.core import Observer, Recorder
+from dispatchdbg.record.hooks import table
+from dispatchdbg.record.hooks.c10d import CollectiveHooks
+from dispatchdbg.record.hooks.cuda_sync import SyncHooks
+from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
+from dispatchdbg.record.hooks.graphs import GraphHooks
+from dispatchdbg.record.hooks.host_access import HostAccessHooks
+from dispatchdbg.record.hooks.imports import when_imported
+from dispatchdbg.record.hooks.inductor import InductorHooks
+from dispatchdbg.record.hooks.nccl import NcclHooks
+from dispatchdbg.record.hooks.steps import StepHooks
+from dispatchdbg.record.hooks.table import Group
+from dispatchdbg.record.hooks.threads import ThreadHooks
+from dispatchdbg.record.hooks.triton_kernels import TritonHooks
+from dispatchdbg.record.observers.capture import Capture
+from dispatchdbg.record.observers.input_checksums import InputChecksums
+from dispatchdbg.record.observers.op_errors import OpErrors
+from dispatchdbg.record.observers.shadow import Shadow
+from dispatchdbg.record.observers.stress import Stress
 from dispatchdbg.record.session import Session
-from dispatchdbg.record.steps import Steps
-from dispatchdbg.record.threads import Threads
 
 
 def _devices_in_use() -> list[torch.device]:
     """None during a capture, when they must be left alone."""
     if not torch.cuda.is_initialized() or is_capturing_here():
         return []
-    indices = range(torch.cuda.device_count())
-    return [torch.device("cuda", index) for index in indices if torch_compat.has_cuda_context(index)]
+    return [torch.device("cuda", at) for at in range(torch.cuda.device_count()) if torch_compat.has_cuda_context(at)]
 
 
 def dead_context() -> str | None:
@@ -40,71 +49,85 @@ def dead_context() -> str | None:
     return next(filter(None, (Backend(device).error() for device in _devices_in_use())), None)
 
 
+def _optional_observers(recorder: Recorder) -> list[Observer]:
+    options = recorder.session.options
+    observers: list[Observer] = [Shadow(recorder)] if options.shadow else []
+    observers += [Capture(recorder, Call.parse(options.capture))] if options.capture else []
+    observers += [InputChecksums(recorder)] if options.check_inputs else []
+    return observers + ([Stress(options.stress_seed)] if options.stress else [])
+
+
 class Attachment:
+    """Owns the recorder and every hook, from when torch is imported until the recording stops."""
+
     def __init__(self, session: Session, launcher: CodeType | None, mode: RecordingMode | None = None) -> None:
-        """`mode` is one that is on the stack already."""
-        self._session = session
+        """`launcher` is the code that calls the program. `mode` is one that is on the stack already."""
+        self._session, self._undo = session, ExitStack()
         session.journal.update_metadata(
             environment={"torch": str(torch.__version__), "torch_commit": torch.version.git_version}
         )
         if warning := untested_torch(torch.__version__):
             session.warn(warning)
         self._recorder = Recorder(session)
+        locator = Locator(self._recorder)
         if launcher:
-            self._recorder.sites.stop_at(launcher)
-        self._mode, self._inserted = mode or RecordingMode(), mode is not None
-        self._mode.bind(self._recorder)
-        self._threads = Threads(self._mode, self._thread_died)
-        self._undo = ExitStack()
-        self.steps = Steps(self._mode)
-        self._compiled = CompiledWork(self._mode, self.steps.capture_ended)
+            locator.sites.stop_at(launcher)
+        self._mode, self._is_inserted = mode or RecordingMode(), mode is not None
+        self._mode.bind(self._recorder, locator)
+        self._errors, self.steps = OpErrors(self._recorder), StepHooks(self._mode)
+
+    def _install(self, group: Group, hooks: object) -> None:
+        table.install(group, hooks, self._undo, self._session.note_missing_hook)
 
     def attach(self) -> None:
-        if self._recorder.is_capturing():
-            self._session.pause(True)
-        for device in (torch.device("cpu"), *_devices_in_use()):
-            self._recorder.backend_of(device)
-        for hooks in (self.steps, Escapes(self._mode), Kernels(self._recorder), Exchanges(self._mode)):
-            hooks.install(self._undo)
-        self._compiled.install()
+        mode, recorder, options = self._mode, self._recorder, self._session.options
+        collectives, host_access, inductor = CollectiveHooks(mode), HostAccessHooks(mode), InductorHooks(mode)
+        threads = ThreadHooks(mode, self._thread_died)
+        for observer in (collectives, SyncHooks(mode, self._undo), self._errors, *_optional_observers(recorder)):
+            recorder.add_observer(observer)
+        recorder.open_devices([torch.device("cpu"), *_devices_in_use()])
+        self.steps.install(self._undo)
         self._undo.enter_context(dispatch.watching_autocast())
-        if torch.distributed.is_available():
-            self._undo.enter_context(replaced(torch.distributed.Work, "wait", self._wait_for_collective))
-        self._threads.follow()
-        self._mode.live = True
-        if not self._inserted:
-            self._mode.insert()
-        self._session.journal.update_metadata(unrecorded_threads=self._threads.unrecorded())
+        self._install(Group.HOST_ACCESS, host_access)
+        # A storage's address is mostly taken to compare it. With check_inputs, a write through it would show.
+        if not options.check_inputs:
+            self._install(Group.STORAGE_ADDRESS, host_access)
+        self._install(Group.GRAPHS, GraphHooks(mode, self.steps.switch_mode))
+        self._install(Group.INDUCTOR, inductor)
+        self._install(Group.TRITON, TritonHooks(mode))
+        self._install(Group.NCCL, NcclHooks(mode))
+        self._install(Group.C10D, collectives)
+        self._install(Group.THREADS, threads)
+        if options.eager:
+            self._undo.enter_context(when_imported("torch._dynamo", lambda _: self._turn_compilation_off(inductor)))
+        mode.live = True
+        if not self._is_inserted:
+            mode.insert()
+        self._session.journal.update_metadata(unrecorded_threads=threads.unrecorded())
 
-    def _wait_for_collective(self, original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
-        with self._mode.suspended():  # gloo finishes some with a copy from its own buffer
-            done = original(*args, **kwargs)
-        self._recorder.collectives.waited()
-        return done
+    def _turn_compilation_off(self, inductor: InductorHooks) -> None:
+        self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+        self._install(Group.EAGER, inductor)
 
-    def remove_mode(self) -> None:
+    def remove_hooks(self) -> None:
         self._mode.live = False
         self._mode.remove()
-        self._threads.stop_following()
         self._undo.close()
-        self._compiled.remove()
-        self._recorder.ordering.stop()
 
     def detach(self) -> None:
-        self.remove_mode()
-        self._threads.drain()
+        self.remove_hooks()
         self._recorder.close()
         with self._session.guarded():
             self._session.journal.update_metadata(extensions=_native_extensions(), variables=flags.variables())
 
     def op_that_raised(self, error: BaseException) -> int | None:
-        return self._recorder.errors.op_behind(error, self._recorder.storages.newest)
+        return self._errors.op_behind(error)
 
     def _thread_died(self, error: BaseException) -> None:
         """The process goes on, but the work of that thread is lost."""
         if self._session.active and (index := self.op_that_raised(error)) is not None:
             with self._session.guarded():
-                self._session.note_failure(error, index)
+                self._session.note_failure(*frames.failure_of(error, index))
 
 
 _LINKS_TORCH: dict[str, bool] = {}

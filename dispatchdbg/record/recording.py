@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, ClassVar, Self
 from dispatchdbg.model.errors import TraceError, UsageError, describe
 from dispatchdbg.model.identity import Identity
 from dispatchdbg.model.options import Options
-from dispatchdbg.record import errors, frames, process
-from dispatchdbg.record.imports import when_imported
+from dispatchdbg.record import whole_process
+from dispatchdbg.record.callsite import frames
+from dispatchdbg.record.hooks.imports import when_imported
 from dispatchdbg.record.session import Session
 from dispatchdbg.record.summary import report_of
 from dispatchdbg.report import console
@@ -25,7 +26,7 @@ from dispatchdbg.store.reader import OwnTrace
 
 if TYPE_CHECKING:
     from dispatchdbg.record.attachment import Attachment
-    from dispatchdbg.record.mode import RecordingMode
+    from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
 
 
 class Recording(contextlib.ContextDecorator):
@@ -65,7 +66,7 @@ class Recording(contextlib.ContextDecorator):
     def start(self) -> Self:
         if Recording._current is not None:
             raise UsageError(f"already recording to {shown(Recording._current.path)}: recordings cannot be nested")
-        if self._mode is None and process.is_armed():
+        if self._mode is None and whole_process.is_recorded:
             raise UsageError("`dispatchdbg run` is already recording this process: recordings cannot be nested")
         Recording._current, self._report = self, None
         try:
@@ -118,10 +119,13 @@ class Recording(contextlib.ContextDecorator):
     def _note_ending(self, error: BaseException | None) -> None:
         """Store the exception or exit that ends the recorded code, if it is a failure."""
         session, attachment = self._session, self._attachment
-        if session and error is not None and errors.is_failure(error) and not session.is_stopping:
+        if session and error is not None and _is_failure(error) and not session.is_stopping:
             with session.guarded():
-                cause = errors.behind_exit(error)
-                session.note_failure(cause, attachment.op_that_raised(cause) if attachment else None)
+                # A program may log an exception and exit, as torch.multiprocessing does for its workers.
+                cause = error.__context__ if isinstance(error, SystemExit) and error.__context__ else error
+                session.note_failure(
+                    *frames.failure_of(cause, attachment.op_that_raised(cause) if attachment else None)
+                )
 
     def _close(self, error: BaseException | None, *, report: bool = True) -> Report | None:
         if Recording._current is not self:
@@ -172,7 +176,13 @@ class Recording(contextlib.ContextDecorator):
         if session:
             session.leave_to_parent()
         if attachment:
-            attachment.remove_mode()
+            attachment.remove_hooks()
+
+
+def _is_failure(error: BaseException) -> bool:
+    if isinstance(error, SystemExit):
+        return error.code not in (None, 0)
+    return not isinstance(error, GeneratorExit)
 
 
 @contextlib.contextmanager

@@ -17,14 +17,12 @@ from dataclasses import asdict, replace
 
 from dispatchdbg.analysis import capturing, muting
 from dispatchdbg.model.errors import describe
-from dispatchdbg.model.events import Frame
 from dispatchdbg.model.findings import Finding
 from dispatchdbg.model.identity import Identity
 from dispatchdbg.model.options import Options
 from dispatchdbg.model.run import Failure, RunInfo, State
 from dispatchdbg.model.version import VERSION
-from dispatchdbg.record import frames
-from dispatchdbg.record.watcher import Watcher
+from dispatchdbg.record.watchdog.watcher import Watcher
 from dispatchdbg.report import console, text
 from dispatchdbg.store import lifecycle
 from dispatchdbg.store.journal import keep_segment
@@ -45,6 +43,8 @@ def _environment() -> dict[str, object]:
 
 
 class Session:
+    """Owns the journal and the watcher process, and says whether the recording is on, paused or over."""
+
     def __init__(self, options: Options, paths: TracePaths) -> None:
         if options.capture:
             options = replace(options, capture=str(capturing.resolve(options.capture, paths)))
@@ -105,8 +105,7 @@ class Session:
         except Exception as error:
             self.abandon(error)
 
-    def add_sources(self, stack: list[Frame]) -> None:
-        sources = frames.sources_of(stack)
+    def add_sources(self, sources: dict[str, dict[str, str]]) -> None:
         self.journal.update_metadata(sources=sources)
         for file, lines in sources.items():
             self._info.sources.setdefault(file, {}).update(lines)
@@ -122,10 +121,13 @@ class Session:
             keep_segment(self.journal.segments[-1].folder)
             console.show(text.finding_lines(finding, self._info.source))
 
-    def note_failure(self, error: BaseException, index: int | None) -> None:
-        stack = frames.stack_of(error.__traceback__)
-        self.add_sources(stack)
-        self.journal.update_metadata(failure=vars(Failure(describe(error), index, stack)))
+    def note_failure(self, failure: Failure, sources: dict[str, dict[str, str]]) -> None:
+        self.add_sources(sources)
+        self.journal.update_metadata(failure=vars(failure))
+
+    def note_missing_hook(self, name: str, loss: str) -> None:
+        console.warn(f"this torch has no {name} to hook, so {loss}")
+        self.journal.update_metadata(missing_hooks={name: loss})
 
     def finish(self) -> None:
         """Raises OSError if the trace cannot be written. The journal then stays, and any reader can finish it."""

@@ -24,7 +24,7 @@ import shutil
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
@@ -67,9 +67,9 @@ class Table(IntEnum):
 
 
 @cache
-def shape_of_record(kind: int, words: int) -> tuple[int, Callable[..., bytes]]:
-    """Its head, and what packs the head, the words and the head again."""
-    return words + 2 << 8 | kind, struct.Struct(f"<{words + 2}q").pack
+def shape_of_record(kind: int, words: int) -> tuple[int, struct.Struct]:
+    """Its head, and the layout of the head, the words and the head again."""
+    return words + 2 << 8 | kind, struct.Struct(f"<{words + 2}q")
 
 
 def _append(path: Path, data: bytes) -> None:
@@ -117,8 +117,8 @@ class Segment:
             self._log = log
 
     def write(self, kind: int, words: Sequence[int]) -> None:
-        head, pack = shape_of_record(kind, len(words))
-        self.put(pack(head, *words, head))
+        head, layout = shape_of_record(kind, len(words))
+        self.put(layout.pack(head, *words, head))
 
     def put(self, record: bytes) -> None:
         try:

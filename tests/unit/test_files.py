@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import dispatchdbg
-from dispatchdbg.record import budget
+from dispatchdbg.record.core import budget
 from dispatchdbg.store import container, journal
 from tests import support
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import dispatchdbg
 from dispatchdbg.analysis import capturing
-from dispatchdbg.record import budget
+from dispatchdbg.record.core import budget
 from tests import support
 from tests.replaying import Spoiler, replay_here
 

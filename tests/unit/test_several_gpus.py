@@ -10,9 +10,7 @@ import dispatchdbg
 from dispatchdbg.analysis import concurrency, progress
 from dispatchdbg.devices.base import Backend
 from dispatchdbg.model.events import Kind, Role, Status
-from dispatchdbg.record import peers
-from dispatchdbg.record.ledger import Position
-from dispatchdbg.record.sites import Site
+from dispatchdbg.record.core import NOWHERE, Position, peer_devices
 from dispatchdbg.store.markers import MARKER_BUFFER_BYTES
 from tests.schedules import GPU, SECOND, Schedule
 
@@ -142,15 +140,15 @@ def test_work_on_both_is_as_far_as_the_slower(path, kind, own, other, expected):
     """`own` and `other` count the marks that each has written."""
     with dispatchdbg.trace(path):
         recorder = torch.utils._python_dispatch._get_current_dispatch_mode().recorder
-        ledger, columns = recorder.segments.ledger, {"kind": kind, "op": "work", "role": Role.OPAQUE, "device": GPU}
-        index = ledger.begin(columns, Position(Site([], None), 0, -1, 0), 0, [], [], marked=True)
-        ledger.segment.amend(index, other_streams={SECOND: 0})
-        ledger.end(index, Status.RETURNED)
+        writer, columns = recorder._segments.writer, {"kind": kind, "op": "work", "role": Role.OPAQUE, "device": GPU}
+        index = writer.begin(columns, Position(NOWHERE, 0, -1, 0), 0, [], [], marked=True)
+        writer.segment.amend(index, other_streams={SECOND: 0})
+        writer.end(index, Status.RETURNED)
         for number, count in enumerate((own, other)):
             marker_buffer = np.zeros(MARKER_BUFFER_BYTES, np.uint8)
             marker_buffer.view("<u4")[2 * index :][:count] = index + 1
-            recorder.journal.update_metadata(devices={BOTH[number]: {"marks": True}})
-            recorder.journal.save_marker_buffer(number, marker_buffer.data)
+            recorder.session.journal.update_metadata(devices={BOTH[number]: {"marks": True}})
+            recorder.session.journal.save_marker_buffer(number, marker_buffer.data)
     event = dispatchdbg.load(path).event(index)
     assert (event.progress, event.details.get("waits_for")) == expected
 
@@ -169,7 +167,7 @@ class Gpu(Backend):
 
 
 def test_the_end_of_a_recording_waits_for_a_busy_gpu_unless_another_has_died(monkeypatch):
-    monkeypatch.setattr(peers, "PATIENCE_S", 0.001)
+    monkeypatch.setattr(peer_devices, "PATIENCE_S", 0.001)
     slow, stuck = Gpu(20), Gpu(float("inf"))
-    assert (peers.Peers([slow, Gpu(0)]).stranded(), slow.polls) == ([], 0)
-    assert peers.Peers([stuck, Gpu(0, ERROR)]).stranded() == [stuck]
+    assert (peer_devices.PeerDevices([slow, Gpu(0)]).stranded(), slow.polls) == ([], 0)
+    assert peer_devices.PeerDevices([stuck, Gpu(0, ERROR)]).stranded() == [stuck]

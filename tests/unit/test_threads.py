@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import dispatchdbg
-from dispatchdbg.record import threads
+from dispatchdbg.record.core import recorder
 from tests.replaying import replay_here
 
 
@@ -76,7 +76,7 @@ def test_a_thread_that_outlives_the_trace_goes_on_unrecorded(path, capsys):
 
 
 def test_a_thread_stuck_in_an_op_does_not_hold_up_the_end(path, monkeypatch):
-    monkeypatch.setattr(threads, "PATIENCE_S", 0.01)
+    monkeypatch.setattr(recorder, "PATIENCE_S", 0.01)
     inside, release = threading.Event(), threading.Event()
     library = torch.library.Library("stuck", "FRAGMENT")
     library.define("wait(Tensor x) -> Tensor")

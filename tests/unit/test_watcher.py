@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dispatchdbg.record import monitor, watcher
+from dispatchdbg.record.watchdog import monitor, watcher
 from dispatchdbg.store.paths import TracePaths
 from dispatchdbg.store.processes import Process
 from tests import support

@@ -1,0 +1,40 @@
+"""Working out an event's position from the Python stack and from autograd's state."""
+
+from types import FrameType
+
+import torch
+
+from dispatchdbg import torch_compat
+from dispatchdbg.record.callsite import frames
+from dispatchdbg.record.callsite.origins import Origins
+from dispatchdbg.record.callsite.sites import Sites
+from dispatchdbg.record.core import BACKWARD, FORWARD, NOWHERE, OPTIMIZER, Position, Recorder
+
+_current_node = torch_compat.current_autograd_node
+
+
+class Locator:
+    """Owns the sites and the links from backward to forward. Each hook asks it for the position of its event."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._origins = recorder, Origins()
+        self.sites = Sites(lambda stack: recorder.session.add_sources(frames.sources_of(stack)))
+        self.optimizer_step: int | None = None  # identifies the call of `step` that is running
+        recorder.add_observer(self._origins)
+
+    def position(self, frame: FrameType | None) -> Position:
+        step = self._recorder.step
+        try:
+            site, node = self.sites.locate(frame)[0], _current_node()
+            if node is not None:
+                origin = self._origins.find(node)
+                if not site.stack:  # no hook or custom backward of the user's is running
+                    site = origin.site if origin else self.sites.backward_call()
+                return Position(site, BACKWARD, origin.event if origin else -1, step)
+            if not site.stack and torch_compat.current_backward_pass() >= 0:  # a callback at its end, as DDP has
+                return Position(self.sites.backward_call(), BACKWARD, -1, step)
+            in_step = self.optimizer_step is not None and not torch.is_grad_enabled()  # a closure turns grad back on
+            return Position(site, OPTIMIZER if in_step else FORWARD, -1, step)
+        except Exception as error:
+            self._recorder.session.abandon(error)
+            return Position(NOWHERE, FORWARD, -1, step)

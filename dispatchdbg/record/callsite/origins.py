@@ -1,0 +1,86 @@
+"""From an autograd node to the forward op that made it, by sequence number."""
+
+import bisect
+import threading
+from collections import deque
+from typing import Any, NamedTuple
+
+import torch
+
+from dispatchdbg import torch_compat
+from dispatchdbg.record.core import Launch, Observer, OpenEvent, Results, Site
+
+next_sequence_number = torch_compat.next_sequence_number
+_MOST_KEPT = 1 << 17
+_MOST_ENDED = 32  # threads
+
+
+class Origin(NamedTuple):
+    """The event that made the autograd node with this sequence number."""
+
+    number: int
+    event: int
+    site: Site
+    task: int  # the backward pass during which the node was made, or -1
+    op: str  # empty inside a custom function
+    device: torch.device
+
+
+class Origins(Observer):
+    """The forward events that made autograd nodes. Each thread counts alone; the first to see a number wins."""
+
+    def __init__(self) -> None:
+        self._seen = {threading.get_ident(): next_sequence_number()}
+        self._last: tuple[object, Origin | None] = (None, None)
+        self._by_thread: dict[int, list[Origin]] = {}
+        self._ended: deque[list[Origin]] = deque(maxlen=_MOST_ENDED)
+
+    def begun(self, event: OpenEvent) -> None:
+        """Autograd makes the node of an op, or of a compiled or custom function, just before the call."""
+        upcoming, thread = next_sequence_number(), threading.get_ident()
+        if upcoming != self._seen.get(thread, 0):
+            if not isinstance(work := event.work, Launch):
+                self._add(thread, upcoming, event, work.base)
+            elif work.results != Results.UNKNOWN:
+                self._add(thread, upcoming, event, "")
+
+    def _add(self, thread: int, upcoming: int, event: OpenEvent, op: str) -> None:
+        self._seen[thread] = upcoming
+        origins = self._by_thread.setdefault(thread, [])
+        if origins and origins[-1].number >= upcoming:  # a new thread with an old one's id
+            self._ended.append(origins)
+            origins = self._by_thread[thread] = []
+        task = torch_compat.current_backward_pass()
+        op = op if torch.is_grad_enabled() else ""
+        origins.append(Origin(upcoming - 1, event.index, event.at.site, task, op, event.plan.device))
+        if len(origins) > _MOST_KEPT:
+            del origins[: _MOST_KEPT // 2]
+
+    def find(self, node: Any) -> Origin | None:
+        """The op with its number or, for nodes that autograd adds after an op, the nearest below it."""
+        number, task = torch_compat.sequence_number_of(node), torch_compat.current_backward_pass()
+        if number >= 2**63:  # AccumulateGrad
+            return None
+        alone = len(self._by_thread) == 1 and not self._ended
+        key = (number, task) if alone else (number, task, node.name(), threading.get_ident())
+        if (last := self._last)[0] == key:  # a node runs several ops
+            return last[1]
+        candidates = []
+        for origins in (*self._by_thread.values(), *self._ended):
+            at = bisect.bisect_left(origins, (number + 1,)) - 1
+            if at >= 0 and origins[at].task != task:  # a node does not run in the backward pass that made it
+                candidates.append(origins[at])
+        best = _likeliest(node, candidates) if len(candidates) > 1 else next(iter(candidates), None)
+        self._last = (key, best)
+        return best
+
+
+def _likeliest(node: Any, candidates: list[Origin]) -> Origin:
+    """Threads repeat each other's numbers. A node is named after its op, and runs with that op's GPU current."""
+    is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+    name = "" if is_custom else node.name().partition("Backward")[0].lower()
+    gpu = torch_compat.current_cuda_device() if torch.cuda.is_initialized() else None
+    return max(
+        candidates,
+        key=lambda one: (one.number, one.op.replace("_", "") == name, one.device.index == gpu, one.event),
+    )

@@ -1,0 +1,119 @@
+"""What hooks and observers may ask or tell the core about tensors' memory, apart from an event's own effects."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dispatchdbg.devices.base import NO_STREAM
+from dispatchdbg.model.events import Access, Kind, Source, Status
+from dispatchdbg.record.core.devices import Devices
+from dispatchdbg.record.core.events import OpenEvent
+from dispatchdbg.record.core.position import Position
+from dispatchdbg.record.core.segments import Segments
+from dispatchdbg.record.core.storages import Storages, StorageState
+from dispatchdbg.record.core.tensors import TensorMetadata
+from dispatchdbg.store.journal import keep_segment
+
+_MOST_IN_FLIGHT = 256
+_MOST_PROBE_PLANS = 20_000
+
+
+class MemoryTracker:
+    """The only way to change a storage's state from outside the core. It is `Recorder.memory`."""
+
+    def __init__(self, storages: Storages, devices: Devices, segments: Segments) -> None:
+        self._storages, self._devices, self._segments = storages, devices, segments
+        self._in_flight: deque[StorageState] = deque(maxlen=_MOST_IN_FLIGHT)
+        self._probe_plans: dict[tuple[Any, ...], Any] = {}
+
+    @property
+    def newest_storage(self) -> int:
+        """It grows with each storage that the program makes."""
+        return self._storages.newest
+
+    def is_unwritten(self, tensor: torch.Tensor) -> bool:
+        """Whether it is still as `empty` left it."""
+        state = self._storages.state_of(tensor)
+        return state.source == Source.UNWRITTEN and not state.ranges
+
+    def share(self, tensor: torch.Tensor) -> bool:
+        """Code outside the dispatcher has its address. True if it is on a device, where writes cannot be watched."""
+        state = self._storages.state_of(tensor)
+        state.share()
+        if not state.memory.is_host:  # so it is stored again once
+            state.invalidate(Source.SHARED)
+        return not state.memory.is_host
+
+    def invalidate(self, tensor: torch.Tensor) -> None:
+        """Code that is not recorded has written it."""
+        self._storages.state_of(tensor).invalidate(Source.OUTSIDE)
+
+    def invalidate_device(self, device: torch.device) -> None:
+        """Opaque work may write any tensor there."""
+        self._storages.memory_of(device).invalidate(Source.OPAQUE)
+
+    def writes_later(self, event: OpenEvent) -> None:
+        """The event's results will arrive after it has returned, as an asynchronous collective's do."""
+        self._in_flight.extend(event.states[number] for number in event.plan.written)
+
+    def late_writes_arrived(self) -> None:
+        """A result is stored when it is first read. If that was before it arrived, it must be stored again."""
+        for _ in range(len(self._in_flight)):
+            with contextlib.suppress(IndexError):  # another thread waits too
+                state = self._in_flight.popleft()
+                if state.ranges or state.fingerprints:
+                    state.invalidate(Source.OPAQUE)
+                else:
+                    self._in_flight.append(state)
+
+    def note_access(self, how: str, access: Access, tensor: torch.Tensor, at: Position) -> None:
+        """The program read a tensor, or took its address, with no op."""
+        refs: list[int] = []
+        states = self._storages.observe([tensor], [], refs, False)
+        if len(states) == 1 and (state := states[0]).id:
+            backend, columns = self._devices.backends.get(state.memory.device), {"kind": Kind.ACCESS, "op": how}
+            inputs, stream = (
+                [TensorMetadata.of("self", access, tensor, state)],
+                backend.stream() if backend else NO_STREAM,
+            )
+            self._segments.writer.instant(columns | {"device": state.memory.name}, at, stream, inputs, refs)
+
+    def store_inputs_again(self, event: OpenEvent, tensors: list[torch.Tensor]) -> None:
+        """All of them, whatever their size, and keep their segment. For an observer's `before`."""
+        keep_segment(event.writer.segment.folder)
+        for number, _, _ in event.plan.reads:
+            event.states[number].invalidate(Source.OUTSIDE)
+        self._segments.store_inputs(event, tensors, regardless=True)
+
+    def probe(
+        self, event: OpenEvent, when: str, named: list[tuple[str, torch.Tensor]],
+        widen: Callable[[TensorMetadata, int], TensorMetadata],
+    ) -> None:  # fmt: skip
+        """Digest tensors on the event's stream, as an event of its own.
+
+        `widen` gets each one's metadata and the size of its storage, and gives the view of that storage to digest.
+        """
+        backend, writer, chosen = event.backend, event.writer, []
+        if backend is None or not backend.digests_freely:
+            return
+        for name, tensor in named:
+            state = self._storages.state_of(tensor)
+            item = TensorMetadata.of(name, Access.NONE, tensor, state)
+            is_here = state.id and state.memory.device == backend.device and 0 < item.extent[1] <= state.nbytes
+            # Others may write memory whose address they hold, or that torch does not own.
+            if is_here and state.tag[1] != "shared" and tensor.untyped_storage().resizable():
+                chosen.append((widen(item._replace(traits=""), state.nbytes), tensor, state))
+        if not chosen:
+            return
+        parts, tensors, states = zip(*chosen, strict=True)
+        if (plan := self._probe_plans.get(key := (threading.get_ident(), *parts))) is None:
+            if len(self._probe_plans) > _MOST_PROBE_PLANS:
+                self._probe_plans.clear()
+            plan = self._probe_plans[key] = backend.plan([part.layout(number) for number, part in enumerate(parts)])
+        index = writer.begin({"kind": Kind.PROBE, "op": when, "device": backend.name}, event.at, event.stream, [], [])
+        backend.digest(plan, writer.segment, index, event.stream, tensors, [state.address for state in states])
+        writer.end(index, Status.RETURNED, parts, [word for state in states for word in state.ref])

@@ -1,0 +1,71 @@
+"""The flight recorder: moving on to a new segment, and storing values within the budget."""
+
+import threading
+from collections.abc import Callable
+
+import torch
+
+from dispatchdbg.model.events import Source
+from dispatchdbg.record.core.budget import Budget
+from dispatchdbg.record.core.devices import Devices
+from dispatchdbg.record.core.events import OpenEvent
+from dispatchdbg.record.core.plans import Stores
+from dispatchdbg.record.core.storages import Storages, StorageState
+from dispatchdbg.record.core.writer import EventCounter, RecordWriter
+from dispatchdbg.record.session import Session
+
+_CHECK_EVERY = 256  # events
+
+
+class Segments:
+    """Owns the current segment's writer, the event counter and the size budget."""
+
+    def __init__(self, session: Session, storages: Storages, devices: Devices) -> None:
+        self._session, self._storages, self._devices = session, storages, devices
+        self._counter, self._budget, self._lock = EventCounter(), Budget(session), threading.RLock()
+        self._next: RecordWriter | None = None
+        self._switch_to(RecordWriter(session.journal, self._counter))
+        self.check_at = _CHECK_EVERY  # the index of the event after which the segment's size is checked
+
+    def _switch_to(self, writer: RecordWriter) -> None:
+        writer.segment.first = self._counter.next
+        self.writer = writer
+
+    def store_inputs(self, event: OpenEvent, tensors: list[torch.Tensor], *, regardless: bool = False) -> None:
+        """Store the bytes that an event reads and a replay would lack. `regardless` overrides the budget's thrift."""
+        plan, states = event.plan, event.states
+        for number, start, stop in plan.reads:
+            state = states[number]
+            if state.all_valid_in == state.memory.epoch or not _is_wanted(state, plan.stores):
+                continue
+            if not state.is_valid(start, stop):
+                span = range(start, min(stop, state.nbytes))  # a storage may have been shrunk under its tensor
+                self._store(event, tensors[number], state, span, regardless)
+
+    def _store(
+        self, event: OpenEvent, tensor: torch.Tensor, state: StorageState, span: range, regardless: bool
+    ) -> None:
+        if span and (backend := self._devices.backend_of(state.memory.device)):
+            with self._lock:
+                kept = self._budget.admits(event.writer.segment, tensor.dtype, len(span), wanted=regardless)
+            event.writer.store(backend, tensor, state, span, event.at, kept=kept)
+            self.check_at -= 1 + len(span) // 4096
+
+    def rotate_if_full(self, may_rotate: Callable[[], bool], *, between_steps: bool) -> None:
+        """In mid-step, the next segment has to store activations too, so there the current one may grow further."""
+        if not between_steps:
+            self.check_at = self._counter.next + _CHECK_EVERY
+        with self._lock:
+            if self._session.recording and self._budget.is_full(self.writer.segment, 1.0 if between_steps else 1.5):
+                self._next = self._next or RecordWriter(self._session.journal, self._counter)
+                if may_rotate():
+                    full, following, self._next = self.writer.segment, self._next, None
+                    self._switch_to(following)
+                    self._storages.invalidate_all()
+                    self._budget.retire(full)
+
+
+def _is_wanted(state: StorageState, stores: Stores) -> bool:
+    if stores is Stores.FROM_OUTSIDE:
+        return state.is_current and state.source in (Source.OUTSIDE, Source.SHARED)
+    return stores is Stores.ALL or not (state.is_current and state.is_digested)

@@ -1,0 +1,216 @@
+"""Which bytes of each storage a replay will have. Any others are stored just before an op first reads them.
+
+The state rides on the storage's Python object, so it goes when the storage does and keeps nothing alive.
+"""
+
+import bisect
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import xxhash
+
+from dispatchdbg import torch_compat
+from dispatchdbg.devices import host
+from dispatchdbg.model.events import SPARSE, Source
+from dispatchdbg.ops import sparse
+
+_MOST_FINGERPRINTS = 8
+_address_of = torch_compat.storage_address
+
+
+class DeviceMemory:
+    """All the storages of one device. Moving to a new epoch invalidates them at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.name = str(device)
+        self.is_host = device.type == "cpu"
+        self.epoch = 0
+        self.invalidated_by = Source.OUTSIDE
+
+    def invalidate(self, why: Source) -> None:
+        self.epoch += 1
+        self.invalidated_by = why
+
+
+class StorageState:
+    """One storage's identity, and which of its bytes are valid: those that a replay will have at this point."""
+
+    __slots__ = (
+        "address", "all_valid_in", "epoch", "fingerprints", "id", "is_digested", "memory", "nbytes", "owner", "ranges",
+        "ref", "source", "tag",
+    )  # fmt: skip
+
+    def __init__(
+        self, owner: object, memory: DeviceMemory, number: int, address: int, nbytes: int, traits: str = ""
+    ) -> None:
+        self.owner, self.memory = owner, memory
+        self.id, self.address, self.nbytes = self.ref = (number, address, nbytes)
+        self.tag = (memory.name, traits)
+        self.all_valid_in = -1  # the epoch in which all of it is valid
+        self.epoch = memory.epoch  # the epoch of what follows
+        self.ranges: list[int] | None = None  # sorted bounds of valid bytes: start, stop, start, stop, ...
+        self.source = Source.OUTSIDE  # why the rest is not valid
+        self.is_digested = False  # a launch wrote it and left a digest, though replay has none of its bytes
+        self.fingerprints: dict[tuple[int, int], int] | None = None  # for host memory that others can write
+
+    def invalidate(self, why: Source) -> None:
+        self.all_valid_in, self.epoch, self.ranges, self.source = -1, self.memory.epoch, None, why
+        self.is_digested = False
+        if self.fingerprints:
+            self.fingerprints.clear()
+
+    def share(self) -> None:
+        """Code outside the dispatcher has its address, and may write it at any time."""
+        if self.fingerprints is None and self.id:
+            self.invalidate(Source.SHARED)
+            self.tag = (self.memory.name, "shared")
+            if self.memory.is_host:
+                self.fingerprints = {}
+
+    @property
+    def is_current(self) -> bool:
+        """If not, its device has been invalidated since its fields were set."""
+        return self.epoch == self.memory.epoch
+
+    def is_valid(self, start: int, stop: int) -> bool:
+        if not self.is_current:
+            self.invalidate(self.memory.invalidated_by)
+        if self.fingerprints is not None:
+            return self.fingerprints.get((start, stop)) == self._fingerprint(start, stop)
+        at = bisect.bisect_right(self.ranges or (), start)
+        return bool(self.ranges and at % 2 and stop <= self.ranges[at])
+
+    def mark_valid(self, start: int, stop: int) -> None:
+        if not self.is_current:
+            self.invalidate(self.memory.invalidated_by)
+        ranges = self.ranges = self.ranges or []
+        self.is_digested = False
+        left, right = bisect.bisect_left(ranges, start), bisect.bisect_right(ranges, stop)
+        ranges[left:right] = [start] * (1 - left % 2) + [stop] * (1 - right % 2)
+        if self.fingerprints is not None:
+            apart = [item for item in self.fingerprints.items() if item[0][1] <= start or stop <= item[0][0]]
+            self.fingerprints = dict([*apart[-_MOST_FINGERPRINTS:], ((start, stop), self._fingerprint(start, stop))])
+        elif ranges == [0, self.nbytes]:
+            self.all_valid_in = self.epoch
+
+    def _fingerprint(self, start: int, stop: int) -> int:
+        return xxhash.xxh3_64_intdigest(host.memory(self.address + start, max(min(stop, self.nbytes) - start, 0)))
+
+
+def is_foreign(storage: torch.UntypedStorage) -> bool:
+    """Whether others can write it. Memory that torch does not own, or has lent to numpy, cannot be resized."""
+    return not storage.resizable() or (storage.device.type == "cpu" and storage.is_shared())
+
+
+def unusual(tensor: torch.Tensor) -> str:
+    """Why a tensor is not plain strided memory, or an empty string."""
+    if type(tensor) is not torch.Tensor and torch_compat.has_own_dispatch(type(tensor)):
+        return "subclass"
+    if tensor.is_meta:
+        return "meta"
+    if tensor.is_nested:
+        return "nested"
+    if tensor.layout is not torch.strided:
+        return "mkldnn" if tensor.is_mkldnn else SPARSE
+    return "quantized" if tensor.is_quantized else "zero" if torch_compat.is_zero_tensor(tensor) else ""
+
+
+class Storages:
+    """Gives each storage that the recording meets its id and its state."""
+
+    def __init__(self) -> None:
+        self._memories: dict[torch.device, DeviceMemory] = {}
+        self.newest = 0
+        self._token = object()  # states may outlive the recording, and must not keep it alive
+        self._next_id: Callable[[], int] = itertools.count(1).__next__
+
+    def memory_of(self, device: torch.device) -> DeviceMemory:
+        return self._memories.get(device) or self._memories.setdefault(device, DeviceMemory(device))
+
+    def invalidate_all(self) -> None:
+        for memory in self._memories.values():
+            memory.invalidate(Source.OUTSIDE)
+
+    def observe(self, tensors: list[torch.Tensor], key: list[Any], refs: list[int], fresh: bool) -> list[StorageState]:
+        """Add each tensor's layout to a key, and its storage to a record. This is the hottest loop of all."""
+        states: list[StorageState] = []
+        token = self._token
+        for tensor in tensors:  # the list grows where a sparse tensor's parts follow it
+            try:
+                storage = tensor.untyped_storage()
+                state = getattr(storage, "_dispatchdbg", None)
+                # A storage that was resized is a new one.
+                if (
+                    state is None
+                    or state.owner is not token
+                    or state.address != _address_of(storage)
+                    or state.nbytes != storage.nbytes()
+                ):
+                    state = self._adopt(tensor, storage, fresh)
+                key += (
+                    tensor.dtype,
+                    tensor.shape,
+                    tensor.stride(),
+                    tensor.storage_offset(),
+                    tensor.is_conj(),
+                    tensor.is_neg(),
+                    state.tag,
+                )
+            except RuntimeError:  # not plain memory
+                state = StorageState(token, self.memory_of(tensor.device), 0, 0, 0, unusual(tensor) or "unusual")
+                key += (tensor.dtype, shape_of(tensor), state.tag)
+                if sparse.has_parts(tensor):
+                    key += (tensor.layout, sparse.is_coalesced(tensor))
+                    tensors[len(states) + 1 : len(states) + 1] = sparse.parts(tensor).values()
+            refs += state.ref
+            states.append(state)
+        return states
+
+    def _adopt(self, tensor: torch.Tensor, storage: Any, fresh: bool) -> StorageState:
+        if why := unusual(tensor):
+            raise RuntimeError(why)
+        self.newest = number = self._next_id()
+        memory = self._memories.get(tensor.device) or self.memory_of(tensor.device)
+        state = storage._dispatchdbg = StorageState(self._token, memory, number, _address_of(storage), storage.nbytes())
+        if not fresh and is_foreign(storage):
+            state.share()
+            state.source = Source.OUTSIDE
+        return state
+
+    @staticmethod
+    def computed(
+        states: list[StorageState], newest: int, replayable: list[tuple[int, int, int]], steering: list[int]
+    ) -> None:
+        """For the outputs of an op that a replay runs. Storages with an id above `newest` are its results."""
+        for state in states:
+            if state.id > newest:
+                state.all_valid_in = state.memory.epoch
+        for number, start, stop in replayable:
+            if (state := states[number]).all_valid_in != state.memory.epoch:
+                state.mark_valid(start, stop)
+        for number in steering:
+            if states[number].id > newest:
+                states[number].invalidate(Source.RESULT)
+
+    def written_unseen(self, tensors: list[torch.Tensor], states: list[StorageState], newest: int, why: Source) -> None:
+        """For the outputs of work that a replay does not run."""
+        for tensor, state in zip(tensors, states, strict=True):
+            if state.id > newest and is_foreign(tensor.untyped_storage()):  # such as a mapped file
+                state.share()
+            state.invalidate(why)
+            if state.tag[1] == "nested":  # its values may be a dense tensor that we know
+                self.state_of(tensor.values()).invalidate(Source.OPAQUE)
+
+    def state_of(self, tensor: torch.Tensor) -> StorageState:
+        return self.observe([tensor], [], [], False)[0]
+
+
+def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Empty where the sizes are ragged or symbolic."""
+    try:
+        return tuple(tensor.shape) if all(type(size) is int for size in tensor.shape) else ()
+    except RuntimeError:
+        return ()

@@ -1,0 +1,138 @@
+"""Writing records to one segment of the journal."""
+
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from dispatchdbg import torch_compat
+from dispatchdbg.devices.base import NO_STREAM, Backend
+from dispatchdbg.devices.host import memory
+from dispatchdbg.model.events import Access, Kind, Source, Status
+from dispatchdbg.ops import flags
+from dispatchdbg.record.core.plans import CallPlan, OutputSpec, thread_name
+from dispatchdbg.record.core.position import Position, Site
+from dispatchdbg.record.core.storages import StorageState
+from dispatchdbg.record.core.tensors import TensorMetadata
+from dispatchdbg.store.journal import PIECE, Journal, Record, Table
+
+_MOST_VARIANTS = 8  # of one plan, with other floats, that get an entry of their own
+
+
+class EventCounter:
+    """The index of the next event, which all segments share."""
+
+    def __init__(self) -> None:
+        self.next = 0
+
+    def take(self) -> int:
+        index = self.next
+        self.next = index + 1  # no call lies between the two lines, so no other thread runs there
+        return index
+
+
+class RecordWriter:
+    """Owns one segment, and the ids of the entries in its tables. A segment is read alone, so each defines its own."""
+
+    def __init__(self, journal: Journal, counter: EventCounter) -> None:
+        self.segment, self.next_index = journal.open_segment(), counter.take
+        # The hot path looks these up itself, and calls the matching `define_` method on a miss.
+        self.entries: dict[object, int] = {}  # by plan and floats, site, output spec, or values of settings
+        self._variants: dict[CallPlan, list[int]] = {}
+
+    def _define(self, key: object, table: Table, entry: object) -> int:
+        number = self.entries[key] = self.segment.define(table, entry)
+        return number
+
+    def define_plan(self, key: object, plan: CallPlan, floats: list[str]) -> tuple[int, str | None]:
+        """Its entry, and its `args` if the entry has others. A learning rate would make entries without end."""
+        variants, arguments = self._variants.setdefault(plan, []), plan.arguments_with(floats)
+        if len(variants) == _MOST_VARIANTS:
+            return variants[0], arguments
+        variants.append(self._define(key, Table.SIGNATURE, {**plan.columns, "args": arguments}))
+        return variants[-1], None
+
+    def define_site(self, site: Site) -> int:
+        return self._define(site, Table.SITE, {"stack": site.stack, "module": site.module})
+
+    def define_outputs(self, spec: OutputSpec) -> int:
+        entry = {"status": Status.RETURNED, "pinned": spec.pinned, "outputs": spec.tensors}
+        return self._define(spec, Table.OUTCOME, entry)
+
+    def define_settings(self, key: object, names: Sequence[str], values: Sequence[Any]) -> int:
+        return self._define(key, Table.FLAGS, flags.to_json(dict(zip(names, values, strict=True))))
+
+    def begin(
+        self, columns: dict[str, Any], at: Position, stream: int, inputs: list[TensorMetadata], refs: list[int],
+        marked: bool = False,
+    ) -> int:  # fmt: skip
+        """Begin an event that has no plan. `refs` has the id, address and size of each input's storage."""
+        key = (threading.get_ident(), *columns.values(), *inputs)
+        if (entry := self.entries.get(key)) is None:
+            entry = self._define(key, Table.SIGNATURE, {**columns, "thread": thread_name(), "inputs": inputs})
+        site = self.entries[at.site] if at.site in self.entries else self.define_site(at.site)
+        index = self.next_index()
+        self.segment.write(Record.BEGIN, (index, entry, site, -1, at.forward, stream, at.step, at.phase, marked, *refs))
+        return index
+
+    def end(self, index: int, status: Status, outputs: Sequence[TensorMetadata] = (), refs: Sequence[int] = ()) -> None:
+        """End an event that has no output spec."""
+        if (entry := self.entries.get(key := (status, *outputs))) is None:
+            entry = self._define(key, Table.OUTCOME, {"status": status, "outputs": outputs})
+        self.segment.write(Record.END, (index, entry, *refs))
+
+    def instant(
+        self, columns: dict[str, Any], at: Position, stream: int, inputs: list[TensorMetadata], refs: list[int],
+        **detail: Any,
+    ) -> int:  # fmt: skip
+        """An event that is over as soon as it begins."""
+        index = self.begin(columns, at, stream, inputs, refs)
+        if detail:
+            self.segment.amend(index, **detail)
+        self.end(index, Status.RETURNED)
+        return index
+
+    def _value(self, device: str, at: Position, stream: int, refs: list[int], **detail: object) -> int:
+        whole = [TensorMetadata("storage", Access.NONE, "uint8", 1, device, (refs[2],), (1,), 0, "")] if refs else []
+        return self.instant({"kind": Kind.VALUE, "device": device}, at, stream, whole, refs, **detail)
+
+    def store(
+        self, backend: Backend, tensor: torch.Tensor, state: StorageState, span: range, at: Position, *, kept: bool
+    ) -> None:
+        """Store bytes of a storage. If they are not kept, the event still tells replay that it lacks them."""
+        start, stop = span.start, span.stop
+        # "first" tells replay that whatever it held of this storage is void.
+        source = Source.SHARED if state.ranges and state.fingerprints is not None else state.source
+        detail = {"source": source, "start": start, "stop": stop, "first": not state.ranges}
+        if (start, stop) in (state.fingerprints or ()):  # they were stored before, and hash differently now
+            detail["changed"] = True
+        if not kept:
+            detail["dropped"] = True
+        index = self._value(backend.name, at, backend.stream(), list(state.ref), **detail)
+        if kept:
+            backend.capture(self.segment, index, tensor.untyped_storage(), start, stop)
+            self.segment.value_bytes += stop - start + PIECE.size
+        state.mark_valid(start, stop)
+
+    def store_generator(self, device: torch.device, generator: Any, at: Position) -> None:
+        """The state that the next random op on this thread starts from."""
+        if generator is not None:
+            state = generator.get_state()
+        elif device.type == "cpu":
+            state = torch.default_generator.get_state()
+        elif get_state := getattr(torch.get_device_module(device.type), "get_rng_state", None):
+            state = get_state(device)
+        else:
+            return
+        index = self._value(str(device), at, NO_STREAM, [], source=Source.GENERATOR, start=0, stop=state.numel())
+        self.segment.append_value(
+            index, 0, memory(torch_compat.storage_address(state.untyped_storage()), state.numel())
+        )
+        self.segment.value_bytes += state.numel()
+
+    def store_number(self, index: int, value: complex) -> None:
+        """A Python result, as strict JSON."""
+        is_plain = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+        self.segment.amend(index, result=value if is_plain else repr(value))

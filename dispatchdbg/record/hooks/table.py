@@ -1,0 +1,125 @@
+"""Every function that a recording replaces, in one table. `dispatchdbg doctor` checks it against the installed torch.
+
+A row names a function and the method of a hook class that runs in its place. That method gets the original function,
+and then its arguments.
+"""
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from enum import Enum
+from functools import partial, reduce
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from dispatchdbg.record.hooks.imports import when_imported
+from dispatchdbg.record.hooks.patching import replaced
+
+
+class Group(Enum):
+    """Patches that are installed together. The value says what is lost without one of them."""
+
+    HOST_ACCESS = "some reads and writes of tensors outside the dispatcher are not seen"
+    STORAGE_ADDRESS = "writes through a storage's address are not seen"
+    CUDA_SYNC = "some waits for the GPU are not seen, and a race may be reported wrongly"
+    GRAPHS = "CUDA graphs are not recorded"
+    INDUCTOR = "compiled regions are not recorded"
+    EAGER = "`cond` and its like may fail under `eager`"
+    TRITON = "Triton kernels are not recorded"
+    NCCL = "exchanges between the GPUs of one process are not recorded"
+    C10D = "a collective's result may be stored before it arrives"
+    THREADS = "other threads are not recorded"
+
+
+class Patch(NamedTuple):
+    module: str  # it is patched once the program has imported it
+    function: str  # a dotted path from the module
+    hook: str
+    is_expected: bool = True  # False in a build or release of torch that has no such function, and so nothing to see
+    passes_name: bool = False  # the hook gets the function's name first
+
+
+def _each(module: str, functions: str, hook: str, is_expected: bool = True, passes_name: bool = False) -> list[Patch]:
+    return [Patch(module, function, hook, is_expected, passes_name) for function in functions.split()]
+
+
+_RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
+_CUDA = torch.backends.cuda.is_built()
+_DISTRIBUTED = torch.distributed.is_available()
+_NCCL = _CUDA and _DISTRIBUTED and torch.distributed.is_nccl_available()
+
+PATCHES: dict[Group, list[Patch]] = {
+    Group.HOST_ACCESS: [
+        Patch("torch", "Tensor.data_ptr", "address_taken"),
+        Patch("torch", "Tensor.const_data_ptr", "address_taken", _RELEASE >= (2, 13)),
+        Patch("torch", "UntypedStorage._share_cuda_", "sent_to_a_process"),
+        *_each("torch", "Tensor.numpy Tensor.__dlpack__ Tensor.apply_ Tensor.map_ Tensor.map2_", "lent"),
+        *_each("torch", "to_dlpack utils.dlpack.to_dlpack", "lent"),
+        *_each("torch", "Tensor.tolist Tensor.__repr__ Tensor.__reduce_ex__", "read"),
+        *_each("torch", "_sobol_engine_draw _sobol_engine_ff_ _sobol_engine_scramble_", "written_by_pointer"),
+        *_each("torch", "_sobol_engine_initialize_state_ _saturate_weight_to_fp16", "written_by_pointer"),
+    ],
+    Group.STORAGE_ADDRESS: _each("torch", "UntypedStorage.data_ptr TypedStorage.data_ptr", "address_taken"),
+    Group.CUDA_SYNC: [
+        Patch("torch", "cuda.Event.record", "event_recorded"),
+        *_each("torch", "cuda.Event.query Event.query", "event_polled"),
+        *_each("torch", "cuda.Stream.query Stream.query", "stream_polled"),
+        *_each("torch", "_C._cuda_emptyCache _C._accelerator_emptyCache", "cache_emptied", _CUDA),
+        Patch("torch", "distributed.Work.is_completed", "work_polled", _DISTRIBUTED),
+    ],
+    Group.GRAPHS: [
+        Patch("torch", "cuda.CUDAGraph.capture_begin", "begin_capture"),
+        Patch("torch", "cuda.CUDAGraph.capture_end", "end_capture"),
+        Patch("torch", "cuda.CUDAGraph.replay", "replay"),
+    ],
+    Group.INDUCTOR: [Patch("torch._inductor.output_code", "CompiledFxGraph.__call__", "region_called")],
+    Group.EAGER: [Patch("torch._higher_order_ops.utils", "_set_compilation_env", "with_dynamo")],
+    Group.TRITON: [
+        Patch("triton.runtime.jit", "JITFunction.run", "kernel_launched"),
+        Patch("torch._inductor.runtime.triton_heuristics", "CachingAutotuner.run", "generated_kernel_launched"),
+    ],
+    Group.NCCL: [
+        *_each("torch._C", "_nccl_all_reduce _nccl_reduce _nccl_broadcast", "exchange", _NCCL, passes_name=True),
+        *_each("torch._C", "_nccl_all_gather _nccl_reduce_scatter", "exchange", _NCCL, passes_name=True),
+        *_each("torch._C", "_broadcast _broadcast_out _broadcast_coalesced", "exchange", _CUDA, passes_name=True),
+    ],
+    Group.C10D: [Patch("torch", "distributed.Work.wait", "waited", _DISTRIBUTED)],
+    # `Thread.start` waits for this method, which calls `run` and handles what that raises.
+    Group.THREADS: [Patch("threading", "Thread._bootstrap_inner", "thread_started")],
+}
+
+
+def install(group: Group, hooks: object, undo: ExitStack, missing: Callable[[str, str], None]) -> None:
+    """Until `undo` closes. `missing` gets the name of a function that should be there and is not, and what is lost."""
+
+    def apply(patch: Patch, module: ModuleType) -> None:
+        owner, name = _owner(patch, module)
+        if hasattr(owner, name):
+            hook = getattr(hooks, patch.hook)
+            undo.enter_context(replaced(owner, name, partial(hook, name) if patch.passes_name else hook))
+        elif patch.is_expected:
+            missing(f"{patch.module}.{patch.function}", group.value)
+
+    for patch in PATCHES[group]:
+        undo.enter_context(when_imported(patch.module, partial(apply, patch)))
+
+
+def _owner(patch: Patch, module: ModuleType | None) -> tuple[Any, str]:
+    *path, name = patch.function.split(".")
+    return reduce(lambda owner, part: getattr(owner, part, None), path, module), name
+
+
+def missing_functions() -> Iterator[str]:
+    """Those that this torch should have and lacks. It imports every module of the table whose package is installed."""
+    for patch in (patch for patches in PATCHES.values() for patch in patches if patch.is_expected):
+        if importlib.util.find_spec(patch.module.partition(".")[0]):
+            module = importlib.import_module(patch.module) if importlib.util.find_spec(patch.module) else None
+            if not hasattr(*_owner(patch, module)):
+                yield f"{patch.module}.{patch.function}"
+
+
+def main() -> None:
+    print(*missing_functions())

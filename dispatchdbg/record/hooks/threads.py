@@ -1,0 +1,52 @@
+"""A dispatch mode belongs to one thread. This hands it to the Python threads that start while it is on."""
+
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from dispatchdbg import torch_compat
+from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
+
+# Our own threads, and DataLoader's, which only pins batches: they are stored when the program first reads them.
+_LEFT_ALONE = ("dispatchdbg.", "torch.utils.data.")
+_TOUCH_NO_TENSORS = ("ipykernel.", "IPython.", "tqdm.", "debugpy.", "pydevd", "_pydevd_bundle.")
+
+
+class ThreadHooks:
+    """Puts the mode on each new thread's stack for as long as it runs. `died` hears of an exception that ends one."""
+
+    def __init__(self, mode: RecordingMode, died: Callable[[BaseException], None] = lambda _: None) -> None:
+        self._mode, self._died = mode, died
+
+    def thread_started(self, original: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+        if _is_left_alone(thread):
+            return original(thread)
+        self._mode.has_other_threads = True
+        self._mode.threads.add(thread)
+        thread._invoke_excepthook = partial(self._report_death, thread._invoke_excepthook)  # type: ignore[attr-defined]
+        torch_compat.push_mode(self._mode)
+        try:
+            return original(thread)
+        finally:
+            if torch_compat.mode_stack()[-1:] == [self._mode]:
+                torch_compat.pop_mode()
+
+    def _report_death(self, excepthook: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+        if error := sys.exception():
+            self._died(error)
+        excepthook(thread)
+
+    def unrecorded(self) -> list[str]:
+        """The threads that may run ops unseen, since they were there before the mode."""
+        others = (thread for thread in threading.enumerate() if thread not in self._mode.threads)
+        return [one.name for one in others if not (_is_left_alone(one) or _owner(one).startswith(_TOUCH_NO_TENSORS))]
+
+
+def _owner(thread: threading.Thread) -> str:
+    """The module of the code that it runs."""
+    return str(getattr(getattr(thread, "_target", None) or type(thread), "__module__", ""))
+
+
+def _is_left_alone(thread: threading.Thread) -> bool:
+    return _owner(thread).startswith(_LEFT_ALONE) or thread.name.startswith("dispatchdbg")

@@ -1,0 +1,1 @@
+"""Recording a script, or each Python process that a command starts."""

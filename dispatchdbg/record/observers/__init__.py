@@ -1,0 +1,1 @@
+"""What options add around each event. An observer changes no result of the program."""

@@ -1,0 +1,99 @@
+"""The option `shadow`: checking each op against the reference as it runs."""
+
+import json
+from typing import Any
+
+import torch
+
+from dispatchdbg.devices.base import own_work
+from dispatchdbg.model.coverage import Reason
+from dispatchdbg.model.domains import domain_of
+from dispatchdbg.model.events import Event, Phase, Role
+from dispatchdbg.model.findings import Conclusions, Finding, add_once
+from dispatchdbg.model.patterns import names_module, names_op, words
+from dispatchdbg.model.violation import Violation, is_echo
+from dispatchdbg.ops import dispatch, domains, flags, stock
+from dispatchdbg.ops.call import Call
+from dispatchdbg.ops.check import Check
+from dispatchdbg.ops.tally import tally
+from dispatchdbg.record.core import Observer, OpenEvent, Recorder
+
+
+class Shadow(Observer):
+    """Owns the checks of the ops that are running, and the findings and coverage so far."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        stock.remember()
+        self._recorder, self._session, self._conclusions = recorder, recorder.session, Conclusions()
+        self._pending: dict[OpenEvent, tuple[Call, Check] | Violation | Reason] = {}
+
+    def before(self, event: OpenEvent, inputs: list[torch.Tensor]) -> None:
+        self._pending[event] = self._prepare(event)
+
+    def _prepare(self, event: OpenEvent) -> tuple[Call, Check] | Violation | Reason:
+        op, device, only = event.plan.op, event.plan.device_type, words(self._session.options.only)
+        if only and not any(
+            names_op(word, event.work.name) or names_module(word, event.at.site.module) for word in only
+        ):
+            return Reason.LEFT_OUT
+        if op is None or event.plan.role != Role.COMPUTE:
+            return Reason.of_opaque(_as_row(event))
+        call, settings = Call(op, op.bind(event.args, event.kwargs)), flags.readers_in_handler(device, op).read()
+        try:
+            with dispatch.unobserved(), own_work():
+                # A bad input gets no check, since the reference would stray outside its tensors as the op does.
+                return domains.violation(call) or (call, Check(call, settings, device))
+        except RuntimeError:  # the op is about to meet the same error, on the user's line
+            return Reason.UNREADABLE
+
+    def begun(self, event: OpenEvent) -> None:
+        """A bad input is reported before the op runs, since the op may kill the context or the process."""
+        pending = self._pending.get(event, Reason.NEVER_RAN)
+        if not event.plan.computes or isinstance(pending, tuple):
+            return
+        self._pending.pop(event, None)
+        row = _as_row(event)
+        self._conclusions.coverage.skip(pending if isinstance(pending, Reason) else Reason.BAD_INPUT, row)
+        if isinstance(pending, Violation):
+            finding = pending.finding_at(row)
+            if not any(is_echo(finding, earlier) for earlier in self._conclusions.findings):
+                # An op that is about to raise speaks for itself, and the program may mean to catch that.
+                domain = domain_of(event.work.name)
+                self._report(finding, aloud=not (domain and domain.enforced and event.plan.device_type == "cpu"))
+
+    def ended(self, event: OpenEvent, result: Any, outputs: list[torch.Tensor]) -> None:
+        if not isinstance(pending := self._pending.pop(event, None), tuple):
+            return
+        call, check = pending
+        with dispatch.unobserved(), own_work():
+            judgement = check.judge(call.outputs(result))
+        if judgement.divergence is not None:
+            self._recorder.annotate(event, divergence=judgement.divergence)
+        if finding := tally(judgement, _as_row(event), str(event.plan.device), self._conclusions):
+            self._report(finding)
+
+    def failed(self, event: OpenEvent, error: BaseException) -> None:
+        if self._pending.pop(event, None):
+            self._conclusions.coverage.skip(Reason.RAISED, _as_row(event))
+
+    def _report(self, finding: Finding, *, aloud: bool = True) -> None:
+        if add_once(self._conclusions.findings, finding):
+            self._save()
+            if aloud:
+                self._session.announce(finding)
+
+    def close(self) -> None:
+        self._save()
+
+    def _save(self) -> None:
+        self._session.journal.update_metadata(shadow=self._conclusions.to_json())
+
+
+def _as_row(event: OpenEvent) -> Event:
+    """As much of its row in the trace as a finding needs."""
+    at, stack = event.at, event.at.site.stack
+    row = Event(event.index, event.plan.columns["kind"], event.work.name, device=str(event.plan.device), stack=stack)
+    row.file, row.line = stack[0][:2] if stack else (None, None)
+    row.module, row.phase, row.step = at.site.module, list(Phase)[at.phase].value, at.step
+    row.detail = json.dumps({"within": event.outer.index}) if event.outer and not event.plan.op else None
+    return row
