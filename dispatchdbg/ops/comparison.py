@@ -2,10 +2,10 @@
 
 An element may be off by
 
-    roundings * (unit * |expected| + movement)  +  2 * sqrt(terms) * accumulator * (|expected| + movement / unit)
+    roundings * (unit * |expected| + sensitivity)  +  2 * sqrt(terms) * accumulator * (|expected| + sensitivity / unit)
 
-plus the dtype's underflow threshold, where `movement` is how far the reference moves when the inputs move by one
-rounding. Movement costs further runs of the reference, so it is estimated only while some element needs it.
+plus the dtype's underflow threshold, where `sensitivity` is how far the reference moves when the inputs move by one
+rounding. Sensitivity costs further runs of the reference, so it is estimated only while some element needs it.
 At a step, the value on its other side is right too, unless the op only compares its inputs.
 Where terms are alike, `sqrt(terms)` grows towards `terms`, and a result that needs this gets a note.
 """
@@ -39,7 +39,7 @@ _MOST_DRIFT = 0.02  # a sum that is further off is reported, even if alike terms
 @dataclass
 class Judgement:
     unchecked: Reason | None = None  # why there is no answer
-    divergence: float | None = None  # the worst error over its allowance
+    divergence: float | None = None  # the worst error over its tolerance
     mismatch: Mismatch | None = None
     note: str | None = None  # follows the op's name
     sampled: bool = False
@@ -63,7 +63,7 @@ class Comparison:
         self._own, self._precision, self._on_cpu, self._positions = own, precision, on_cpu, positions or {}
         self._rule, self._elementwise = rule_for(own.op), is_elementwise(own.op)
         self._claims: Claims = {}
-        self._movement: sensitivity.Movement = {}
+        self._sensitivity: sensitivity.Sensitivity = {}
         self._repeats = 1.0  # how many terms of a sum are taken to be alike
         self._decomposed: Comparison | None = None  # the one that found the result wrong, if another did
 
@@ -215,7 +215,7 @@ class Comparison:
         claim = self._claims[name]
         ratio = self._ratio(name, claim)
         found = mismatch.of_values(
-            self._label(name), *claim[:2], self._allowance(name, claim), ratio, self._positions.get(name)
+            self._label(name), *claim[:2], self._tolerance(name, claim), ratio, self._positions.get(name)
         )
         if self._sums_in_half:
             found.notes += self._signs_of_a_narrow_sum(name, claim, ratio > 1)
@@ -231,7 +231,7 @@ class Comparison:
         few_are_long = self._rule.longest is not None and self._longest * roundoff(dtype) >= 1
         if (few_are_long or wrong.double().mean() > 0.25) and _has_stalled(claim, wrong):
             return [f"the results fall short, as long sums do that are {how}"]
-        rounding = roundoff(dtype) * claim.expected.abs() + self._movement.get(name, 0.0)
+        rounding = roundoff(dtype) * claim.expected.abs() + self._sensitivity.get(name, 0.0)
         fits = (claim.actual - claim.expected).abs() <= 2 * math.sqrt(self._longest) * rounding
         return [f"an error of this size would follow if the sum were {how}"] if bool(fits[wrong].all()) else []
 
@@ -246,7 +246,7 @@ class Comparison:
     def _conditioning(self) -> str | None:
         """A large error that the inputs explain."""
         for name, (actual, expected, *_) in self._claims.items():
-            unit = max(*self._units.values(), 0.0) if name in self._movement and not self._elementwise else 0.0
+            unit = max(*self._units.values(), 0.0) if name in self._sensitivity and not self._elementwise else 0.0
             if (
                 unit
                 and is_inexact(expected.dtype)
@@ -265,13 +265,13 @@ class Comparison:
         return mismatch.output_label(name, self._several)
 
     def _refine(self) -> bool:
-        """Improve the estimate of movement. False once it is as good as it gets."""
+        """Improve the estimate of sensitivity. False once it is as good as it gets."""
         better = next(self._estimates, None)
-        self._movement = better or self._movement
+        self._sensitivity = better or self._sensitivity
         return better is not None
 
     def _allow_for_repeats(self, failing: list[str]) -> bool:
-        """False if that changes nothing. Like movement, it is measured only when needed."""
+        """False if that changes nothing. Like sensitivity, it is measured only when needed."""
         inexact = [dtype for dtype in self._dtypes.values() if is_inexact(dtype)]
         if inexact and self._longest > _SHORT_SUM and not self._rule.exact:
             # One constant channel does not show among hundreds, so the slices that fail are also measured alone.
@@ -307,7 +307,7 @@ class Comparison:
         return {name: max(*units, coarsest) if units else number for name, units in given.items()}
 
     @cached_property
-    def _estimates(self) -> Iterator[sensitivity.Movement]:
+    def _estimates(self) -> Iterator[sensitivity.Sensitivity]:
         if self._rule.exact or self._call is self._own:
             return
         if not (is_classified(self._own.op) or self._sides_with_the_reference(self._call)):
@@ -318,7 +318,7 @@ class Comparison:
         else:
             yield from (sensitivity.elementwise if self._elementwise else sensitivity.by_noise)(*given)
         if self._longest > _SHORT_SUM and self._own.op.family in traits.LONG_SUMS:
-            yield sensitivity.combine(self._movement, sensitivity.of_partial_sums(*given), torch.maximum)
+            yield sensitivity.combine(self._sensitivity, sensitivity.of_partial_sums(*given), torch.maximum)
 
     @cached_property
     def _inputs_are_finite(self) -> bool:
@@ -357,7 +357,7 @@ class Comparison:
 
     def _across_steps(self, name: str, claim: Claim) -> torch.Tensor:
         """The expected values, each moved to the other side of a step where that is nearer to the actual one."""
-        up, down = (self._movement.get(key) for key in sensitivity.steps(name))
+        up, down = (self._sensitivity.get(key) for key in sensitivity.steps(name))
         if up is None or down is None:
             return claim.expected
         gap = claim.actual.double() - claim.expected.double()
@@ -366,8 +366,8 @@ class Comparison:
             return claim.expected + gap.nan_to_num(0.0).clamp(-reach, reach)
         return claim.expected + torch.where(gap > up / 2, up, torch.where(gap < -down / 2, -down, 0.0))
 
-    def _allowance(self, name: str, claim: Claim) -> torch.Tensor:
-        dtype, movement = self._dtype_of(name), self._movement.get(name)
+    def _tolerance(self, name: str, claim: Claim) -> torch.Tensor:
+        dtype, response = self._dtype_of(name), self._sensitivity.get(name)
         slack = torch.as_tensor(claim.slack if claim.slack is not None else 0.0, dtype=torch.float64, device="cpu")
         if self._rule.exact:
             return slack
@@ -382,9 +382,9 @@ class Comparison:
         summing = max(2 * math.sqrt(self._terms) * accumulator, min(self._drift(dtype), _MOST_DRIFT / MARGIN))
         slack = slack + wide_scale * roundings(accumulator) * accumulator
         allowed = size.mul_(roundings(unit) * unit + summing) + (slack + torch.finfo(dtype).tiny)
-        if movement is not None:
+        if response is not None:
             coarsest = max(*self._units.values(), unit)
-            allowed = allowed + movement * (roundings(coarsest) + summing / coarsest)
+            allowed = allowed + response * (roundings(coarsest) + summing / coarsest)
         return allowed
 
     def _worst(self, name: str, claim: Claim) -> float:
@@ -395,9 +395,9 @@ class Comparison:
         return float(self._ratio(name, claim).max())
 
     def _ratio(self, name: str, claim: Claim) -> torch.Tensor:
-        """Each element's error over its allowance."""
+        """Each element's error over its tolerance."""
         actual, expected, dtype = claim.actual, self._across_steps(name, claim), self._dtype_of(name)
-        allowed = self._allowance(name, claim._replace(expected=expected))
+        allowed = self._tolerance(name, claim._replace(expected=expected))
         if not (is_inexact(actual.dtype) or is_inexact(claim.expected.dtype)):
             error = (actual.double() - expected.double()).abs().clamp_min(1)
             return torch.where((actual == expected) | (error <= allowed), 0.0, math.inf)
@@ -414,7 +414,7 @@ class Comparison:
         excused, dtype = (actual == expected) | (actual.isnan() & expected.isnan()), self._dtype_of(name)
         if self._rule.exact or not is_inexact(dtype):
             return excused
-        if (edge := self._movement.get(sensitivity.on_edge(name))) is not None:
+        if (edge := self._sensitivity.get(sensitivity.on_edge(name))) is not None:
             excused |= (edge > 0) & ~(actual.isfinite() & expected.isfinite())
         overflows = ~(expected.abs() + allowed < torch.finfo(dtype).max)
         if self._own.op.pointwise and not actual.is_complex() and not self._own.op.base.endswith("_backward"):
@@ -438,8 +438,8 @@ class Comparison:
         for _ in range(2 * len(self._units) if self._elementwise else 4):
             self._refine()
         self._allow_for_repeats([])
-        jumps = sum(2 * self._movement.get(key, 0.0) for key in sensitivity.steps(name))
-        return claim.expected, (self._allowance(name, claim) + jumps).expand(claim.expected.shape)
+        jumps = sum(2 * self._sensitivity.get(key, 0.0) for key in sensitivity.steps(name))
+        return claim.expected, (self._tolerance(name, claim) + jumps).expand(claim.expected.shape)
 
 
 def _has_stalled(claim: Claim, wrong: torch.Tensor) -> bool:

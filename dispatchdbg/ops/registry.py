@@ -18,7 +18,7 @@ class Claim(NamedTuple):
     actual: torch.Tensor
     expected: torch.Tensor
     scale: torch.Tensor | float | None = None  # the size that rounding is relative to, beyond the element's own
-    slack: torch.Tensor | float | None = None  # an allowance that is not rounding, such as sampling error
+    slack: torch.Tensor | float | None = None  # a tolerance that is not rounding, such as sampling error
 
 
 Claims = dict[str, Claim]  # one named as an output is about that very output

@@ -15,22 +15,22 @@ from dispatchdbg.ops.precision import is_inexact
 from dispatchdbg.ops.reference import claims_for, dense, expected_outputs
 from dispatchdbg.ops.registry import Claim, Claims, NoReference, rule_for
 
-Movement = dict[str, torch.Tensor]
+Sensitivity = dict[str, torch.Tensor]
 _MayJump = Callable[[torch.Tensor, torch.Tensor], bool]  # whether a change of some values is worth a second nudge
 MOST_DRAWS = 24
 _DRAWS_OF_A_BLOCK = 8
 _FRONTS = (1 / 7, 3 / 7, 5 / 7)  # not halves and quarters, where terms that repeat would all have cancelled
 _STEP = 8  # a nudge has crossed a step if it moves a result this many times as far as a second nudge does
-_MOST_POOLING = 8  # an element borrows from its neighbours at most this multiple of its own movement
+_MOST_POOLING = 8  # an element borrows from its neighbours at most this multiple of its own sensitivity
 
 
 def on_edge(name: str) -> str:
-    """The key, in a Movement, of where a nudge takes an output from finite to not, or back."""
+    """The key, in a Sensitivity, of where a nudge takes an output from finite to not, or back."""
     return f"{name} on edge"
 
 
 def steps(name: str) -> tuple[str, str]:
-    """The keys, in a Movement, of how far an output jumps up and down where a nudge takes it over a step."""
+    """The keys, in a Sensitivity, of how far an output jumps up and down where a nudge takes it over a step."""
     return f"{name} steps up", f"{name} steps down"
 
 
@@ -60,34 +60,36 @@ def _change(before: Claim, after: Claim) -> torch.Tensor:
     return change
 
 
-def _moved(base: Claims, nudged: Callable[[int], Call], outputs: Outputs, may_jump: _MayJump | None = None) -> Movement:
+def _moved(
+    base: Claims, nudged: Callable[[int], Call], outputs: Outputs, may_jump: _MayJump | None = None
+) -> Sensitivity:
     """`nudged` gives the call after a number of equal nudges.
 
     A smooth result moves as far again with the second. One that does not has jumped, and the jump is kept apart:
     a kernel may land on the other side of a step, but not many steps away.
     """
-    claims, movement = _claims_or_none(nudged(1), outputs), Movement()
+    claims, sensitivity = _claims_or_none(nudged(1), outputs), Sensitivity()
     further = cache(lambda: _claims_or_none(nudged(2), outputs))
     for name, claim in base.items():
         if not _is_like(other := claims.get(name), claim):
             continue
         if not is_inexact(claim.expected.dtype):
-            movement |= _as_steps(name, other.expected.double() - claim.expected.double())
+            sensitivity |= _as_steps(name, other.expected.double() - claim.expected.double())
             continue
         change = _change(claim, other)
         if not bool(change.sum() < math.inf):
-            movement[on_edge(name)] = (other.expected.isfinite() != claim.expected.isfinite()).double()
-        movement[name] = change.nan_to_num_(0.0, 0.0)
+            sensitivity[on_edge(name)] = (other.expected.isfinite() != claim.expected.isfinite()).double()
+        sensitivity[name] = change.nan_to_num_(0.0, 0.0)
         is_plain = other.actual is claim.actual and not claim.expected.is_complex() and change.numel()
         if is_plain and may_jump and may_jump(change, claim.expected) and _is_like(last := further().get(name), claim):
             second = _change(other, last)
             if (jumped := change > _STEP * second).any():
-                movement[name] = second.where(jumped, change)
-                movement |= _as_steps(name, (other.expected - claim.expected).where(jumped, 0))
-    return movement
+                sensitivity[name] = second.where(jumped, change)
+                sensitivity |= _as_steps(name, (other.expected - claim.expected).where(jumped, 0))
+    return sensitivity
 
 
-def _as_steps(name: str, jump: torch.Tensor) -> Movement:
+def _as_steps(name: str, jump: torch.Tensor) -> Sensitivity:
     return dict(zip(steps(name), (jump.clamp_min(0), (-jump).clamp_min(0)), strict=True))
 
 
@@ -100,18 +102,20 @@ def _moves_far_for_its_tensor(unit: float, change: torch.Tensor, expected: torch
     return bool(change.max() > _STEP**2 * unit * expected.abs().nan_to_num(0.0, 0.0).max())
 
 
-def combine(into: Movement, more: Movement, how: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Movement:
+def combine(
+    into: Sensitivity, more: Sensitivity, how: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+) -> Sensitivity:
     return {**into, **{name: how(into[name], value) if name in into else value for name, value in more.items()}}
 
 
-def elementwise(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]) -> Iterator[Movement]:
+def elementwise(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]) -> Iterator[Sensitivity]:
     """Where each result depends on one element of each argument, nudging each both ways gives a sharp bound."""
-    total: Movement = {}
+    total: Sensitivity = {}
     for argument, value in call.arguments.items():
         numbers = (item for _, item in leaves(argument, value) if isinstance(item, torch.Tensor | float | complex))
         if not any(_is_perturbed(call, argument, item) for item in numbers):
             continue
-        worst: Movement = {}
+        worst: Sensitivity = {}
         for sign in (1, -1):
             nudged = partial(_scaled, call, argument, sign * units[argument])
             worst = combine(
@@ -134,7 +138,7 @@ def _scaled(call: Call, argument: str, nudge: float, times: int) -> Call:
     return call.map(scale, torch.Tensor | float | complex)
 
 
-def by_noise(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]) -> Iterator[Movement]:
+def by_noise(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]) -> Iterator[Sensitivity]:
     """Ever better estimates from seeded noise. One draw may happen to leave an element still, so callers take more.
 
     A kernel that rounds partial sums moves their terms together. A rule's `blocks` are shapes of noise that do the same
@@ -162,27 +166,27 @@ def by_noise(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]
             return value + 4 * (factors(value.shape) - 1) * (origin + value.abs())
         return sparse.map_values(value, lambda values: (values * factors(values.shape)).to(values.dtype))
 
-    worst: Movement = {}
+    worst: Sensitivity = {}
     may_jump = partial(_moves_far_for_its_tensor, max(units.values(), default=0.0))
     blocks = rule.blocks(call) if rule.blocks else []
     for block in [None] * MOST_DRAWS + blocks * _DRAWS_OF_A_BLOCK:
         draw = partial(shaken, block, generator.get_state())
         worst = combine(worst, _moved(base, draw, outputs, may_jump), torch.maximum)
-        yield {name: _pooled(movement) if name in base else movement for name, movement in worst.items()}
+        yield {name: _pooled(sensitivity) if name in base else sensitivity for name, sensitivity in worst.items()}
 
 
-def _pooled(movement: torch.Tensor) -> torch.Tensor:
+def _pooled(sensitivity: torch.Tensor) -> torch.Tensor:
     """Raise elements that moved little by chance towards what their row and column suggest."""
-    if movement.numel() < 16:
-        return movement
-    table = movement.nan_to_num(0.0, 0.0).reshape(-1, movement.shape[-1])
+    if sensitivity.numel() < 16:
+        return sensitivity
+    table = sensitivity.nan_to_num(0.0, 0.0).reshape(-1, sensitivity.shape[-1])
     typical = table.mean(1, keepdim=True) * (table.mean(0) / table.mean().clamp_min(1e-300))
     if 1 in table.shape:
         typical = table.mean().expand(table.shape)
-    return torch.maximum(movement, torch.minimum(typical.reshape(movement.shape), _MOST_POOLING * movement))
+    return torch.maximum(sensitivity, torch.minimum(typical.reshape(sensitivity.shape), _MOST_POOLING * sensitivity))
 
 
-def of_products(call: Call, base: Claims, unit: float) -> Iterator[Movement]:
+def of_products(call: Call, base: Claims, unit: float) -> Iterator[Sensitivity]:
     """For sums of products, the op on squared inputs gives the size of the terms in one run.
 
     A rule's `spread` enlarges those squares where a fast algorithm works on other terms than the definition's.
@@ -196,15 +200,15 @@ def of_products(call: Call, base: Claims, unit: float) -> Iterator[Movement]:
         return abs(value) ** 2 if name in ("alpha", "beta") else value
 
     sizes = expected_outputs(call.map(squared, torch.Tensor | int | float | complex))
-    movement, spread = {}, rule_for(call.op).spread
+    sensitivity, spread = {}, rule_for(call.op).spread
     for name in base.keys() & sizes.keys():
         squares = dense(sizes[name]).abs().double()
         squares = spread(call, squares, unit) if spread else squares
-        movement[name] = squares.sqrt().nan_to_num(math.inf, math.inf) * (1.5 * unit)
-    yield movement
+        sensitivity[name] = squares.sqrt().nan_to_num(math.inf, math.inf) * (1.5 * unit)
+    yield sensitivity
 
 
-def of_partial_sums(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]) -> Movement:
+def of_partial_sums(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]) -> Sensitivity:
     """Half a rounding of what a running total reaches on its way, beyond its end: much, where sorted terms cancel.
 
     The summed dimensions are not known, so the front of each is nudged against its back.
@@ -226,7 +230,7 @@ def of_partial_sums(call: Call, outputs: Outputs, base: Claims, units: dict[str,
     def tilted(front: float, _times: int) -> Call:
         return call.map(partial(tilt, front))
 
-    worst: Movement = {}
+    worst: Sensitivity = {}
     for front in _FRONTS:
         worst = combine(worst, _moved(base, partial(tilted, front), outputs), torch.maximum)
     of_the_total = sum(size * call[name].dim() for name, size in slopes.items())

@@ -106,7 +106,7 @@ class Engine:
     def _compare(self, event: Event, call: Call) -> None:
         trust, device = self._player.trust_in(event), self._player.device_of(event)
         stands_in = event.device in self._setup.standing_in
-        # The recorded flags set the allowance, since the recorded digest is judged by it too.
+        # The recorded flags set the tolerance, since the recorded digest is judged by it too.
         settings = {**flags.current(device.type, call.op), **event.settings}
         check = Check(call, settings, device.type, exhaustive=self._setup.exhaustive)
         may_repeat = trust == Trust.EXACT and not (rule_for(call.op).unrepeatable or stands_in)

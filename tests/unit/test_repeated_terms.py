@@ -75,7 +75,7 @@ def test_drift_gets_a_note_and_more_than_drift_a_finding():
     assert judge(*call, gives=torch.tensor([1000.5])).mismatch.notes == []
 
 
-def test_distinct_terms_get_no_such_allowance():
+def test_distinct_terms_get_no_such_tolerance():
     call = into_one(torch.rand(10_000))
     assert_right(judge(*call))
     assert judge(*call, spoil=lambda outputs: outputs["0"].mul_(1 + 5e-5)).mismatch

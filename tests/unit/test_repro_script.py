@@ -211,7 +211,7 @@ def test_a_wrong_result_is_minimal_and_passes_once_the_kernel_is_fixed(tmp_path,
     assert written.failure() is None
 
 
-def test_an_error_in_a_small_element_is_not_hidden_by_a_large_ones_allowance(tmp_path):
+def test_an_error_in_a_small_element_is_not_hidden_by_a_large_ones_tolerance(tmp_path):
     values = torch.tensor([1e9] * 40 + [1e-9])
     with planted("sqrt", off_at_the_end):
         written = Written(tmp_path, values.sqrt, shrink=False)

@@ -132,7 +132,7 @@ def _partial_results(call: Call) -> Call | None:
         result = reduce(chunk, **options)
         if not (adds and is_inexact(wide)):
             return [result]
-        # Terms that cancel inside a chunk are still rounded. A pair of their size keeps that in the allowance.
+        # Terms that cancel inside a chunk are still rounded. A pair of their size keeps that in the tolerance.
         size = torch.linalg.vector_norm(chunk).nan_to_num(0.0, 0.0).to(wide) / math.sqrt(2)
         return [size, -size, result]
 

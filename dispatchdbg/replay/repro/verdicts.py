@@ -162,7 +162,7 @@ def _whole(
     else:
         right, error = "(actual == expected)", "actual.double() - expected.double()"
     if bool(allowed.any()):
-        lines.append(f"allowed = {_allowance(errors, allowed, data)}  # what rounding can explain")
+        lines.append(f"allowed = {_tolerance(errors, allowed, data)}  # what rounding can explain")
         right += f" | (({error}).abs() <= allowed)"
     return Ending([*lines, f"right = {right}", _REPORT, _passed("the result is right")], (_WIDEN,) if plain else ())
 
@@ -184,8 +184,8 @@ def _has_plain_reference(call: Call, name: str, expected: torch.Tensor, allowed:
     return bool((same | ((plain - expected).abs() <= allowed / 16) if is_inexact(plain.dtype) else same).all())
 
 
-def _allowance(errors: torch.Tensor, allowed: torch.Tensor, data: literals.Data) -> str:
-    """One number, if the failure shows even against the largest allowance. Otherwise one for each element."""
+def _tolerance(errors: torch.Tensor, allowed: torch.Tensor, data: literals.Data) -> str:
+    """One number, if the failure shows even against the largest tolerance. Otherwise one for each element."""
     largest = float(f"{float(allowed.max()) * 1.01:.3g}")
     if math.isfinite(largest) and bool((errors > largest).any()) == bool((errors > allowed).any()):
         return repr(largest)

@@ -1,4 +1,4 @@
-"""How much of its allowance a GPU's fast algorithm uses. Run with -s to see the shares."""
+"""How much of its tolerance a GPU's fast algorithm uses. Run with -s to see the shares."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The allowances that are made for an algorithm admit it, and still catch a small fault."""
+"""The tolerances that are made for an algorithm admit it, and still catch a small fault."""
 
 import pytest
 import torch
@@ -84,7 +84,7 @@ def test_distances_through_a_matrix_product(call, offset, dtype):
     assert judge(*arguments, spoil=lambda outputs: outputs["0"][3, 5].neg_()).mismatch
 
 
-def test_distances_taken_directly_get_no_allowance_for_the_product():
+def test_distances_taken_directly_get_no_tolerance_for_the_product():
     torch.manual_seed(0)
     points = torch.randn(100, 16)
     arguments = (aten._cdist_forward.default, points, points, 2.0, 2)
