@@ -74,6 +74,7 @@ class Attachment:
             locator.sites.stop_at(launcher)
         self._mode, self._is_inserted = mode or RecordingMode(), mode is not None
         self._mode.bind(self._recorder, locator)
+        self._has_failed = False  # a thread has
         self._errors, self.steps = OpErrors(self._recorder), StepHooks(self._mode)
 
     def _install(self, group: Group, hooks: object) -> None:
@@ -125,7 +126,12 @@ class Attachment:
 
     def _thread_died(self, error: BaseException) -> None:
         """The process goes on, but the work of that thread is lost."""
-        if self._session.active and (index := self.op_that_raised(error)) is not None:
+        if not self._session.active or isinstance(error, SystemExit):
+            return
+        index = self.op_that_raised(error)
+        # Libraries let their own background threads die, as of a failed download. That costs no computation.
+        if index is not None or (self._recorder.has_recorded_this_thread and not self._has_failed):
+            self._has_failed = True
             with self._session.guarded():
                 self._session.note_failure(*frames.failure_of(error, index))
 

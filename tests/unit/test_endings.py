@@ -3,6 +3,8 @@
 import contextlib
 import sys
 import threading
+import types
+import unittest
 import warnings
 
 import pytest
@@ -35,6 +37,14 @@ def raises_its_own():
         fail()
     except RuntimeError:
         raise ValueError("bad batch")  # noqa: B904
+
+
+def saves_and_raises():
+    try:
+        fail()
+    except RuntimeError:
+        torch.ones(4).half()
+        raise ValueError("step failed")  # noqa: B904
 
 
 def hides_the_cause():
@@ -81,6 +91,30 @@ def goes_on_and_exits():
     sys.exit(3)
 
 
+def fails_another_test():
+    class Tests(unittest.TestCase):
+        def test_a_value(self):
+            assert torch.ones(2).sum() == 3
+
+        def test_an_error(self):
+            self.assertRaises(RuntimeError, fail)
+
+    unittest.main(types.SimpleNamespace(Tests=Tests), argv=["tests"])
+
+
+def loses_a_thread():
+    worker = threading.Thread(target=lambda: {}[torch.ones(4).sum().item()])
+    worker.start()
+    worker.join()
+
+
+def loses_a_thread_that_ran_no_op():
+    torch.ones(4).sum()
+    worker = threading.Thread(target=lambda: {}["key"])
+    worker.start()
+    worker.join()
+
+
 def exits_with_success():
     with contextlib.suppress(RuntimeError):
         fail()
@@ -97,7 +131,16 @@ def report_of(path, program):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize(
     "program",
-    [exits_in_the_handler, exits_later, raises_its_own, hides_the_cause, keeps_the_text, in_torchscript, in_a_thread],
+    [
+        exits_in_the_handler,
+        exits_later,
+        raises_its_own,
+        saves_and_raises,
+        hides_the_cause,
+        keeps_the_text,
+        in_torchscript,
+        in_a_thread,
+    ],
 )
 def test_the_op_is_found(path, program):
     (finding,) = report_of(path, program).findings
@@ -105,11 +148,15 @@ def test_the_op_is_found(path, program):
     assert program is in_torchscript or finding.line == support.line_of(__file__)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize(
     ("program", "verdict"),
     [
         (falls_back_and_fails_otherwise, "inconclusive"),
         (goes_on_and_exits, "inconclusive"),
+        (fails_another_test, "inconclusive"),
+        (loses_a_thread, "inconclusive"),
+        (loses_a_thread_that_ran_no_op, "clean"),
         (exits_with_success, "clean"),
     ],
 )

@@ -1,5 +1,6 @@
 """An op is blamed for a result that the replay does not repeat only if its inputs and settings were the same."""
 
+import _thread
 import ctypes
 import mmap
 import threading
@@ -44,6 +45,17 @@ def written_by_a_thread(x):
     worker.start()
     worker.join()
     return x
+
+
+def test_a_write_by_a_raw_thread_or_a_byte_swap_is_recorded(path):
+    done = threading.Event()
+    with dispatchdbg.trace(path):
+        x, y = torch.ones(8) * 2, torch.ones(8) * 2
+        _thread.start_new_thread(lambda: (x.add_(1), done.set()), ())
+        done.wait()
+        y.untyped_storage().byteswap(torch.float32)
+        x.mul(3).add(y)
+    assert replay_here(path).verdict == "clean"
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,10 @@ class Recorder:
         event = self._current.get(_get_ident())
         return event.outer if event and event.index < 0 else event
 
+    @property
+    def has_recorded_this_thread(self) -> bool:
+        return any(thread == _get_ident() for _, thread, *_ in list(self._plans))
+
     def record(
         self, work: Operator | Launch, args: Any, kwargs: dict[str, Any], at: Position, run: Callable[[OpenEvent], Any]
     ) -> Any:

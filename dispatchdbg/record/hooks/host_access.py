@@ -51,7 +51,7 @@ class HostAccessHooks:
             self._share(memory)
         return original(memory)
 
-    def sent_to_a_process(self, original: Callable[..., Any], storage: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def storage_handed_over(self, original: Callable[..., Any], storage: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._share(storage)
         return original(storage, *args, **kwargs)
 

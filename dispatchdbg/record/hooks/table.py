@@ -55,7 +55,7 @@ PATCHES: dict[Group, list[Patch]] = {
     Group.HOST_ACCESS: [
         Patch("torch", "Tensor.data_ptr", "address_taken"),
         Patch("torch", "Tensor.const_data_ptr", "address_taken", _RELEASE >= (2, 13)),
-        Patch("torch", "UntypedStorage._share_cuda_", "sent_to_a_process"),
+        *_each("torch", "UntypedStorage._share_cuda_ UntypedStorage._byteswap", "storage_handed_over"),
         *_each("torch", "Tensor.numpy Tensor.__dlpack__ Tensor.apply_ Tensor.map_ Tensor.map2_", "lent"),
         *_each("torch", "to_dlpack utils.dlpack.to_dlpack", "lent"),
         *_each("torch", "Tensor.tolist Tensor.__repr__ Tensor.__reduce_ex__", "read"),
@@ -87,8 +87,11 @@ PATCHES: dict[Group, list[Patch]] = {
         *_each("torch._C", "_broadcast _broadcast_out _broadcast_coalesced", "exchange", _CUDA, passes_name=True),
     ],
     Group.C10D: [Patch("torch", "distributed.Work.wait", "waited", _DISTRIBUTED)],
-    # `Thread.start` waits for this method, which calls `run` and handles what that raises.
-    Group.THREADS: [Patch("threading", "Thread._bootstrap_inner", "thread_started")],
+    Group.THREADS: [
+        # `Thread.start` waits for this method, which calls `run` and handles what that raises.
+        Patch("threading", "Thread._bootstrap_inner", "thread_started"),
+        Patch("_thread", "start_new_thread", "raw_thread_started"),
+    ],
 }
 
 

@@ -2,8 +2,10 @@
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from dispatchdbg import torch_compat
 from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
@@ -22,12 +24,24 @@ class ThreadHooks:
     def thread_started(self, original: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
         if _is_left_alone(thread):
             return original(thread)
-        self._mode.has_other_threads = True
         self._mode.threads.add(thread)
         thread._invoke_excepthook = partial(self._report_death, thread._invoke_excepthook)  # type: ignore[attr-defined]
+        with self._recorded():
+            return original(thread)
+
+    def raw_thread_started(self, original: Callable[..., int], function: Callable[..., object], *rest: Any) -> int:
+        def run(*args: Any, **kwargs: Any) -> None:
+            with self._recorded():
+                function(*args, **kwargs)
+
+        return original(run if callable(function) else function, *rest)
+
+    @contextmanager
+    def _recorded(self) -> Iterator[None]:
+        self._mode.has_other_threads = True
         torch_compat.push_mode(self._mode)
         try:
-            return original(thread)
+            yield
         finally:
             if torch_compat.mode_stack()[-1:] == [self._mode]:
                 torch_compat.pop_mode()

@@ -1,7 +1,9 @@
 """From the exception or exit that ended a program to the op that raised first, however the program passed that on."""
 
+import opcode
 from collections import deque
 from collections.abc import Iterator
+from types import TracebackType
 from typing import NamedTuple
 
 from dispatchdbg.model.errors import describe, first_line
@@ -46,7 +48,7 @@ class OpErrors(Observer):
         # Nothing else ties the end to an op's error, unless the program has made no tensor since.
         if latest_first and (last := latest_first[0]).newest_storage == self._memory.newest_storage:
             is_linked = any(_is(last, cause) or _left_its_line(last, cause) for cause in _chain(error, implicit=True))
-            return last.event if is_linked or isinstance(error, SystemExit) else None
+            return last.event if is_linked or _is_own_exit(error) else None
         return None
 
 
@@ -59,11 +61,36 @@ def _left_its_line(raised: _Raised, error: BaseException) -> bool:
     return bool(raised.stack) and frames.stack_of(error.__traceback__)[:1] == raised.stack[:1]
 
 
+def _innermost(error: BaseException) -> TracebackType | None:
+    found, traceback = None, error.__traceback__
+    while traceback:
+        found = found if frames.is_ours(traceback.tb_frame.f_code.co_filename) else traceback
+        traceback = traceback.tb_next
+    return found
+
+
+def _is_own_exit(error: BaseException) -> bool:
+    """A test runner exits for all its tests, and the last of them may have expected an op's error."""
+    if not isinstance(error, SystemExit) or not (last := _innermost(error)):
+        return False
+    code = last.tb_frame.f_code
+    return not (frames.is_internal(code.co_filename) or frames.frame_of(code, None).library)
+
+
+def _was_raised_by_the_handler(error: BaseException) -> bool:
+    """With a `raise` statement. Any other exception in a handler may be the failure of a fallback."""
+    last, handled = _innermost(error), error.__context__ and error.__context__.__traceback__
+    if not (last and handled and last.tb_frame is handled.tb_frame):
+        return False
+    return opcode.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+
+
 def _chain(error: BaseException, *, implicit: bool) -> Iterator[BaseException]:
-    """Through `raise ... from`, and with `implicit` through any exception that was being handled."""
+    """Through a handler's own `raise`, and with `implicit` through any exception that was being handled."""
     link: BaseException | None = error
     for _ in range(_MOST_KEPT):
         if link is None:
             return
         yield link
-        link = link.__cause__ or (link.__context__ if implicit or link.__suppress_context__ else None)
+        is_deliberate = link.__suppress_context__ or _was_raised_by_the_handler(link)
+        link = link.__cause__ or (link.__context__ if implicit or is_deliberate else None)
