@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import dispatchdbg
 from tests.unit.test_non_finite import check_fault, report_of
 from tests.unit.test_non_finite_limits import examined
 
@@ -72,6 +73,21 @@ cases(
         "image": lambda x: x.mul(255).clamp(0, 255).to(torch.uint8).cpu().numpy(),
         "saved": lambda x: torch.save(torch.empty_like(x, dtype=torch.int8).copy_(x), io.BytesIO()),
     },
+)
+
+
+def constant_feature(device, bad, then):
+    features = torch.rand(4, 8, device=device)
+    features[:, 0] *= not bad
+    then((features / features.std(0)) @ torch.randn(8, device=device))  # culprit
+
+
+cases(
+    constant_feature,
+    "div",
+    "0 by 0",
+    ("decision", "use"),
+    {"accuracy": lambda x: ((x > 0) == labels(x)).float().mean().item(), "labels": lambda x: x.ge(0.5).long().tolist()},
 )
 
 
@@ -242,3 +258,20 @@ def test_fault_is_found_and_its_twin_is_clean(path, program, then, op, says, rol
 @pytest.mark.parametrize("program", HARMLESS)
 def test_harmless_values_are_no_finding_and_no_doubt(path, program):
     check_harmless(path, program, "cpu")
+
+
+def padded_sequences(device):
+    real = torch.arange(4, device=device) < torch.tensor([[4], [2]], device=device)
+    scores = torch.randn(2, 4, 4, device=device).masked_fill(~(real[:, :, None] & real[:, None]), -math.inf)
+    (scores.softmax(-1) @ torch.randn(4, 7, device=device)).argmax(-1).tolist()
+
+
+def some_scores_are_nan(device):
+    last_row_is_nan(device, True, lambda x: (x > 0).tolist())
+
+
+@pytest.mark.parametrize("program", [padded_sequences, some_scores_are_nan])
+def test_what_the_program_may_drop_in_python_is_neither_blamed_nor_clean(path, program):
+    with dispatchdbg.trace(path, shadow=True) as recording:
+        program("cpu")
+    assert recording.report.verdict == "inconclusive"

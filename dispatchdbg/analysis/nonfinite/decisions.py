@@ -16,6 +16,7 @@ from dispatchdbg.model.events import Phase, is_floating
 from dispatchdbg.store.reader import Trace
 
 _CASTS = {"_to_copy": "self", "copy": "src"}  # and the argument that is cast
+_THRESHOLDS = ("gt", "ge", "lt", "le")
 _SEARCHES = ("bucketize", "searchsorted")
 # Whether each picks the largest element or puts it first, unless an argument says otherwise.
 _CHOICES = dict.fromkeys(("argmax", "max", "cummax", "topk"), True) | dict.fromkeys(
@@ -34,6 +35,7 @@ class Decision:
     leads: bool = False  # those come first along the last dimension, as after a descending sort
     classes: float = math.inf  # every index is below this
     was_read: bool = False
+    left_as_padding: bool = False  # it reached the host among sequences, which the program may trim there
 
 
 def least_count(share: float, numel: int) -> int:
@@ -47,9 +49,12 @@ class Decisions:
         self._per_site = Counter[tuple[object, ...]]()
         self._overflows: dict[tuple[object, ...], bool] = {}
         self.made: dict[int, Decision] = {}  # by the op's index
+        self.thresholded: dict[int, Place] = {}  # by storage: the comparison that read a NaN there
 
     def visit(self, row: Row, traits: Traits, sources: Sources) -> None:
         base, output = traits.base, row.outputs[-1]
+        if base in _THRESHOLDS and row.place.phase == Phase.FORWARD and output.numel > 1:
+            self._visit_threshold(row, sources)
         if not (base in _CASTS or base in _CHOICES or base in _SEARCHES) or row.place.phase != Phase.FORWARD:
             return
         sources = [(ref, region) for ref, region in sources if ref.name == _CASTS.get(base, "self")]
@@ -68,10 +73,21 @@ class Decisions:
         decision = Decision(sink, row.place, trail, trail is nan, least_count(share, output.numel))
         if base in _CHOICES and not (decision.is_nan and trail.is_sentinel):
             _count_chosen(decision, row, base, sources[0][0], share)
-        site = (row.place[1:4], trail.origin.place[1:4], decision.count > 0)
+        self._add(decision)
+
+    def _visit_threshold(self, row: Row, sources: Sources) -> None:
+        """Where some values are NaN, the comparison may be there to leave those out. Where all are, it predicts."""
+        nan, _ = strongest(sources)
+        if nan and nan.is_unintended:
+            self.thresholded |= {ref.storage: row.place for ref, one in sources if one.nan == nan}
+            is_all = any(one.nan == nan and one.least_share(ref, one.ref.nan) >= 1 for ref, one in sources)
+            self._add(Decision(Sink.THRESHOLD, row.place, nan, True, row.outputs[-1].numel * is_all))
+
+    def _add(self, decision: Decision) -> None:
+        site = (decision.place[1:4], decision.trail.origin.place[1:4], decision.count > 0)
         self._per_site[site] += 1
         if self._per_site[site] <= _MOST_PER_SITE:
-            self.made[row.place.at] = decision
+            self.made[decision.place.at] = decision
 
     def _overflowed(self, origin: Origin) -> bool:
         """Any other Inf has its proper place in an order. So has an overflow of negative values, as a rule."""

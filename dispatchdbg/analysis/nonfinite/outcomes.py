@@ -29,6 +29,7 @@ _SPREADS_FROM = {
     *((base, "input") for base in ("convolution", "native_layer_norm", "native_group_norm", "_fused_rms_norm")),
     *((base, "target") for base in ("nll_loss_forward", "nll_loss2d_forward")),
 }
+_TESTS = ("all", "any")  # of a comparison, they check a range
 _CLAMPS = ("clamp", "clamp_min", "clamp_max")
 _JOINS = ("cat", "stack")
 _DROPS = ("tril", "triu", "constant_pad_nd")
@@ -77,9 +78,11 @@ class _Walk:
             share, decision = self._share(ref, on_host)
             if not decision:
                 continue
-            if on_host or row.seeds_backward or (_is_index(ref) and share >= 1):
+            if on_host and _may_be_trimmed(decision, ref, share):
+                decision.left_as_padding = True
+            elif on_host or row.seeds_backward or (_is_index(ref) and share >= 1):
                 self._arrive(decision, row.place)
-            elif not row.outputs:
+            elif not row.outputs or (decision.sink is Sink.THRESHOLD and base in _TESTS):
                 continue
             elif base in _JOINS:
                 results.append((_place_in_join(row, position), least_count(share, ref.numel), decision))
@@ -98,7 +101,10 @@ class _Walk:
         ref = output._replace(nan=count, inf=0)
         self._memory.write(ref, _Decided(row.place, ref, decision.trail, None, ref.start, ref.stop, decision=decision))
         if count and row.direction == "device_to_host":
-            self._downloads[ref.storage] = decision, row.place
+            if _may_be_trimmed(decision, ref, count / ref.numel):
+                decision.left_as_padding = True
+            else:
+                self._downloads[ref.storage] = decision, row.place
 
     def _share(self, ref: Ref, on_host: bool) -> tuple[float, Decision | None]:
         """How much of a tensor is sure to have been decided, and by what."""
@@ -144,6 +150,11 @@ class _Walk:
         if share < 1:
             return 0
         return numel if alone or base in _SELECTS else min(numel, 1)
+
+
+def _may_be_trimmed(decision: Decision, ref: Ref, share: float) -> bool:
+    """A fully masked row gives NaN. In a batch of sequences, such rows are the padding."""
+    return decision.trail.origin.mask is not None and share < 1 and sum(size > 1 for size in ref.view().shape) > 1
 
 
 def _is_index(ref: Ref) -> bool:

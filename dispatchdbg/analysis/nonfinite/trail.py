@@ -30,6 +30,7 @@ class Sink(Enum):
     STATE = auto()  # what an optimizer keeps from step to step
     HOST = auto()
     CHOICE = auto()  # argmax or the like returned indices that depend on it
+    THRESHOLD = auto()  # a comparison such as `logits > 0` turned it into False
     CAST = auto()  # it became an integer
     USE = auto()  # the program used such indices or integers
     FAILURE = auto()  # an op that raised or asserted

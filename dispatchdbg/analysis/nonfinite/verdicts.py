@@ -21,6 +21,7 @@ _ARRIVALS = {
     Sink.STATE: ("state", "{op} left the {value} in the optimizer's state, which later steps start from"),
     Sink.HOST: ("host", "the {value} reached the host"),
     Sink.CHOICE: ("decision", "the {value} decided the indices that {op} returned"),
+    Sink.THRESHOLD: ("decision", "{op} compared the {value}, which gives False whatever the threshold"),
     Sink.CAST: ("decision", "{op} turned the {value} into an arbitrary integer"),
     Sink.USE: ("use", "the program used what the {value} had decided"),
     Sink.FAILURE: ("symptom", "the {value} reached {op}, which failed"),
@@ -111,9 +112,9 @@ def _add(findings: list[Finding], new: Finding) -> None:
 
 def _note_decisions(sweep: Sweep, found: Conclusions) -> None:
     """Those that were not seen to matter. They may be of padding, which the program throws away."""
-    for decision in sweep.decisions.made.values():
-        if decision.was_read:
-            found.notes.append(
+    for decision in sorted(sweep.decisions.made.values(), key=lambda one: not one.left_as_padding):
+        if (decision.was_read or decision.left_as_padding) and decision.sink is not Sink.THRESHOLD:
+            (found.doubts if decision.left_as_padding else found.notes).append(
                 f"{_named(decision.place)} made integers from values with {'a NaN' if decision.is_nan else 'an Inf'} "
                 f"that goes back to {_named(decision.trail.origin.place)}; whether the program used those is not known"
             )
@@ -137,7 +138,9 @@ def _note_leftovers(sweep: Sweep, scaling: Scaling, found: Conclusions) -> None:
         text = f"the result of {_named(writer)} holds {value}"
         if origin.place != writer:
             text += f", which goes back to {_named(origin.place)}"
-        if region.ref.storage not in sweep.on_cpu:
+        if threshold := sweep.decisions.thresholded.get(region.ref.storage):
+            found.doubts.append(f"{text}; {_named(threshold)} compared it, and nothing else read it")
+        elif region.ref.storage not in sweep.on_cpu:
             found.notes.append(f"{text}; nothing computed with it")
         else:
             text += "; whether the program used it outside torch, as through numpy, is not known"
