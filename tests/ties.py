@@ -35,9 +35,14 @@ def calls(device, dtype):
     yield aten.frac.default, (whole,), shift(1)
     yield aten.hardtanh_backward.default, (x, torch.full_like(x, 6), 0, 6), shift(1)
     yield aten.threshold_backward.default, (x, tenths, 0.1), shift(5)
-    for amount in (-10, 3, 10):
+    for amount in (-10, -1, 1, 10):
+        yield aten.fmod.Tensor, (whole * 4, torch.tensor(4.0)), shift(4 * amount)
         yield aten.floor_divide.default, (whole * 0.25, torch.full_like(whole, 0.25)), shift(amount)
         yield aten.remainder.Scalar, (whole, 1.0), shift(amount)
+    for pool, size in ((aten.max_pool2d_with_indices, [2, 2]), (aten.adaptive_max_pool2d, [2, 2])):
+        yield pool.default, (torch.ones_like(whole).view(1, 1, 4, 4), size), lambda both: (both[0], both[1] * 0)
+    between_pixels = (whole.view(1, 1, 4, 4), whole.new_zeros(1, 1, 1, 2), 1, 0, False)
+    yield aten.grid_sampler_2d.default, between_pixels, lambda result: result.fill_(8.5)
     if dtype.itemsize > 2:
         yield aten.floor_divide.default, (whole, torch.ones_like(whole)), shift(-0.5)
         yield aten.histc.default, (whole, 15, 1, 16), shift(10)
@@ -50,6 +55,17 @@ def assert_only_possible_values_pass(device, dtype):
         assert_right(healthy)
         assert healthy.note is None, (op, healthy)
         assert judge(op, *arguments, gives=spoil(op(*arguments))).mismatch, (op, arguments)
+
+
+def assert_divisions_pass(op, device, dtype):
+    counts = torch.arange(-300, 3000, device=device)
+    overload = op.default if op is aten.floor_divide else op.Tensor
+    for step in (0.1, 0.25, 7.0, 49.0, 1 / 3, 777.0):
+        multiples = (counts.double() * step).clamp(max=6e4).to(dtype)
+        assert_right(judge(op.Scalar, multiples, step))
+        assert_right(judge(overload, multiples, torch.tensor(step, dtype=torch.float64)))
+        assert_right(judge(overload, multiples, torch.full_like(multiples, step)))
+        assert_right(judge(overload, counts, torch.full_like(multiples, step)))
 
 
 def assert_any_mode_passes(device):

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, field, replace
 from enum import Enum
 from typing import Any, NamedTuple, Self
 
+from dispatchdbg.model import traits
 from dispatchdbg.model.events import COMPILED_REGION, GRAPH_REPLAY, Event, Kind, project_frame
-from dispatchdbg.model.traits import TOUCHES_FILES, is_collective
 
 _MOST_SITES = 2000  # beyond this many, unchecked ops are counted by reason alone
 
@@ -113,16 +113,17 @@ class Reason(Enum):
     def of_opaque(cls, event: Event) -> "Reason":
         """For work that replay does not run."""
         op = event.op or ""
-        if is_collective(op):
+        if traits.is_collective(op):
             return cls.COLLECTIVE
         if "within" in event.details:
             return cls.IN_REGION
         if event.kind == Kind.LAUNCH:
             known = {COMPILED_REGION: cls.COMPILED_REGION, GRAPH_REPLAY: cls.GRAPH_REPLAY}
             return known.get(op, cls.KERNEL if op.startswith("triton.") else cls.OPAQUE)
-        if op.startswith("aten."):
-            return cls.FILE if op.split(".")[1] in TOUCHES_FILES else cls.UNUSUAL_TENSORS
-        return cls.CUSTOM_OP
+        namespace = op.partition(".")[0]
+        if traits.base_name(op) in traits.TOUCHES_FILES or namespace in traits.MEDIA_NAMESPACES:
+            return cls.FILE
+        return cls.UNUSUAL_TENSORS if namespace in ("aten", *traits.PACKED_NAMESPACES) else cls.CUSTOM_OP
 
 
 @dataclass

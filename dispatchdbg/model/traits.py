@@ -12,6 +12,8 @@ def _names(text: str) -> frozenset[str]:
 
 COLLECTIVE_NAMESPACES = _names("c10d _c10d_functional _c10d_functional_autograd c10d_functional symm_mem _dtensor")
 TOUCHES_FILES = _names("from_file save _print warn")
+MEDIA_NAMESPACES = _names("image video_reader torchcodec_ns torio")  # they read, write, encode and decode files
+PACKED_NAMESPACES = _names("quantized _quantized onednn mkldnn mkl sparse prepacked")  # torch's, with opaque weights
 
 _MATRIX_PRODUCTS = _names(
     """mm bmm addmm baddbmm addbmm mv addmv dot vdot _addmm_activation _foreach_mm _int_mm _grouped_mm _scaled_mm
@@ -75,6 +77,43 @@ LONG_SUMS = (
     )
 )  # fmt: skip
 
+Outputs = tuple[int | str, ...]  # results by position, and mutated arguments by name
+
+
+def _by_op(table: dict[str, Outputs]) -> dict[str, Outputs]:
+    return {name: outputs for names, outputs in table.items() for name in names.split()}
+
+
+ATTENTION = """_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu _flash_attention_forward
+    _scaled_dot_product_efficient_attention _efficient_attention_forward _scaled_dot_product_cudnn_attention"""
+# Scratch: workspace, padding or a back end's own bookkeeping, whose contents are unspecified.
+_SCRATCH = _by_op(
+    {
+        f"{ATTENTION} _cudnn_attention_forward _scaled_dot_product_fused_attention_overrideable": (2, 3, 6, 7, 8),
+        "_embedding_bag _embedding_bag_forward_only": (1, 2, 3),
+        "log_sigmoid_forward _ctc_loss": (1,),
+        "_linalg_solve_ex _linalg_det": (1, 2),
+        "_linalg_slogdet": (2, 3),
+        "cudnn_batch_norm _batch_norm_with_update _batch_norm_no_update mkldnn_rnn_layer": (3,),
+        "_cudnn_rnn miopen_rnn": (3, 4, "dropout_state"),
+        "_cudnn_rnn_backward": ("reserve",),
+        "_cudnn_init_dropout_state": (0,),
+        "rrelu_with_noise": ("noise",),
+    }
+)
+SCRATCH_ARGUMENTS = {name for outputs in _SCRATCH.values() for name in outputs if isinstance(name, str)}
+# Results that are defined, at least in part, but that only the op's own backward reads. They may hold -inf or padding.
+_SAVED_FOR_BACKWARD = _by_op(
+    {
+        f"{ATTENTION} _cudnn_attention_forward _scaled_dot_product_fused_attention_overrideable": (1, 4, 5),
+        "_cudnn_ctc_loss miopen_ctc_loss nll_loss2d_forward _thnn_fused_gru_cell": (1,),
+        "_thnn_fused_lstm_cell": (2,),
+    }
+)
+# These keep their trailing underscore, since the functional `copy` returns a tensor on the device of `self`.
+TRANSFERS = _names("_to_copy copy_ _foreach_copy_ _copy_from _copy_from_and_resize")  # they can change the device
+_COPIES = _names("clone _pin_memory lift_fresh_copy") | {name.removesuffix("_") for name in TRANSFERS}
+
 
 @lru_cache(4096)
 def base_name(op: str) -> str:
@@ -84,6 +123,21 @@ def base_name(op: str) -> str:
     if namespace != "aten":
         return f"{namespace}.{name}"
     return name if name.endswith("__") else name.removesuffix("_")
+
+
+def scratch(op: str) -> Outputs:
+    """Outputs that no check may look at."""
+    return _SCRATCH.get(base_name(op), ())
+
+
+def internal_outputs(op: str) -> Outputs:
+    """Outputs that the program never sees: scratch, and what is saved for backward."""
+    return scratch(op) + _SAVED_FOR_BACKWARD.get(base_name(op), ())
+
+
+def is_copy(op: str) -> bool:
+    """Whether it returns the values of one input, perhaps in another dtype, layout or device."""
+    return base_name(op) in _COPIES
 
 
 def is_collective(op: str) -> bool:

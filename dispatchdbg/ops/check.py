@@ -24,7 +24,7 @@ class Check:
 
     def __init__(self, call: Call, flags: Mapping[str, Any], device_type: str, *, exhaustive: bool = False) -> None:
         self._call, self._exhaustive, self._device_type = call, exhaustive, device_type
-        self._precision, self._on_cpu = Precision.of(call.op, flags), device_type == "cpu"
+        self._precision, self._on_cpu = Precision.of(call.op, flags, call), device_type == "cpu"
         self._most = reference.MOST_WHOLE << (3 if exhaustive else 0)
         self._whole: Comparison | None = None
         self._early: list[tuple[slices.Piece, Call]] | None = None

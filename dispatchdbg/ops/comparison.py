@@ -98,7 +98,7 @@ class Comparison:
         """Whether more than the general tolerance speaks against an op that has no rule."""
         if self._on_cpu and self._sides_with_the_reference(self._own):
             return True  # in its own dtype, on contiguous copies or through torch's own kernel, it is right
-        if self._own.op.role != Role.OPAQUE:
+        if self._own.op.role != Role.OPAQUE or reference.uses_finfo(self._call):
             return False
         # The user imported this op to have it checked.
         gross = max(_GROSS, 32 * max(self._units.values(), default=0.0))
@@ -201,17 +201,16 @@ class Comparison:
             worst |= {name: self._worst(name, self._claims[name]) for name in failing}
         if not failing:
             return Judgement(divergence=max(worst.values(), default=0.0), note=self._conditioning())
-        drifted = failing[0]
-        if self._allow_for_repeats(failing):
+        drifted, beyond_margin = failing[0], [name for name in failing if worst[name] > MARGIN]
+        if self._allow_for_repeats(failing):  # that is close to a worst case, so it needs no margin
             worst |= {name: self._worst(name, self._claims[name]) for name in failing}
             if not (failing := [name for name in failing if worst[name] > 1]):
                 return Judgement(divergence=max(worst.values()), note=repetition.note(self._claims[drifted]))
-        if (largest := max(worst.values())) <= MARGIN:
+        if not (blamed := [name for name in failing if name in beyond_margin]):
+            largest = max(worst.values())
             note = f"is off by {largest:.2g} times its tolerance, which is an estimate, so the kernel is not blamed"
-            return Judgement(
-                divergence=largest, note=repetition.note(self._claims[drifted]) if self._repeats > 1 else note
-            )
-        name = next(name for name in failing if worst[name] > MARGIN)
+            return Judgement(divergence=largest, note=note)
+        name = blamed[0]
         claim = self._claims[name]
         ratio = self._ratio(name, claim)
         found = mismatch.of_values(
@@ -379,7 +378,7 @@ class Comparison:
         scale, wide_scale = (scales[name] for scales in self._scales) if name in self._dtypes else (0.0, 0.0)
         size = size + _finite(claim.scale) + scale
         unit, accumulator = self._precision.unit(dtype), self._precision.accumulator(dtype)
-        summing = max(2 * math.sqrt(self._terms) * accumulator, min(self._drift(dtype), _MOST_DRIFT / MARGIN))
+        summing = max(2 * math.sqrt(self._terms) * accumulator, min(self._drift(dtype), _MOST_DRIFT))
         slack = slack + wide_scale * roundings(accumulator) * accumulator
         allowed = size.mul_(roundings(unit) * unit + summing) + (slack + torch.finfo(dtype).tiny)
         if response is not None:

@@ -30,7 +30,6 @@ _OVERWRITES = re.compile(
 _UPDATES_STATISTICS = re.compile(r"(native|cudnn|miopen)_batch_norm|batch_norm_(update_stats|gather_stats\w*)")
 _UNDECLARED_WRITES = {("_cudnn_rnn", "dropout_state"), ("_cudnn_rnn_backward", "reserve")}
 _ONLY_TENSORS = frozenset({torch.Tensor, type(None)})
-_COPIES = frozenset({"_to_copy", "copy_", "_foreach_copy_", "_copy_from", "_copy_from_and_resize"})
 
 
 class Operator:
@@ -48,7 +47,7 @@ class Operator:
         tags = func.tags
         self.random = torch.Tag.nondeterministic_seeded in tags
         self.pointwise = torch.Tag.pointwise in tags
-        self.is_copy = self.base in _COPIES
+        self.is_copy = self.base in traits.TRANSFERS
         self.leaves_unwritten = self.role == Role.ALLOCATE or self.base in ("resize_", "resize_as_")
         self.is_collective = self.namespace in traits.COLLECTIVE_NAMESPACES
         self.family = traits.base_name(self.name)  # its name in the tables of traits and rules

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from dispatchdbg.model import traits
+from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.operator import Operator
-from dispatchdbg.ops.registry import is_classified
+from dispatchdbg.ops.registry import is_classified, rule_for
 
 _FLOAT32 = 2.0**-24
 _REDUCED = {"tf32": 2.0**-11, "float16": 2.0**-11, "bf16": 2.0**-8, "bfloat16": 2.0**-8}
@@ -40,8 +41,10 @@ class Precision:
     autocast: bool = False  # it applies to the ops that this op calls, so the results may have its dtype
 
     @classmethod
-    def of(cls, op: Operator, flags: Mapping[str, Any]) -> "Precision":
+    def of(cls, op: Operator, flags: Mapping[str, Any], call: Call | None = None) -> "Precision":
         names = traits.precision_settings(op.name) if is_classified(op) else traits.settings_named()
+        if call and (full_precision := rule_for(op).full_precision) and full_precision(call):
+            names = ()
         settings = [flags.get(name) for name in (*names, "autocast")]
         float32 = max(_REDUCED.get(str(setting), _FLOAT32) for setting in settings)
         half_sums = bool(names and (flags.get("fp16_accumulation") or flags.get("fp16_reduction_cpu")))

@@ -1,13 +1,16 @@
 """Computing what an op should give: on the CPU, in float64, from contiguous inputs."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
 import torch
 
+from dispatchdbg.model import traits
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Access, extent
 from dispatchdbg.ops import sparse
@@ -123,6 +126,19 @@ def gradients(
         return pool.submit(differentiate).result()
 
 
+def uses_finfo(call: Call) -> bool:
+    """Whether an op's Python body asks for the limits of a dtype. If so, it means something else in float64."""
+    names: set[str] = set()
+
+    def on_call(frame: FrameType, *_: object) -> None:
+        names.update(frame.f_code.co_names)
+
+    # A profiler belongs to a thread, and the program's own must stay in place.
+    with ThreadPoolExecutor(1, "dispatchdbg", sys.setprofile, (on_call,)) as pool:
+        pool.submit(call.run_on_copies).exception()
+    return "finfo" in names
+
+
 def stand_in(call: Call, dtypes: dict[str, torch.dtype]) -> Outputs:
     """The reference's results in the op's own dtypes, for an op that cannot run here. Empty if there are none."""
     try:
@@ -134,7 +150,7 @@ def stand_in(call: Call, dtypes: dict[str, torch.dtype]) -> Outputs:
 
 def scratch_names(call: Call) -> set[str]:
     names, rule = dict(enumerate(call.result_names())), rule_for(call.op)
-    entries = (*rule.scratch, *(rule.unwritten(call) if rule.unwritten else ()))
+    entries = (*traits.scratch(call.op.name), *(rule.unwritten(call) if rule.unwritten else ()))
     return {entry if isinstance(entry, str) else names.get(entry, "") for entry in entries}
 
 

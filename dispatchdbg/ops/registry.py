@@ -70,6 +70,7 @@ class Rule:
     splits: Callable[[Call], list[Split]] | None = None  # how to check it on slices
     condense: Callable[[Call], Call | None] | None = None  # a small call with the same result, for a huge reduction
     unwritten: Callable[[Call], tuple[int, ...]] | None = None  # results that are scratch in this call only
+    full_precision: Callable[[Call], bool] | None = None  # whether this call ignores the settings that allow TF32
     caveat: Callable[[Call], str | None] | None = None  # what its check cannot see
 
     elementwise: bool = False  # as if it had torch's pointwise tag
@@ -78,8 +79,8 @@ class Rule:
     own_layout: bool = False  # its result depends on strides or offsets
     narrow: tuple[str, ...] = ()  # arguments that must keep their dtype
     compared: tuple[str, ...] = ()  # arguments that it only compares, so that a tie has one right answer
+    exact_tensors: bool = False  # only a scalar operand is rounded on its way in, so only that can cross a step
     coordinates: tuple[str, ...] = ()  # arguments that it shifts, so that their rounding is absolute
-    scratch: tuple[int | str, ...] = ()  # results, or mutated arguments, whose contents are unspecified
     normwise: bool = False  # its error follows the largest element of a matrix, not each element
     products: bool = False  # each element is a sum of products of input elements
     pairwise: bool = False  # its kernels keep many short totals, which lose no small terms

@@ -35,8 +35,11 @@ def steps(name: str) -> tuple[str, str]:
 
 
 def _is_perturbed(call: Call, name: str, value: Any) -> bool:
-    if name in rule_for(call.op).compared:
+    rule = rule_for(call.op)
+    if name in rule.compared:
         return False
+    if rule.exact_tensors and isinstance(value, torch.Tensor):
+        return not value.dim() and is_inexact(value.dtype) and _is_perturbed(call, name, value.item())
     if isinstance(value, torch.Tensor):
         return is_inexact(value.dtype) and call.access(name) in (Access.READ, Access.UPDATE)
     return math.isfinite(abs(value)) and not (isinstance(value, float) and value.is_integer() and abs(value) <= 256)

@@ -143,3 +143,9 @@ def test_torchvision_ops_are_on_the_users_line_and_are_checked(path):
     (event,) = (event for event in dispatchdbg.load(path).events() if "roi_align" in (event.op or ""))
     assert (event.file, event.line) == (__file__, support.line_of(__file__))
     assert dispatchdbg.bisect(path).verdict == "clean"
+
+
+@pytest.mark.parametrize("op", [torch.ops.aten.remainder, torch.ops.aten.fmod, torch.ops.aten.floor_divide], ids=str)
+@pytest.mark.parametrize("dtype", ties.DTYPES, ids=str)
+def test_a_scalar_divisor_may_be_rounded(op, dtype):
+    ties.assert_divisions_pass(op, "cuda", dtype)

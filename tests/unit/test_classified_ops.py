@@ -59,7 +59,28 @@ def jitter(x: torch.Tensor) -> torch.Tensor:
 
 @torch.library.custom_op("classified::normalize", mutates_args=())
 def normalize(x: torch.Tensor, bits: int) -> torch.Tensor:
-    return x / (x.norm() + 2**bits * torch.finfo(x.dtype).eps)
+    return x / (x.norm() + 2.0 ** (bits - 23) * (x.dtype == torch.float32))
+
+
+@torch.library.custom_op("classified::safe_log", mutates_args=())
+def safe_log(x: torch.Tensor) -> torch.Tensor:
+    return x.clamp_min(torch.finfo(x.dtype).eps).log()
+
+
+def test_an_imported_op_that_asks_for_its_dtypes_limits_is_not_held_to_float64():
+    judgement = judge(torch.ops.classified.safe_log.default, torch.zeros(4))
+    assert (judgement.unchecked, judgement.mismatch) == (Reason.UNCLASSIFIED, None)
+
+
+def test_a_distance_that_needs_no_matrix_product_gets_no_tf32_tolerance():
+    x = torch.arange(100.0).view(10, 10)
+    call = (torch.ops.aten._cdist_forward.default, x, x + 1, 1.0, None)
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert_right(judge(*call))
+        assert judge(*call, spoil=lambda outputs: outputs["0"].mul_(1.001)).mismatch
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_an_imported_op_is_blamed_only_for_a_gross_error_that_repeats():

@@ -164,8 +164,8 @@ def test_a_narrow_sum_is_named_where_its_output_is_wider_or_it_has_not_stalled()
     for upstream in (torch.ones_like(x), torch.randn_like(x)):
         arguments = (upstream, x, [32], mean, rstd, weight, weight, [True, False, True])
         narrow = change("2", lambda _, upstream=upstream: sum(upstream.unbind()).float())
-        (note,) = judge(aten.native_layer_norm_backward.default, *arguments, spoil=narrow).mismatch.notes
-        assert "accumulated in bfloat16 and not in float32" in note
+        note, defect = judge(aten.native_layer_norm_backward.default, *arguments, spoil=narrow).mismatch.notes
+        assert "accumulated in bfloat16 and not in float32" in note and "known defect" in defect
 
 
 @pytest.mark.parametrize(

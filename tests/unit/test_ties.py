@@ -17,5 +17,11 @@ def test_a_quotient_may_round_to_either_side_of_a_whole_number():
     assert judge(*arguments, rounding_mode="floor", gives=torch.tensor([4.0, 6.0])).mismatch
 
 
+@pytest.mark.parametrize("op", [torch.ops.aten.remainder, torch.ops.aten.fmod, torch.ops.aten.floor_divide], ids=str)
+@pytest.mark.parametrize("dtype", ties.DTYPES, ids=str)
+def test_a_scalar_divisor_may_be_rounded(op, dtype):
+    ties.assert_divisions_pass(op, "cpu", dtype)
+
+
 def test_any_of_the_most_frequent_values_is_a_mode():
     ties.assert_any_mode_passes("cpu")

@@ -103,7 +103,8 @@ def test_an_lstm_whose_gates_saturate(offset):
     arguments = (aten.mkldnn_rnn_layer_backward.default, *inputs, *results, *rest)
     assert_right(judge(*arguments))
     if offset == 10:  # beyond that, little is left of the gradient but rounding
-        assert judge(*arguments, spoil=lambda outputs: outputs["1"].mul_(1.001)).mismatch
+        assert judge(*arguments, spoil=lambda outputs: outputs["1"].mul_(1.001)).divergence > 1
+        assert judge(*arguments, spoil=lambda outputs: outputs["1"].mul_(1.002)).mismatch
 
 
 @pytest.mark.parametrize("seed", range(4))

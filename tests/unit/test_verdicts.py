@@ -153,3 +153,12 @@ def test_every_reason_survives_json():
         coverage.skip_many(reason, count)
     assert len(coverage.unchecked_ops) == len(Reason.__members__)
     assert Coverage.from_json(json.loads(json.dumps(coverage.to_json()))) == coverage
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchs_quantized_ops_are_placed_on_the_users_line_and_need_no_import(path):
+    with dispatchdbg.trace(path, shadow=True) as recording:
+        model = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(8, 8)))
+        model(torch.ones(2, 8))
+    unchecked = [one for one in recording.report.coverage.unchecked_ops if one.prevents_clean]
+    assert {(one.reason.slug, one.file) for one in unchecked} == {("unusual-tensors", __file__)}

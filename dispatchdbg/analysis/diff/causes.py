@@ -11,6 +11,7 @@ from dispatchdbg.analysis.diff.columns import Run
 from dispatchdbg.analysis.diff.inputs import Input, Inputs, Outcome
 from dispatchdbg.analysis.diff.pairs import Pairs
 from dispatchdbg.analysis.diff.wording import Cause, Wording, label
+from dispatchdbg.model import traits
 from dispatchdbg.model.events import Event, Role
 from dispatchdbg.model.findings import Finding
 from dispatchdbg.store.paths import shown
@@ -135,7 +136,7 @@ class Causes:
         if not extra:
             message = f"a later op reads the result of {events[0].name} in A, and of another {events[1].name} in B"
             return self.words.at_both(ops, Cause.CONTROL_FLOW, message)
-        if len(extra) == 1 and operators.is_copy(events[side].op or ""):
+        if len(extra) == 1 and traits.is_copy(events[side].op or ""):
             message = f"{events[side].name} in {'AB'[side]} does not give the values that it should copy"
             return self.words.at_both(ops, Cause.RESULT, message, side)
         if len(extra) == 1 or pairs.a.ops.line[ops[0]] != pairs.b.ops.line[ops[1]]:

@@ -148,8 +148,8 @@ class Run:
         access = batch["inputs"].flatten().field("access")
         reads = _Tensors(batch["inputs"], is_one_of(access, Access.READ, Access.UPDATE))
         outputs = _Tensors(batch["outputs"])
-        position = outputs.names.map(operators.result_position, np.int8)
-        scratch = position >= names.map(operators.scratch_from, np.int8)[outputs.row]
+        bits = outputs.names.map(operators.output_bit, np.int32)
+        scratch = bits & names.map(operators.internal_bits, np.int32)[outputs.row] != 0
         written = self._written(outputs, index, first) | {"scratch": scratch}
         parts = [written, self._stored(whole, written)]
         launches = pc.equal(batch["kind"], Kind.LAUNCH.value).take(pc.list_parent_indices(batch["inputs"]))
@@ -173,7 +173,7 @@ class Run:
         )
         stack, line = self._lines(batch["stack"])
         op, where = names.hashes(), mix(Texts(batch["module"]).hashes(), Texts(batch["phase"]).hashes())
-        result = group_sums(outputs.shape * (position == 0), outputs.counts)
+        result = group_sums(outputs.shape * (bits == operators.output_bit("0")), outputs.counts)
         call = mix(op, where, group_hashes(reads.shape, reads.counts), result)
         family = names.map(lambda name: text_hash(operators.family(name)), np.uint64)
         rounding = np.zeros(count, np.float32)

@@ -12,8 +12,9 @@ from dispatchdbg.analysis.diff.arrays import Array, group_max
 from dispatchdbg.analysis.diff.columns import Run, Table
 from dispatchdbg.analysis.diff.operators import Response
 from dispatchdbg.analysis.diff.pairs import Pairs
+from dispatchdbg.model import traits
 
-JUMP = 16  # times the expected error; docs/diff.md has what healthy runs reach
+JUMP = 16  # times the expected error; docs/measurements.md has what healthy runs reach
 SURE = 100
 FLOOR = 2.0**-19  # the error of a digest's own sums
 _WEIGHT = 0.76  # the root mean square of a probe's weights
@@ -86,7 +87,7 @@ class Drift:
         usable = a.covered[reads[0]] & b.covered[reads[1]] & ~permuted
         left, right, readers = left[usable], right[usable], pairs.pair_of[0][a.reads.op[reads[0][usable]]]
         # Casts of like tensors on one line may be wrongly paired, unless an op then reads their results alike.
-        loose, partners = a.by_name(operators.is_copy, bool)[pairs.ops[0]], pairs.partner[left] == right
+        loose, partners = a.by_name(traits.is_copy, bool)[pairs.ops[0]], pairs.partner[left] == right
         for _ in range(_LONGEST_RUN_OF_COPIES):
             loose[pairs.pair_of[0][a.writes.op[left[partners & ~loose[readers]]]]] = False
         final = self._final_writes(left[~loose[readers]], right[~loose[readers]])

@@ -6,10 +6,11 @@ from itertools import zip_longest
 
 import numpy as np
 
-from dispatchdbg.analysis.diff import operators, stored
+from dispatchdbg.analysis.diff import stored
 from dispatchdbg.analysis.diff.columns import STATISTICS, Table, rounding_of
 from dispatchdbg.analysis.diff.drift import FLOOR, JUMP, relative_errors
 from dispatchdbg.analysis.diff.pairs import Pairs
+from dispatchdbg.model import traits
 from dispatchdbg.model.events import TensorRef
 
 
@@ -136,9 +137,9 @@ class Inputs:
             columns |= {name: np.array([getattr(digest, name)], np.float32) for name in STATISTICS}
             table.add(**columns, nonfinite=np.array([digest.nan + digest.inf]))
             error = float(relative_errors(table, np.array([0]), other.writes, rows)[0])
-        if like.dtype == refs[side].dtype and (exactly or operators.is_copy(event.op or "")):
+        if like.dtype == refs[side].dtype and (exactly or traits.is_copy(event.op or "")):
             same = digest.hash == like.digest.hash
         else:
             same = not error > JUMP * max(FLOOR, *(rounding_of(ref.dtype) for ref in refs))
-        outside = operators.is_copy(event.op or "") or not like.is_read
+        outside = traits.is_copy(event.op or "") or not like.is_read
         return Input(Outcome.SAME if same else Outcome.DATA if outside else Outcome.WRITER, refs, writes, error=error)

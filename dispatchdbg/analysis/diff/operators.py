@@ -4,6 +4,8 @@ import re
 from enum import IntEnum
 from functools import cache, lru_cache
 
+from dispatchdbg.model import traits
+
 
 class Response(IntEnum):
     """How a small change in an op's inputs shows in its outputs."""
@@ -39,17 +41,6 @@ _FAMILIES = {
     "attention": r"_scaled_dot_product_\w+",
     "softmax": r"_(safe_)?softmax",
 }
-# Results from this position on are workspace, padding or a back end's own bookkeeping.
-_SCRATCH_FROM = {
-    r"_scaled_dot_product_\w+(?<!_backward)|_(flash|efficient|cudnn)_attention_forward": 1,
-    r"_embedding_bag(_forward_only)?|log_sigmoid_forward|_(cudnn_)?ctc_loss|_linalg_(solve_ex|det)": 1,
-    r"nll_loss2d_forward": 1,
-    r"_linalg_slogdet|_thnn_fused_lstm_cell": 2,
-    r"(cudnn|miopen)_batch_norm|_batch_norm_(with|no)_update|_cudnn_rnn|mkldnn_rnn_layer|miopen_rnn": 3,
-    r"_cudnn_init_dropout_state": 0,
-}
-_SCRATCH_ARGUMENTS = ("dropout_state", "reserve", "workspace")
-_COPIES = frozenset({"_to_copy", "copy", "clone", "_pin_memory", "_copy_from", "lift_fresh_copy"})
 _CHOOSES = re.compile(r"sort|topk|mode|kthvalue|(nan)?median|(arg|cum)?(max|min)|\w*max_pool\w*")
 
 
@@ -70,19 +61,17 @@ def family(op: str) -> str:
 
 
 @cache
-def scratch_from(op: str) -> int:
-    return next((first for names, first in _SCRATCH_FROM.items() if re.fullmatch(names, _base(op))), 127)
+def internal_bits(op: str) -> int:
+    """The outputs that the program never sees, as a mask of `output_bit`."""
+    return sum({output_bit(str(name)) for name in traits.internal_outputs(op)})
 
 
 @lru_cache(4096)
-def result_position(name: str) -> int:
-    """Of an output by its name: -1 for a mutated argument, and past any op's results for one that is workspace."""
-    digits = re.match(r"[0-9]{1,2}", name)
-    return int(digits[0]) if digits else 127 if name in _SCRATCH_ARGUMENTS else -1
-
-
-def is_copy(op: str) -> bool:
-    return _base(op) in _COPIES
+def output_bit(name: str) -> int:
+    """Each result has a bit of its own, and all mutated arguments that can be scratch share one."""
+    if digits := re.match(r"[0-9]+", name):
+        return 2 << min(int(digits[0][:2]), 16)
+    return int(name in traits.SCRATCH_ARGUMENTS)
 
 
 def is_fused(op: str) -> bool:

@@ -4,20 +4,14 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-# Results that only the op's own backward reads. They hold -inf, or padding that nothing wrote.
-_SCRATCH = {
-    r"_(cudnn_|miopen_)?ctc_loss|miopen_ctc_loss|log_sigmoid_forward|nll_loss2d_forward|_thnn_fused_gru_cell": "1",
-    r"_scaled_dot_product_\w*attention\w*(?<!_backward)|_\w+_attention_forward\w*": "12345678",
-    r"_thnn_fused_lstm_cell": "2",
-    r"_cudnn_rnn|miopen_rnn|mkldnn_rnn_layer": "34",
-    r"cudnn_batch_norm|_batch_norm_(with|no)_update": "3",
-}
+from dispatchdbg.model.traits import internal_outputs, is_copy
+
 FUSED_OPTIMIZERS = ("_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad")
 _PER_ELEMENT = "|".join(FUSED_OPTIMIZERS) + r"|_foreach_\w+|_amp_foreach_\w+|cuda\.broadcast_coalesced"
 _INFINITY_IS_A_SETTING = r"\w*norm\w*|\w*dist\w*|clamp\w*|nan_to_num|hardtanh\w*|softplus\w*"
 _CLEANS = r"nan\w+|where|masked_(fill|select)|index(_put)?|_index_put_impl|clamp\w*|fm(in|ax)"
 _MOVES = (
-    r"_to_copy|copy|clone|cat|stack|where|fill|masked_\w+|index(_put|_select|_copy|_fill)?|gather|scatter|\w+_scatter"
+    r"cat|stack|where|fill|masked_\w+|index(_put|_select|_copy|_fill)?|gather|scatter|\w+_scatter"
     r"|tri[ul]|repeat|flip|roll|constant_pad_nd|sort|topk|cuda\.(nccl_)?(broadcast\w*|all_gather)"
 )
 _POINTWISE = r"add|r?sub|mul|div|exp|expm1|pow|_to_copy"
@@ -55,11 +49,11 @@ def traits_of(op: str) -> Traits:
 
     return Traits(
         base,
-        frozenset(output for pattern, outputs in _SCRATCH.items() if among(pattern) for output in outputs),
+        frozenset(map(str, internal_outputs(op))),
         bool(re.fullmatch(_PER_ELEMENT, name)),
         not among(_INFINITY_IS_A_SETTING),
         among(_CLEANS),
-        among(_MOVES),
+        is_copy(op) or among(_MOVES),
         among(_POINTWISE),
         among(_SOFTMAX),
         among(_SWALLOWS_MASKS),

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
+from dispatchdbg.model import traits
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.registry import Axis, Claim, Claims, NoReference, Split, declare, provides
 
-_FORWARD = """_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu _flash_attention_forward
-    _scaled_dot_product_efficient_attention _efficient_attention_forward _scaled_dot_product_cudnn_attention"""
 _BACKWARD = """_scaled_dot_product_flash_attention_backward _scaled_dot_product_flash_attention_for_cpu_backward
     _flash_attention_backward _scaled_dot_product_efficient_attention_backward _efficient_attention_backward
     _scaled_dot_product_cudnn_attention_backward"""
@@ -92,7 +91,7 @@ def _within(actual: torch.Tensor, bound: torch.Tensor, slack: torch.Tensor) -> C
     return Claim(actual, actual.nan_to_num(0.0).clamp(-bound, bound), bound, slack)
 
 
-@provides("claims", _FORWARD, scratch=(2, 3, 6, 7, 8))
+@provides("claims", traits.ATTENTION)
 def _forward(call: Call, outputs: Outputs) -> Claims:
     problem, parts = _Problem.of(call), []
     for _, weights, total, dead in problem.blocks():
@@ -237,4 +236,4 @@ def _caveat(call: Call) -> str | None:
     return None
 
 
-declare(f"{_FORWARD} {_BACKWARD}", splits=_splits, caveat=_caveat)
+declare(f"{traits.ATTENTION} {_BACKWARD}", splits=_splits, caveat=_caveat)

@@ -3,6 +3,7 @@
 import torch
 
 from dispatchdbg.ops.call import Call
+from dispatchdbg.ops.precision import is_inexact
 from dispatchdbg.ops.registry import declare, provides
 
 declare(
@@ -36,6 +37,14 @@ def _promote_operands(call: Call) -> Call:
     is_in_place = call.op.base.endswith("_")  # its result has the dtype that `self` had
     promoted = _in_common_dtype(call, "self", "other")
     return promoted.with_arguments(self=call["self"]) if is_in_place else promoted
+
+
+@provides("prepare", "remainder fmod floor_divide", exact_tensors=True)
+def _promote_integer_tensors(call: Call) -> Call:
+    """Their kernels start from fmod, which is exact. So 8 % 4 is 0, and never 4."""
+    promoted = _in_common_dtype(call, "self", "other")
+    integers = (name for name in ("self", "other") if torch.is_tensor(call[name]) and not is_inexact(call[name].dtype))
+    return call.with_arguments(**{name: promoted[name] for name in integers})
 
 
 @provides("prepare", "bucketize searchsorted", compared=("self", "boundaries", "sorted_sequence"))

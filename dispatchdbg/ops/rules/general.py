@@ -35,7 +35,8 @@ declare(
     _native_multi_head_attention _transformer_encoder_layer_fwd _masked_softmax _masked_softmax_backward
     _embedding_bag_per_sample_weights_backward embedding_renorm _upsample_nearest_exact1d _upsample_nearest_exact2d
     _upsample_nearest_exact3d _upsample_nearest_exact1d_backward _upsample_nearest_exact2d_backward
-    _upsample_nearest_exact3d_backward"""
+    _upsample_nearest_exact3d_backward log_sigmoid_forward rrelu_with_noise cudnn_batch_norm _batch_norm_with_update
+    _batch_norm_no_update _linalg_solve_ex _linalg_det"""
 )
 declare(
     """norm renorm dist trace allclose _pdist_forward linalg_cross linalg_ldl_factor_ex linalg_ldl_solve lu_unpack

@@ -148,9 +148,7 @@ def _lu_factor(call: Call, outputs: Outputs) -> Claims:
 
 
 # These also return an LU factorization for their backward, of the matrix or of its transpose as suits the back end.
-declare("_linalg_solve_ex", scratch=(1, 2))
-declare("_linalg_det", scratch=(1, 2))
-declare("_linalg_slogdet", scratch=(2, 3), scale=lambda call: 1.0)
+declare("_linalg_slogdet", scale=lambda call: 1.0)
 
 
 @provides("claims", "linalg_cholesky_ex")

@@ -43,4 +43,4 @@ def _cudnn(call: Call, outputs: Outputs) -> Claims:
     }
 
 
-declare("_ctc_loss", scratch=(1,), scale=lambda call: 1.0)
+declare("_ctc_loss", scale=lambda call: 1.0)

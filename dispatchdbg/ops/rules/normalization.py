@@ -6,7 +6,7 @@ import torch
 
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.reference import named
-from dispatchdbg.ops.registry import declare, provides
+from dispatchdbg.ops.registry import provides
 
 aten = torch.ops.aten
 
@@ -150,6 +150,3 @@ def _rms_norm_backward(call: Call) -> Outputs:
     normal, scaled = x * inverse, call["grad_out"] * call.get("weight", 1)
     by_weight = (call["grad_out"] * normal).reshape(-1, *x.shape[dims[0] :]).sum(0)
     return named(call, (scaled - normal * (scaled * normal).mean(dims, keepdim=True)) * inverse, by_weight)
-
-
-declare("cudnn_batch_norm _batch_norm_with_update _batch_norm_no_update", scratch=(3,))

@@ -162,13 +162,18 @@ def _grouped_mm(call: Call, outputs: Outputs) -> Claims:
     return {"0": Claim(outputs["0"], _grouped(left, right, offsets) * factor, size, slack)}
 
 
+@provides("full_precision", "_cdist_forward")
+def _subtracts_directly(call: Call) -> bool:
+    mode = call.get("compute_mode", 0) if "p" in call.op.parameters else _ALWAYS_BY_PRODUCT
+    rows = max(call["x1"].shape[-2], call["x2"].shape[-2])
+    return call.get("p", 2) != 2 or not (mode == _ALWAYS_BY_PRODUCT or (mode == 0 and rows > _MOST_DIRECT_ROWS))
+
+
 @provides("claims", "_euclidean_dist _cdist_forward")
 def _distances(call: Call, outputs: Outputs) -> Claims:
     """Through a matrix product, a distance is the root of |x|**2 + |y|**2 - 2 x.y, in which the lengths cancel."""
     claims, x, y = direct_claims(call, outputs), call["x1"], call["x2"]
-    mode = call.get("compute_mode", 0) if "p" in call.op.parameters else _ALWAYS_BY_PRODUCT
-    by_product = mode == _ALWAYS_BY_PRODUCT or (mode == 0 and max(x.shape[-2], y.shape[-2]) > _MOST_DIRECT_ROWS)
-    if call.get("p", 2) != 2 or not by_product:
+    if _subtracts_directly(call):
         return claims
     ((actual, expected, *_),) = claims.values()
     lengths = x.square().sum(-1, keepdim=True) + y.square().sum(-1, keepdim=True).mT

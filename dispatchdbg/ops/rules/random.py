@@ -215,6 +215,3 @@ def _random_slope(call: Call, outputs: Outputs) -> Claims:
             outputs[name], x.where(x > 0, outputs[name].clamp(torch.minimum(*ends), torch.maximum(*ends)))
         )
     }
-
-
-declare("rrelu_with_noise", scratch=("noise",))

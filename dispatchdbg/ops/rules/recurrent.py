@@ -45,7 +45,7 @@ def _cudnn_inputs(call: Call) -> list[torch.Tensor]:
     return [call["input"], call["hx"], call.get("cx", call["hx"]), *call["weight"]]
 
 
-@provides("reference", "_cudnn_rnn", scratch=(3, 4, "dropout_state"))
+@provides("reference", "_cudnn_rnn")
 def _cudnn_forward(call: Call) -> Outputs:
     return named(call, *_cudnn(call, *_cudnn_inputs(call)))
 
@@ -54,7 +54,7 @@ def _upstream(call: Call) -> list[torch.Tensor | None]:
     return [call[name] for name in ("grad_output", "grad_hy", "grad_cy")]
 
 
-@provides("reference", "_cudnn_rnn_backward", scratch=("reserve",), unrepeatable=True)
+@provides("reference", "_cudnn_rnn_backward", unrepeatable=True)
 def _cudnn_backward(call: Call) -> Outputs:
     x, hx, cx, *weights = gradients(lambda *inputs: _cudnn(call, *inputs), _cudnn_inputs(call), _upstream(call))
     by_weight = {f"3[{position}]": gradient for position, gradient in enumerate(weights)}
@@ -81,7 +81,7 @@ def _onednn(
     return output.flip(0) if call["reverse"] else output, hy.reshape(hx.shape), cy.reshape(cx.shape)
 
 
-@provides("reference", "mkldnn_rnn_layer", scratch=(3,))
+@provides("reference", "mkldnn_rnn_layer")
 def _onednn_forward(call: Call) -> Outputs:
     return named(call, *_onednn(call, call["input"], call["hx_"], call["cx_"], *(call[f"weight{n}"] for n in range(4))))
 
@@ -152,4 +152,4 @@ def _gru_cell_backward(call: Call) -> Outputs:
 
 # Libraries approximate tanh and the sigmoid to an absolute error, not a relative one.
 declare("_cudnn_rnn mkldnn_rnn_layer", scale=lambda call: 0.25)
-declare("_cudnn_init_dropout_state", scratch=(0,), claims=lambda call, outputs: {})
+declare("_cudnn_init_dropout_state", claims=lambda call, outputs: {})

@@ -78,11 +78,27 @@ def _pooled_maxima(call: Call, outputs: Outputs) -> Claims:
     selected = planes.gather(-1, inside.expected).reshape(outputs[indices].shape)
     # A window of nothing but -inf has no index of its own.
     free = torch.where(claims[values].expected == -torch.inf, torch.inf, 0.0)
+    nearest = inside.expected.reshape(selected.shape)
+    if "fractional" not in call.op.base and not torch.equal(nearest, claims[indices].expected):
+        nearest = _into_windows(call, nearest, call.first.shape[first:])
     return {
         values: claims[values],
-        "indices in range": Claim(outputs[indices], inside.expected.reshape(selected.shape), slack=free),
+        "indices in range": Claim(outputs[indices], nearest, slack=free),
         "input at the indices": Claim(selected, claims[values].expected, slack=free),
     }
+
+
+def _into_windows(call: Call, indices: torch.Tensor, plane: torch.Size) -> torch.Tensor:
+    """The nearest indices that lie within their own windows. Pooling each coordinate gives a window's bounds."""
+    grid = torch.meshgrid(*(torch.arange(size, dtype=torch.float64, device="cpu") for size in plane), indexing="ij")
+    nearest, values = torch.zeros_like(indices), call.result_names()[0]
+    for size, coordinates, chosen in zip(plane, grid, torch.unravel_index(indices, plane), strict=True):
+        low, high = (
+            sign * expected_outputs(call.with_arguments(self=(sign * coordinates).expand_as(call.first)))[values]
+            for sign in (-1, 1)
+        )
+        nearest = nearest * size + chosen.clamp(low.long(), high.long())
+    return nearest
 
 
 _WRITTEN_VALUES = ("values", "src", "source")

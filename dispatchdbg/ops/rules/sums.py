@@ -8,11 +8,11 @@ import torch
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.precision import roundings, roundoff
 from dispatchdbg.ops.reference import direct_claims
-from dispatchdbg.ops.registry import Claims, declare, provides
+from dispatchdbg.ops.registry import Claim, Claims, declare, provides
 
 declare("linspace arange range _fft_r2c _fft_c2c _fft_c2r", normwise=True)
 declare("_log_softmax logsumexp logcumsumexp", scale=lambda call: 1.0)  # the log of a sum that is near 1
-declare("_embedding_bag _embedding_bag_forward_only", scratch=(1, 2, 3), gathers=("indices",))
+declare("_embedding_bag _embedding_bag_forward_only", gathers=("indices",))
 declare("sum nansum mean", pairwise=True)
 declare("_fft_r2c _fft_c2c _fft_c2r", longest=lambda call: 1)
 declare("_softmax _safe_softmax _log_softmax", summands=lambda call: call.first.double().softmax(call["dim"]))
@@ -23,7 +23,6 @@ declare(
     miopen_batch_norm_backward batch_norm_backward_reduce""",
     centres=True,
 )
-declare("log_sigmoid_forward", scratch=(1,))
 declare("nll_loss2d_forward", unwritten=lambda call: () if call["reduction"] else (1,))  # the sum of the weights
 declare(
     """index_add index_put _index_put_impl scatter_add scatter_reduce index_reduce put cumsum bincount histc
@@ -127,7 +126,7 @@ def _points_of_one_image(call: Call) -> int:
     return math.prod(call["grid"].shape[1:-1])
 
 
-_BICUBIC = 2
+_NEAREST, _BICUBIC = 1, 2
 
 
 def _brightest(call: Call) -> torch.Tensor:
@@ -139,6 +138,19 @@ def _brightest(call: Call) -> torch.Tensor:
 def _cubic_weights(call: Call) -> torch.Tensor | float:
     """A cubic weight is a polynomial, in the image's own dtype, whose constant term of 3 cancels."""
     return 3 * _brightest(call) if call["interpolation_mode"] == _BICUBIC else 0.0
+
+
+@provides("claims", "grid_sampler_2d grid_sampler_3d")
+def _nearest_pixels(call: Call, outputs: Outputs) -> Claims:
+    """Rounding may choose a neighbouring pixel, or the padding, but no value between two pixels."""
+    claims = direct_claims(call, outputs)
+    ((actual, expected, *_),) = claims.values()
+    if call["interpolation_mode"] == _NEAREST and actual.shape == expected.shape:
+        foreign = (actual != expected) & (actual != 0) & actual.isfinite()
+        if foreign.any():
+            foreign &= ~torch.isin(actual, call["input"])
+        claims["values that are in no pixel"] = Claim(foreign, torch.zeros_like(foreign))
+    return claims
 
 
 @provides("claims", "grid_sampler_2d_backward")

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dispatchdbg.analysis.selection import is_one_of
+from dispatchdbg.model import traits
 from dispatchdbg.model.events import Event, Kind, Phase, Role, Source, TensorRef
-from dispatchdbg.ops.registry import rule_for
 from dispatchdbg.replay.setup import Setup
 from dispatchdbg.store.reader import Trace
 
@@ -72,7 +72,7 @@ def _resized(trace: Trace) -> list[Suspect]:
 def _left_by_contract(trace: Trace, setup: Setup) -> list[Suspect]:
     """Outputs with unspecified contents, where the program itself reads one. They are meant for the backward op."""
     names = {name for batch in trace.batches(["op"]) for name in batch["op"].unique().drop_null().to_pylist()}
-    scratch = {name: rule_for(op).scratch for name in names if (op := setup.operator(name)) and rule_for(op).scratch}
+    scratch = {name: traits.scratch(name) for name in names if traits.scratch(name) and setup.operator(name)}
     if not scratch:
         return []
     outputs = [
