@@ -43,7 +43,7 @@ def test_python(clone, block, capsys):
     assert "assert" in block or len(capsys.readouterr().out.splitlines()) > 1
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, support.ROOT / "CONTRIBUTING.md"], ids=lambda page: page.stem)
 def test_links(page):
     for file, anchor in re.findall(
         r"\]\(([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text())
@@ -51,10 +51,9 @@ def test_links(page):
         target = page.parent / file if file else page
         assert target.is_file()
         if anchor:
-            assert anchor in [
-                title.lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", target.read_text())
-            ]
-    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+    assert page.name == "README.md" or f"({page.relative_to(support.ROOT)}" in PAGES[0].read_text()
 
 
 def test_the_reference_has_every_command_option_and_kind():
