@@ -41,7 +41,8 @@ def examine(trace: Trace, found: Conclusions) -> None:
             found.findings.append(Finding.at(event, FindingKind.OP_ERROR, message, details=describe_inputs(event)))
         else:
             where = "".join(f" at {PurePath(frame.file).name}:{frame.line}" for frame in info.failure.stack[:1])
-            found.ending = f"the program or a thread died of an error that no op raised{where}: {info.failure.error}"
+            cause = f"an exception that no op raised{where}: {info.failure.error}"
+            found.ending = f"the program, or a thread of it, ended with {cause}"
     survived = (
         event
         for event in matching(trace, status=Status.RAISED)
