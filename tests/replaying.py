@@ -47,7 +47,7 @@ def assert_checked_and_caught(path, work, device, fragment):
         work(device)
     found = replay_here(path)
     assert not found.findings, [(finding.message, finding.details) for finding in found.findings]
-    assert (found.doubts, dict(found.coverage.unchecked)) == ([], {})
+    assert (found.inconclusive_reasons, dict(found.coverage.unchecked)) == ([], {})
     names = {event.op for event in dispatchdbg.load(path).events() if event.computes and fragment in event.op}
     assert names
     for name in sorted(names - {"aten._cudnn_rnn_flatten_weight.default"}):  # the weights are views of its output

@@ -82,8 +82,8 @@ def batch(device, dtype, part, each, only):
         alarms = [describe(dispatchdbg.load(path), cases, finding) for finding in found.findings]
     counts = Counter(samples=len(cases), ops=found.coverage.total, checked=found.coverage.checked)
     counts.update({f"unchecked {reason}": count for reason, count in found.coverage.unchecked.items()})
-    counts.update(alarms=len(alarms), doubts=len(found.doubts), cpu_seconds=time.process_time() - started)
-    return counts, [*alarms, *(f"doubt: {doubt}" for doubt in found.doubts)]
+    counts.update(alarms=len(alarms), doubts=len(found.inconclusive_reasons), cpu_seconds=time.process_time() - started)
+    return counts, [*alarms, *(f"doubt: {doubt}" for doubt in found.inconclusive_reasons)]
 
 
 def main():

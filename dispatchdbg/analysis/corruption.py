@@ -91,7 +91,7 @@ def examine(trace: Trace, found: Conclusions) -> int | None:
     for change in changes[:_MOST_EXAMINED]:
         reader = next(_between(trace, change.probe.index, 2**62), change.probe)
         if writer := trace.info.unseen_writer:
-            found.doubts.append(
+            found.inconclusive_reasons.append(
                 f"`{change.ref.name}` of {reader.name} ({reader.place}) changed though no op wrote it, "
                 f"but {writer} may have been given it to write"
             )

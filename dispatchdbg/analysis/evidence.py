@@ -26,7 +26,9 @@ def examine_until_interrupted(trace: Trace) -> tuple[Conclusions, bool]:
     try:
         return examine(trace, found), False
     except KeyboardInterrupt:
-        found.doubts.append("the search was interrupted before the replay, so an earlier cause may have been missed")
+        found.inconclusive_reasons.append(
+            "the search was interrupted before the replay, so an earlier cause may have been missed"
+        )
         found.findings = ranking.cause_first(found.findings, {})
         return found, True
 
@@ -36,11 +38,15 @@ def examine(trace: Trace, found: Conclusions | None = None) -> Conclusions:
     found = found or copy.deepcopy(info.shadow) or Conclusions()
     found.notes += info.notes
     if trace.truncated:
-        found.doubts.append(f"{shown(trace.path)} is truncated: it holds {len(trace):,} of {info.rows:,} events")
+        found.inconclusive_reasons.append(
+            f"{shown(trace.path)} is truncated: it holds {len(trace):,} of {info.rows:,} events"
+        )
     if info.state == State.ABANDONED:
-        found.doubts.append("the recording stopped before the program did, so later ops are not in the trace")
+        found.inconclusive_reasons.append(
+            "the recording stopped before the program did, so later ops are not in the trace"
+        )
     if info.state == State.LIVE:
-        found.doubts.append("the program is still running, so this covers the ops up to now")
+        found.inconclusive_reasons.append("the program is still running, so this covers the ops up to now")
     found.findings = inputs.from_shadow(trace, found.findings)
     races.examine(trace, found)
     corruption.examine(trace, found)
@@ -52,9 +58,9 @@ def examine(trace: Trace, found: Conclusions | None = None) -> Conclusions:
     total = computing_ops(trace)
     found.coverage.skip_many(Reason.UNFINISHED if info.shadow else Reason.NOT_REPLAYED, total - found.coverage.total)
     if not total and (steps := info.options.get("steps")):
-        found.doubts.append(f"no op that computes was recorded in steps {steps}")
+        found.inconclusive_reasons.append(f"no op that computes was recorded in steps {steps}")
     elif not total and not trace.truncated:
-        found.doubts.append(
+        found.inconclusive_reasons.append(
             "no op that computes was recorded; if they run in other processes, use: dispatchdbg run -- COMMAND"
         )
     found.findings = ranking.cause_first(found.findings, {})

@@ -97,7 +97,9 @@ def _device_fault(trace: Trace, device: str, suspects: list[str], error: str, fo
         if raised and (trace.info.options.get("sync") or trace.info.options.get("shadow")):
             found.findings.append(device_fault_at(trace, raised, error))
         else:
-            found.doubts.append(f"{device} died ({error}), and it took no marks that would say in which op: use --sync")
+            found.inconclusive_reasons.append(
+                f"{device} died ({error}), and it took no marks that would say in which op: use --sync"
+            )
         return
     started = innermost(event for event in matching(trace, progress=Progress.STARTED) if event.device in suspects)
     gaps = stopped_apart(trace, suspects, started) if started else []
@@ -106,9 +108,9 @@ def _device_fault(trace: Trace, device: str, suspects: list[str], error: str, fo
     elif started:
         found.findings.append(_one_of_several(trace, started, gaps, error))
     elif trace.info.paused:
-        found.doubts.append(f"{device} died ({error}), in a step that was not recorded")
+        found.inconclusive_reasons.append(f"{device} died ({error}), in a step that was not recorded")
     elif trace.truncated or trace.info.state == State.ABANDONED:
-        found.doubts.append(f"{device} died ({error}), in no op that this incomplete trace holds")
+        found.inconclusive_reasons.append(f"{device} died ({error}), in no op that this incomplete trace holds")
     else:
         stopped = [name for name in suspects if may_be_stuck(trace, name)]
         found.findings.append(_outside_the_dispatcher(trace, stopped or suspects, error))

@@ -21,15 +21,17 @@ def examine(trace: Trace, found: Conclusions) -> None:
     if only := info.options.get("only"):
         found.left_out.append(f"all but {only} from the shadow")
     if info.options.get("light"):
-        found.doubts.append(
+        found.inconclusive_reasons.append(
             "a light trace holds no values, so it has no replay and no search for NaN: record without light"
         )
     elif blind := [name for name, device in info.devices.items() if device.get("digests") is False]:
-        found.doubts.append(
+        found.inconclusive_reasons.append(
             f"results on {', '.join(blind)} have no digests, so NaNs and results that the replay does not repeat "
             "were not looked for: record with --sync"
         )
-    found.doubts += [f"the recording could not hook {name}, so {loss}" for name, loss in info.missing_hooks.items()]
+    found.inconclusive_reasons += [
+        f"the recording could not hook {name}, so {loss}" for name, loss in info.missing_hooks.items()
+    ]
     if info.options.get("stress"):
         found.notes.append(f"streams were delayed at random, with stress_seed={info.options.get('stress_seed')}")
     total = max((segment.get("last", 0) for segment in info.segments), default=-1) + 1
@@ -40,4 +42,6 @@ def examine(trace: Trace, found: Conclusions) -> None:
     ):
         why = "are not read while it runs" if info.state == State.LIVE else "were dropped to stay under max_size"
         remedy = "" if info.state == State.LIVE else ": raise --max-size, or choose --steps"
-        found.doubts.append(f"{missing:,} earlier events of the run's {total:,} {why}, and are not checked{remedy}")
+        found.inconclusive_reasons.append(
+            f"{missing:,} earlier events of the run's {total:,} {why}, and are not checked{remedy}"
+        )

@@ -92,29 +92,34 @@ class Conclusions:
 
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    inconclusive_reasons: list[str] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
     ending: str | None = None  # how the program died, where no finding explains that
     left_out: list[str] = field(default_factory=list)  # by the user's options, which the report's last line repeats
 
     @property
-    def all_doubts(self) -> list[str]:
-        return [*filter(None, [self.ending]), *self.doubts]
+    def all_inconclusive_reasons(self) -> list[str]:
+        return [*filter(None, [self.ending]), *self.inconclusive_reasons]
 
     @property
     def verdict(self) -> Verdict:
         if self.findings:
             return Verdict.FOUND
-        return Verdict.CLEAN if self.coverage.is_complete and not self.all_doubts else Verdict.INCONCLUSIVE
+        return (
+            Verdict.CLEAN if self.coverage.is_complete and not self.all_inconclusive_reasons else Verdict.INCONCLUSIVE
+        )
 
     def to_json(self) -> dict[str, Any]:
         findings = [finding.to_json() for finding in self.findings]
-        return {**vars(self), "findings": findings, "coverage": self.coverage.to_json()}
+        data = {**vars(self), "findings": findings, "coverage": self.coverage.to_json()}
+        data["doubts"] = data.pop("inconclusive_reasons")  # the key that traces store
+        return data
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         findings = [Finding.from_json(finding) for finding in data["findings"]]
-        return cls(**{**data, "findings": findings, "coverage": Coverage.from_json(data["coverage"])})
+        fields = {**data, "findings": findings, "coverage": Coverage.from_json(data["coverage"])}
+        return cls(inconclusive_reasons=fields.pop("doubts", []), **fields)
 
 
 def add_once(findings: list[Finding], finding: Finding) -> bool:

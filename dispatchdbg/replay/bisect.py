@@ -46,7 +46,7 @@ def bisect(
             strays.add_to(trace, found, worker)
         muting.apply(found, trace.info)
     elif memory:
-        found.doubts.append("stray reads and writes were not looked for, since that takes a whole replay")
+        found.inconclusive_reasons.append("stray reads and writes were not looked for, since that takes a whole replay")
     elif replayed:
         found.notes.append(strays.NOT_SEARCHED)
     with trace.on_trust():
@@ -113,7 +113,7 @@ def _merge(trace: Trace, found: Conclusions, replayed: child.Replayed, total: in
                 break
         add_once(found.findings, finding)
     found.notes += [note for note in new.notes if note not in found.notes]
-    found.doubts += new.doubts
+    found.inconclusive_reasons += new.inconclusive_reasons
     _explain_ending(trace, found, replayed)
     ended_there = any(finding.index == replayed.at and finding.kind in _ENDINGS for finding in found.findings)
     new.coverage.skip_many(Reason.AFTER_FAULT if ended_there else Reason.NOT_REPLAYED, total - new.coverage.total)
@@ -144,7 +144,7 @@ def _explain_ending(trace: Trace, found: Conclusions, replayed: child.Replayed) 
 def _explain_early_stop(trace: Trace, found: Conclusions, replayed: child.Replayed) -> None:
     if replayed.at is None or replayed.interrupted or not replayed.running:
         where = "before its first op" if replayed.at is None else f"at op {replayed.at}"
-        found.doubts.append(
+        found.inconclusive_reasons.append(
             f"the replay {'was interrupted' if replayed.interrupted else f'failed ({replayed.failure})'} {where}"
         )
         return
@@ -161,10 +161,12 @@ def _explain_early_stop(trace: Trace, found: Conclusions, replayed: child.Replay
         found.findings.append(finding)
     if replayed.overdue:
         late = f"replayed alone on the same inputs, {event.name} had not finished after {replayed.overdue} s"
-        (finding.notes if finding else found.doubts).append(late)
+        (finding.notes if finding else found.inconclusive_reasons).append(late)
         return
     if finding is None:
-        found.doubts.append(f"{event.name} ({event.place}) ran in the recording, but ended the replay: {how}")
+        found.inconclusive_reasons.append(
+            f"{event.name} ({event.place}) ran in the recording, but ended the replay: {how}"
+        )
         return
     finding.evidence["reproduced"] = True
     finding.notes.append(f"replayed alone on the same inputs, it fails again: {how}")

@@ -33,5 +33,5 @@ def bisect_each(given: Sequence[str | os.PathLike[str]], bisect: Callable[[Path]
             unreadable.append(str(error))
     with members[0].trace.on_trust(*(member.trace for member in members[1:])):
         found = ranks.combine(members)
-    found.doubts += unreadable
+    found.inconclusive_reasons += unreadable
     return JobReport(parts, found)

@@ -54,7 +54,11 @@ class Report:
         # Beside a finding, or before the replay, the last line says enough of the ops that are unchecked wholesale.
         wholesale = self._replayed and not self.findings
         unchecked = [one for one in conclusions.coverage.unchecked_ops if one.prevents_clean and (one.op or wholesale)]
-        self.notes: list[str] = [*conclusions.all_doubts, *text.unchecked_notes(unchecked), *conclusions.notes]
+        self.notes: list[str] = [
+            *conclusions.all_inconclusive_reasons,
+            *text.unchecked_notes(unchecked),
+            *conclusions.notes,
+        ]
         self.coverage: Coverage = conclusions.coverage
 
     @property

@@ -80,4 +80,7 @@ def test_unwritten_memory(path, name):
     found = follow_unwritten_here(path)
     print(found)
     expected = [("uninitialized-read", origin)] if origin else []
-    assert ([(finding.kind, finding.op.split(".")[1]) for finding in found.findings], found.doubts) == (expected, [])
+    assert ([(finding.kind, finding.op.split(".")[1]) for finding in found.findings], found.inconclusive_reasons) == (
+        expected,
+        [],
+    )

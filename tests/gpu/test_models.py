@@ -47,5 +47,5 @@ def test_no_false_alarm_on_a_training_step(path, name, precision):
         step()
     found = replay_here(path)
     print(name, precision, found.coverage, found.notes)
-    assert (recording.report.findings, found.findings, found.doubts) == ([], [], [])
+    assert (recording.report.findings, found.findings, found.inconclusive_reasons) == ([], [], [])
     assert found.coverage.checked >= 0.99 * found.coverage.total

@@ -49,7 +49,7 @@ def test_a_change_between_ops_is_found(path, overrun, read, healthy):
         assert [place.line for place in finding.related] == lines
     overrun.clear()
     replayed = replay_here(path)
-    assert (replayed.findings, replayed.doubts) == ([], [])  # the op that read it is not blamed
+    assert (replayed.findings, replayed.inconclusive_reasons) == ([], [])  # the op that read it is not blamed
 
 
 def test_the_nearest_neighbour_comes_first(path, overrun):

@@ -39,7 +39,7 @@ def test_a_final_nan_on_the_cpu_keeps_the_run_from_being_clean(path):
         torch.full((2,), -1.0).sqrt().mul(2).numpy()
     found = examined(path)
     assert not found.findings
-    assert "goes back to aten.sqrt" in found.doubts[0]
+    assert "goes back to aten.sqrt" in found.inconclusive_reasons[0]
 
 
 @pytest.mark.parametrize("read", [repr, lambda tensor: tensor.tolist()], ids=["repr", "tolist"])
@@ -59,7 +59,7 @@ def test_an_unused_nan_is_a_note(path):
     with dispatchdbg.trace(path):
         torch.full((2,), -1.0).sqrt().isnan().any().item()
     found = examined(path)
-    assert not found.findings + found.doubts
+    assert not found.findings + found.inconclusive_reasons
     assert "aten.sqrt" in found.notes[0]
 
 
@@ -122,7 +122,7 @@ def test_a_choice_that_may_have_been_sliced_away_is_a_note(path):
     with dispatchdbg.trace(path):
         torch.tensor([[-1.0, 1.0], [1.0, 4.0]]).sqrt().argmax(1)[0].item()
     found = examined(path)
-    assert not found.findings + found.doubts
+    assert not found.findings + found.inconclusive_reasons
     assert "aten.argmax" in found.notes[0]
 
 

@@ -247,7 +247,7 @@ def temporaries_of_a_step(device):
 
 def check_harmless(path, program, device):
     assert not report_of(path, program, device=device).findings
-    assert not examined(path).doubts
+    assert not examined(path).inconclusive_reasons
 
 
 @pytest.mark.parametrize(("program", "then", "op", "says", "roles"), FAULTS)

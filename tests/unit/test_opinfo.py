@@ -21,7 +21,7 @@ def test_no_false_alarm_on_a_seeded_slice(path, dtype):
     found = sweep(path, cases)
     alarms = [finding for finding in found.findings if dtype == torch.float32 or finding.op not in DEFECTS]
     assert [describe(dispatchdbg.load(path), cases, finding) for finding in alarms] == []
-    assert found.doubts == []
+    assert found.inconclusive_reasons == []
     assert found.coverage.checked >= 0.98 * found.coverage.total > 500
 
 

@@ -63,7 +63,7 @@ def test_a_healthy_step_is_clean(path, name):
     with dispatchdbg.trace(path):
         STEPS[name]()
     found = replay_here(path)
-    assert (found.findings, found.doubts, dict(found.coverage.unchecked)) == ([], [], {})
+    assert (found.findings, found.inconclusive_reasons, dict(found.coverage.unchecked)) == ([], [], {})
 
 
 def test_drift_gets_a_note_and_more_than_drift_a_finding():

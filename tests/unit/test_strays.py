@@ -127,8 +127,8 @@ def test_an_op_that_faults_anyway_is_not_accused_and_the_search_goes_on(tmp_path
     with Worker(path, None, [str(support.script(tmp_path, source))], guarded=True) as worker:
         search.add_to(dispatchdbg.load(path), found, worker)
     assert not found.findings
-    assert "also fails with padding in place of the guard pages (killed by SIGSEGV)" in found.doubts[0]
-    assert found.doubts[1].startswith("2 of 3 ops ran against guard pages")
+    assert "also fails with padding in place of the guard pages (killed by SIGSEGV)" in found.inconclusive_reasons[0]
+    assert found.inconclusive_reasons[1].startswith("2 of 3 ops ran against guard pages")
 
 
 def test_memory_needs_a_replay(path):

@@ -177,7 +177,7 @@ def test_replay_declines_ops_that_reach_outside(original, path, capfd):
         info, events = crafting.contents(original)
         events[1] |= {"op": op, "args": json.dumps(given)}
         found = replay_here(crafting.write(path, info, events, original))
-        assert (found.coverage.checked, found.doubts, found.findings) == (0, [], []), op
+        assert (found.coverage.checked, found.inconclusive_reasons, found.findings) == (0, [], []), op
     assert not target.exists() and capfd.readouterr() == ("", "")
 
 

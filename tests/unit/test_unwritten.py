@@ -33,7 +33,11 @@ def test_the_allocation_and_the_first_read_are_named(path, name):
 @pytest.mark.parametrize("name", unwritten.HEALTHY)
 def test_healthy_uses_are_quiet(path, name):
     found = followed(path, unwritten.HEALTHY[name])
-    assert (found.findings, found.doubts, [note for note in found.notes if "left unwritten" in note]) == ([], [], [])
+    assert (found.findings, found.inconclusive_reasons, [note for note in found.notes if "left unwritten" in note]) == (
+        [],
+        [],
+        [],
+    )
 
 
 def test_the_report_says_which_elements(path):
@@ -77,20 +81,20 @@ def test_an_unwritten_index_is_a_bad_input_with_its_origin(path):
 
 def test_a_result_that_nothing_uses_is_a_note(path):
     found = followed(path, lambda device: (torch.empty(1, 8).relu().shape, unwritten.go_on(device)))
-    assert (found.findings, found.doubts) == ([], [])
+    assert (found.findings, found.inconclusive_reasons) == ([], [])
     assert "no op uses the result" in found.notes[0]
 
 
 def test_opaque_work_on_a_dependent_value_leaves_a_doubt(path):
     found = followed(path, lambda device: unwritten.fill_undeclared(torch.empty(3) * 0 + 1))
     assert not found.findings
-    assert "could not be followed" in found.doubts[0]
+    assert "could not be followed" in found.inconclusive_reasons[0]
 
 
 def test_a_native_extension_may_be_the_writer(path, monkeypatch):
     monkeypatch.setattr(attachment, "_native_extensions", lambda: ["fused_kernels"])
     found = followed(path, lambda device: torch.empty(3).sum().item())
-    assert (found.findings, found.doubts) == ([], [])
+    assert (found.findings, found.inconclusive_reasons) == ([], [])
     assert "either a native extension (fused_kernels) wrote it" in found.notes[0]
 
 

@@ -63,15 +63,15 @@ class Differ:
         return found
 
     def _doubt_the_trace(self, run: Run) -> None:
-        trace, doubts = run.trace, self._found.doubts
+        trace, reasons = run.trace, self._found.inconclusive_reasons
         if trace.truncated:
-            doubts.append(f"{shown(trace.path)} is truncated: it holds {len(trace):,} of {trace.info.rows:,} events")
+            reasons.append(f"{shown(trace.path)} is truncated: it holds {len(trace):,} of {trace.info.rows:,} events")
         elif trace.info.state in (State.LIVE, State.ABANDONED):
-            doubts.append(f"{shown(trace.path)} does not reach the end of its program, so later ops were not compared")
+            reasons.append(f"{shown(trace.path)} does not reach the end of its program, so later ops were not compared")
         if not run.ops.size:
-            doubts.append(f"{shown(trace.path)} holds no op that computes")
+            reasons.append(f"{shown(trace.path)} holds no op that computes")
         elif trace.info.options.get("light"):
-            doubts.append(f"{shown(trace.path)} is a light trace, which has no digests: record without light")
+            reasons.append(f"{shown(trace.path)} is a light trace, which has no digests: record without light")
 
     def _ops(self, pair: int) -> Ops:
         return int(self.pairs.ops[0][pair]), int(self.pairs.ops[1][pair])
@@ -130,7 +130,7 @@ class Differ:
             if finding.kind in _BY_THE_KERNEL and drift.excused[row]:
                 if not doubted and drift.error[row] > 1 / JUMP:
                     event, doubted = self.runs[0].event(ops[0]), True
-                    self._found.doubts.append(
+                    self._found.inconclusive_reasons.append(
                         f"the runs part at {event.name} ({event.place} in A), and that may be no fault: its result is "
                         "not unique, is ill-conditioned, or follows a choice that rounding flipped"
                     )
@@ -138,7 +138,9 @@ class Differ:
             self._describe_jump(finding, row)
             return finding
         if len(jumps) > _MOST_JUMPS:
-            self._found.doubts.append(f"{len(jumps) - _MOST_JUMPS:,} more jumps in the error were not looked into")
+            self._found.inconclusive_reasons.append(
+                f"{len(jumps) - _MOST_JUMPS:,} more jumps in the error were not looked into"
+            )
         return None
 
     def _describe_jump(self, finding: Finding, row: int) -> None:
@@ -160,7 +162,7 @@ class Differ:
     def _note_drift(self, opening: str) -> None:
         drift = self.drift
         errors = drift.error[drift.judged & ~drift.equal & ~drift.integer & ~drift.ignored]
-        if not len(errors) or self._found.doubts:
+        if not len(errors) or self._found.inconclusive_reasons:
             return
         self._found.notes.append(
             f"{opening} there is drift only: the relative error is typically {np.median(errors):.1g}, and no op raises "
@@ -177,7 +179,7 @@ class Differ:
     def _compare_the_rest(self) -> None:
         """Every pair agrees, so what is left is what one run did and the other did not."""
         pairs, found = self.pairs, self._found
-        if found.doubts or not sum(len(pairs.unpaired(side)) for side in (0, 1)):
+        if found.inconclusive_reasons or not sum(len(pairs.unpaired(side)) for side in (0, 1)):
             self._compare_endings()
         elif starts := self._unshared_results() if found.bitwise else None:
             found.findings.append(self._causes.branch(starts))
@@ -243,8 +245,8 @@ class Differ:
         reasons |= {f"only in {'AB'[side]}": len(pairs.unpaired(side)) for side in (0, 1)}
         coverage.unchecked.update({reason: int(count) for reason, count in reasons.items() if count})
         shorter = min(run.ops.size for run in self.runs)
-        if not found.findings and not found.doubts and 10 * coverage.checked < shorter:
-            found.doubts.append(f"only {coverage.checked:,} of {shorter:,} ops could be compared")
+        if not found.findings and not found.inconclusive_reasons and 10 * coverage.checked < shorter:
+            found.inconclusive_reasons.append(f"only {coverage.checked:,} of {shorter:,} ops could be compared")
 
     def _note_what_was_passed_over(self) -> None:
         pairs, notes = self.pairs, self._found.notes

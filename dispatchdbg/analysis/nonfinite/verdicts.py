@@ -145,7 +145,7 @@ def _note_leftovers(sweep: Sweep, scaling: Scaling, found: Conclusions) -> None:
         else:
             text += "; whether the program used it outside torch, as through numpy, is not known"
             is_final = region.nan and writer.at == sweep.scanner.last_computing
-            (found.doubts if is_final else found.notes).append(text)
+            (found.inconclusive_reasons if is_final else found.notes).append(text)
         if len(told) == _MOST_NOTES:
             return
 

@@ -16,7 +16,9 @@ def examine(trace: Trace, found: Conclusions) -> int | None:
     if not devices:
         return None
     if deaf := [name for name in devices if not trace.info.devices.get(name, {}).get("waits")]:
-        found.doubts.append(f"races were not looked for: the waits on {', '.join(sorted(deaf))} were not recorded")
+        found.inconclusive_reasons.append(
+            f"races were not looked for: the waits on {', '.join(sorted(deaf))} were not recorded"
+        )
         return None
     detector = Detector()
     for step in steps.read(trace):

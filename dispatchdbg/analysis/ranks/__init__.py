@@ -30,14 +30,16 @@ def combine(members: list[Member]) -> Conclusions:
     for job in jobs:
         if (world_size := job[0].identity.world_size or 1) > 1:
             if missing := set(range(world_size)) - {member.rank for member in job}:
-                found.doubts.append(f"no trace of {named(missing)}, of {world_size:,}{_attempt(job, jobs)}")
+                found.inconclusive_reasons.append(
+                    f"no trace of {named(missing)}, of {world_size:,}{_attempt(job, jobs)}"
+                )
             disagree = agreement.examine(job, found)
             spread.Spread(job).trace_back()
             endings.examine(job, found, disagree=disagree)
     if (count := sum(job[0].identity.has_peers for job in jobs)) > 1:
         found.notes.append(f"these traces are from {count} jobs or restarts, which were examined apart")
     found.findings = _merge_repeats(jobs)
-    found.doubts += _once_each(members, len(jobs) > 1, lambda own: own.all_doubts)
+    found.inconclusive_reasons += _once_each(members, len(jobs) > 1, lambda own: own.all_inconclusive_reasons)
     found.notes += _once_each(members, len(jobs) > 1, lambda own: own.notes)
     found.left_out = list(dict.fromkeys(what for member in members for what in member.found.left_out))
     for member in members:

@@ -60,7 +60,7 @@ def examine(job: list[Member], found: Conclusions) -> bool:
                 disagree = True
                 _report(calls)
             else:
-                found.doubts.append(
+                found.inconclusive_reasons.append(
                     f"the traces begin at different collectives of group {calls[0][1].channel.group}, so its calls "
                     "were not compared: start every rank's recording at the same point"
                 )

@@ -62,7 +62,7 @@ def _excuse(job: list[Member], culprit: Member | None, when: str, found: Conclus
     if stopped:
         # Whatever ended the job is a finding, or else keeps it from being called clean.
         text = f"{named(member.rank for member in stopped)} stopped {when}"
-        (found.notes if any(member.found.findings for member in job) else found.doubts).append(text)
+        (found.notes if any(member.found.findings for member in job) else found.inconclusive_reasons).append(text)
 
 
 def _find_absent(job: list[Member], found: Conclusions) -> Member | None:

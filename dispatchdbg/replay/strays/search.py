@@ -48,9 +48,9 @@ def add_to(trace: Trace, found: Conclusions, worker: Worker) -> None:
     try:
         _search(trace, found, worker)
     except DispatchdbgError as error:
-        found.doubts.append(f"the search for stray reads and writes failed: {error}")
+        found.inconclusive_reasons.append(f"the search for stray reads and writes failed: {error}")
     except KeyboardInterrupt:
-        found.doubts.append("the search for stray reads and writes was interrupted")
+        found.inconclusive_reasons.append("the search for stray reads and writes was interrupted")
 
 
 def _search(trace: Trace, found: Conclusions, worker: Worker) -> None:
@@ -65,7 +65,9 @@ def _search(trace: Trace, found: Conclusions, worker: Worker) -> None:
             raise DispatchdbgError(sweep.death)
         event = trace.event(sweep.at)
         if sweep.at_end is None:
-            found.doubts.append(f"the search for stray reads and writes ended near {event.place}: {sweep.death}")
+            found.inconclusive_reasons.append(
+                f"the search for stray reads and writes ended near {event.place}: {sweep.death}"
+            )
             break
         with tempfile.TemporaryDirectory(prefix="dispatchdbg-") as folder:
             outcome = _Inquiry(worker, event, Path(folder)).judge(sweep.at_end, sweep.death)
@@ -76,7 +78,7 @@ def _search(trace: Trace, found: Conclusions, worker: Worker) -> None:
         if known := next((finding for finding in found.findings if finding.index == event.index), None):
             known.notes.append(f"it was not shown to stray: {outcome}")
             break
-        found.doubts.append(f"{event.name} ({event.place}) could not be checked for strays: {outcome}")
+        found.inconclusive_reasons.append(f"{event.name} ({event.place}) could not be checked for strays: {outcome}")
         if len(spared) == _MOST_SPARED:
             break
         spared.append(event.op or "")
@@ -104,7 +106,7 @@ def _account(found: Conclusions, counts: dict[str, int], where: str) -> None:
     missed = {reason: count for reason, count in counts.items() if reason not in _GUARDED}
     if missed:
         text += f"; not guarded: {', '.join(f'{count:,} {reason}' for reason, count in missed.items())}"
-    (found.doubts if missed.keys() - set(_HARMLESS) else found.notes).append(text)
+    (found.inconclusive_reasons if missed.keys() - set(_HARMLESS) else found.notes).append(text)
 
 
 class _Inquiry:

@@ -96,7 +96,7 @@ class Tally:
         conclusions = Conclusions(list(found.values()), open_ones(self._excused))
         lost = open_ones(self._lost, found, self._excused)
         # What an extension wrote cannot be told from it, and that alone must not make every such run inconclusive.
-        (conclusions.notes if self._trace.info.extensions else conclusions.doubts).extend(lost)
+        (conclusions.notes if self._trace.info.extensions else conclusions.inconclusive_reasons).extend(lost)
         conclusions.notes += open_ones(self._unused, found, self._excused, self._lost)
         causes = {index: found[site].index for index, site in self._reached.items() if site in found}
         return {"conclusions": conclusions.to_json(), "causes": causes}

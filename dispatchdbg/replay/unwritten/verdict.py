@@ -27,12 +27,14 @@ def add_to(found: Conclusions, worker: Worker, replayed: Replayed) -> None:
 
 def merge(found: Conclusions, said: Message) -> None:
     if "failure" in said:
-        found.doubts.append(f"the search for reads of uninitialized memory did not finish: {said['failure']}")
+        found.inconclusive_reasons.append(
+            f"the search for reads of uninitialized memory did not finish: {said['failure']}"
+        )
     if "conclusions" not in said:
         return
     new = Conclusions.from_json(said["conclusions"])
     found.notes += new.notes
-    found.doubts += new.doubts
+    found.inconclusive_reasons += new.inconclusive_reasons
     if own := [finding for finding in new.findings if not _fold(finding, found.findings)]:
         causes = {int(index): cause for index, cause in said["causes"].items()}
         found.findings = ranking.cause_first([*found.findings, *own], causes)
