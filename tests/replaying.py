@@ -7,22 +7,22 @@ from torch.utils._pytree import tree_leaves
 import dispatchdbg
 from dispatchdbg.analysis import evidence
 from dispatchdbg.ops import flags
-from dispatchdbg.replay.engine import Engine
-from dispatchdbg.replay.setup import Setup
-from dispatchdbg.replay.unwritten import verdict
-from dispatchdbg.replay.unwritten.follow import follow
-from dispatchdbg.replay.unwritten.tally import Tally
+from dispatchdbg.replay.initcheck import client as initcheck
+from dispatchdbg.replay.initcheck.collector import Collector
+from dispatchdbg.replay.initcheck.taint import track
+from dispatchdbg.replay.numerics.checker import Checker
+from dispatchdbg.replay.runtime.setup import Setup
 
 
 def replay_here(path):
     trace, before = dispatchdbg.load(path), flags.current("cpu") | flags.current("cuda")
-    engine = Engine(trace, Setup(trace.info, None, []), lambda *_: None)
+    checker = Checker(trace, Setup(trace.info, None, []), lambda *_: None)
     try:
         with torch.random.fork_rng():
-            engine.run()
+            checker.run()
     finally:
         flags.apply(before)
-    return engine.conclusions
+    return checker.conclusions
 
 
 class Spoiler(TorchDispatchMode):
@@ -58,15 +58,15 @@ def assert_checked_and_caught(path, work, device, fragment):
         assert hidden_mask or name in [finding.op for finding in recording.report.findings]
 
 
-def follow_unwritten_here(path):
+def initcheck_here(path):
     """What the trace itself shows, together with what two patterns in unwritten memory show."""
     trace, before = dispatchdbg.load(path), flags.current("cpu") | flags.current("cuda")
     found = evidence.examine(trace)
-    tally = Tally(trace, [finding.index for finding in found.findings], lambda _: None)
+    collector = Collector(trace, [finding.index for finding in found.findings], lambda _: None)
     try:
         with torch.random.fork_rng():
-            follow(trace, Setup(trace.info, None, []), tally, 2**62)
+            track(trace, Setup(trace.info, None, []), collector, 2**62)
     finally:
         flags.apply(before)
-    verdict.merge(found, tally.to_json())
+    initcheck.merge(found, collector.to_json())
     return found

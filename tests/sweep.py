@@ -20,8 +20,8 @@ import torch
 
 import dispatchdbg
 from dispatchdbg.ops import flags
-from dispatchdbg.replay.player import Player, Skipped
-from dispatchdbg.replay.setup import Setup
+from dispatchdbg.replay.runtime.replayer import Replayer, Skipped
+from dispatchdbg.replay.runtime.setup import Setup
 from tests import crew, opinfo
 from tests.replaying import replay_here
 
@@ -55,7 +55,7 @@ def describe(trace, cases, finding):
     lines = [f"[{owner(trace, cases, event.index)}] x{finding.count} {finding.kind}: {finding.message}"]
     lines += [*finding.details, *finding.notes, f"settings {event.settings}"]
     try:
-        call = Player(trace, Setup(trace.info, None, [])).advance_to(event)
+        call = Replayer(trace, Setup(trace.info, None, [])).advance_to(event)
         lines.append(f"arguments {call.map(lambda *_: '...').arguments}")
         lines += [f"{name} {x.dtype}{list(x.shape)} {_strides(x)}: {values(x)}" for name, x in call.tensors()]
         if finding.kind == "wrong-result":

@@ -32,7 +32,7 @@ def _record(folder: str, program: str) -> Path:
 
 def _replays(folder: str, device: str) -> str | None:
     from dispatchdbg import api
-    from dispatchdbg.replay.strays.search import NOT_SEARCHED
+    from dispatchdbg.replay.memcheck.client import NOT_SEARCHED
 
     trace = api.load(_record(folder, _HEALTHY.format(device)))
     report = api.bisect(trace.path)

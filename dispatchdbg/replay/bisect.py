@@ -3,15 +3,18 @@
 import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 
 from dispatchdbg.analysis import capturing, evidence, faults, muting, ranking, ranks
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import UsageError
 from dispatchdbg.model.findings import Conclusions, FindingKind, add_once
-from dispatchdbg.replay import child, ways_out
-from dispatchdbg.replay.strays import search as strays
-from dispatchdbg.replay.unwritten import verdict as unwritten
+from dispatchdbg.replay import workarounds
+from dispatchdbg.replay.initcheck import client as initcheck
+from dispatchdbg.replay.ipc.client import Worker, WorkerDied
+from dispatchdbg.replay.ipc.messages import Message, Replayed
+from dispatchdbg.replay.memcheck import client as memcheck
 from dispatchdbg.report.progress import progress_bar
 from dispatchdbg.report.report import Report
 from dispatchdbg.store.paths import shown
@@ -34,21 +37,21 @@ def bisect(
         raise UsageError("--memory replays the trace, so it cannot go with --no-replay")
     trace = Trace(path)
     muting.extend(trace.info, ignore)
-    with trace.on_trust(), child.Worker(trace.files.trace, device, imports, exhaustive, ignore=ignore) as worker:
+    with trace.on_trust(), Worker(trace.files.trace, device, imports, exhaustive, ignore=ignore) as worker:
         found, replayed = investigate(trace, worker if replay else None, exhaustive)
         if replayed and not replayed.interrupted:
-            unwritten.add_to(found, worker, replayed)
+            initcheck.add_to(found, worker, replayed)
         capturing.advise(trace, muting.apply(found, trace.info))
         if replayed and not replayed.interrupted:
-            ways_out.add_to(found.findings, worker)
+            workarounds.add_to(found.findings, worker)
     if memory and replayed and not replayed.interrupted:
-        with trace.on_trust(), child.Worker(trace.files.trace, device, imports, guarded=True) as worker:
-            strays.add_to(trace, found, worker)
+        with trace.on_trust(), Worker(trace.files.trace, device, imports, guarded=True) as worker:
+            memcheck.add_to(trace, found, worker)
         muting.apply(found, trace.info)
     elif memory:
         found.inconclusive_reasons.append("stray reads and writes were not looked for, since that takes a whole replay")
     elif replayed:
-        found.notes.append(strays.NOT_SEARCHED)
+        found.notes.append(memcheck.NOT_SEARCHED)
     with trace.on_trust():
         found.notes += muting.unmatched(trace)
         ranks.place(trace, found)
@@ -59,14 +62,12 @@ def bisect(
     return report
 
 
-def investigate(
-    trace: Trace, worker: child.Worker | None, exhaustive: bool = False
-) -> tuple[Conclusions, child.Replayed | None]:
+def investigate(trace: Trace, worker: Worker | None, exhaustive: bool = False) -> tuple[Conclusions, Replayed | None]:
     """The findings, and the replay if there was one."""
     with progress_bar("reading", None):
         found, interrupted = evidence.examine_until_interrupted(trace)
     if interrupted:
-        return found, child.Replayed(interrupted=True)
+        return found, Replayed(interrupted=True)
     values = trace.values()
     if trace.info.options.get("light"):
         return found, None
@@ -82,13 +83,36 @@ def investigate(
         )
     span = {} if exhaustive else _segment_of_interest(trace, found)
     everything, total = found.coverage.total, evidence.computing_ops(trace, **span)
-    replayed = child.Replayed(interrupted=True)  # should Ctrl-C come while the bar is being drawn
+    replayed = Replayed(interrupted=True)  # should Ctrl-C come while the bar is being drawn
     with contextlib.suppress(KeyboardInterrupt), progress_bar("replaying", total) as progress:
-        replayed = child.replay(worker, progress, span)
+        replayed = _replay(worker, progress, span)
     _merge(trace, found, replayed, total)
     if span and (elsewhere := everything - found.coverage.total) > 0:
         found.coverage.skip_many(Reason.OTHER_SEGMENTS, elsewhere)
     return found, replayed
+
+
+def _replay(worker: Worker, progress: Callable[[int], None], span: dict[str, int]) -> Replayed:
+    result = Replayed()
+
+    def update(message: Message) -> None:
+        if "conclusions" in message:
+            result.conclusions = Conclusions.from_json(message.pop("conclusions"))
+        if counts := message.pop("counts", None):
+            vars(result.conclusions.coverage).update(counts, unchecked=Counter(counts["unchecked"]))
+        vars(result).update(message)
+        progress(result.conclusions.coverage.total)
+
+    try:
+        worker.ask("replay", span, update)
+    except KeyboardInterrupt:
+        result.interrupted = True
+    except WorkerDied as death:
+        result.failure = result.failure or str(death)
+    if not result.finished:
+        worker.stop()
+    result.output = worker.output()
+    return result
 
 
 def _segment_of_interest(trace: Trace, found: Conclusions) -> dict[str, int]:
@@ -101,7 +125,7 @@ def _segment_of_interest(trace: Trace, found: Conclusions) -> dict[str, int]:
     return {}
 
 
-def _merge(trace: Trace, found: Conclusions, replayed: child.Replayed, total: int) -> None:
+def _merge(trace: Trace, found: Conclusions, replayed: Replayed, total: int) -> None:
     new = replayed.conclusions
     for finding in new.findings:
         # The shadow or the digests may have shown the same fault. The replay knows the most about it.
@@ -122,14 +146,14 @@ def _merge(trace: Trace, found: Conclusions, replayed: child.Replayed, total: in
         found.coverage.matched, found.coverage.close = new.coverage.matched, new.coverage.close
     else:
         found.coverage = new.coverage
-    for name in replayed.standing_in:
+    for name in replayed.cpu_fallback:
         found.notes.append(
             f"the CPU stood in for {name}: its kernels were judged by their recorded digests, and not run again"
         )
     found.findings = ranking.cause_first(found.findings, {int(op): cause for op, cause in replayed.causes.items()})
 
 
-def _explain_ending(trace: Trace, found: Conclusions, replayed: child.Replayed) -> None:
+def _explain_ending(trace: Trace, found: Conclusions, replayed: Replayed) -> None:
     for finding in found.findings:
         if finding.kind in _ENDINGS and str(finding.index) in replayed.outcomes:
             error = replayed.outcomes[str(finding.index)]
@@ -141,7 +165,7 @@ def _explain_ending(trace: Trace, found: Conclusions, replayed: child.Replayed) 
         _explain_early_stop(trace, found, replayed)
 
 
-def _explain_early_stop(trace: Trace, found: Conclusions, replayed: child.Replayed) -> None:
+def _explain_early_stop(trace: Trace, found: Conclusions, replayed: Replayed) -> None:
     if replayed.at is None or replayed.interrupted or not replayed.running:
         where = "before its first op" if replayed.at is None else f"at op {replayed.at}"
         found.inconclusive_reasons.append(

@@ -10,21 +10,22 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from dispatchdbg.model.children import keep_pandas_out
 from dispatchdbg.model.errors import DispatchdbgError, describe
 from dispatchdbg.model.events import Event, Progress, Status
+from dispatchdbg.replay.ipc.messages import Send, WorkerConfig
 
 if TYPE_CHECKING:
-    from dispatchdbg.replay.setup import Setup
+    from dispatchdbg.replay.runtime.setup import Setup
     from dispatchdbg.store.reader import Trace
 
-Send = Callable[..., None]
-PATIENCE_S = 30
+HANG_TIMEOUT_S = 30
 
 
-def main(setup: str) -> None:
+def main(config: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     requests, channel = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     # Imported code and kernels must neither read the requests nor print into the channel.
@@ -37,109 +38,101 @@ def main(setup: str) -> None:
         channel.write(json.dumps(message) + "\n")
 
     try:
-        _serve(requests, send, **json.loads(setup))
+        _serve(requests, send, WorkerConfig(*json.loads(config)))
     except DispatchdbgError as error:
         send(refused=str(error), kind=type(error).__name__)
     os._exit(0)  # tearing down a dead context can hang
 
 
-def _serve(
-    requests: Iterable[str],
-    send: Send,
-    path: str,
-    device: str | None,
-    imports: list[str],
-    exhaustive: bool,
-    guarded: bool,
-    ignore: list[str],
-    search_path: list[str],
-) -> None:
-    if not imports:
+def _serve(requests: Iterable[str], send: Send, config: WorkerConfig) -> None:
+    if not config.imports:
         keep_pandas_out()
-    sys.path += [folder for folder in search_path if folder not in sys.path]
+    sys.path += [folder for folder in config.search_path if folder not in sys.path]
     from dispatchdbg.analysis import muting
-    from dispatchdbg.replay.setup import Setup
-    from dispatchdbg.replay.strays.patrol import Patrol
-    from dispatchdbg.replay.trials.bench import Bench
+    from dispatchdbg.replay.isolate.worker import IsolateWorker
+    from dispatchdbg.replay.memcheck.worker import MemcheckWorker
+    from dispatchdbg.replay.repro import script
+    from dispatchdbg.replay.runtime.setup import Setup
     from dispatchdbg.store.reader import Trace
 
-    trace = Trace(path)
-    muting.extend(trace.info, ignore)
-    bench = Bench(trace, send)  # before the imports, which may change torch's settings
-    patrol = Patrol(trace, send) if guarded else None  # and which may start CUDA
-    setup = Setup(trace.info, device, imports, exhaustive)
+    trace = Trace(config.path)
+    muting.extend(trace.info, config.ignore)
+    # These two come before Setup runs the user's imports, which may change torch's settings or start CUDA.
+    isolated = IsolateWorker(trace, send)
+    memcheck = MemcheckWorker(trace, send) if config.guarded else None
+    setup = Setup(trace.info, config.device, config.imports, config.exhaustive)
     warnings.simplefilter("ignore")
     handlers: dict[str, Callable[..., Any]] = {
-        "replay": lambda **span: _replay(trace, setup, send, span),
-        "unwritten": lambda **arguments: _follow_unwritten(trace, setup, send, **arguments),
-        "take": lambda **arguments: bench.take(setup, **arguments),
-        "attempt": bench.attempt,
-        "write": bench.write,
+        "replay": partial(_replay, trace, setup, send),
+        "initcheck": partial(_initcheck, trace, setup, send),
+        "load": partial(isolated.load, setup),
+        "attempt": isolated.attempt,
+        "write": partial(script.write, isolated),
     }
-    if patrol:
-        setup.forced_flags = patrol.forced_flags
-        handlers["sweep"] = lambda **arguments: patrol.sweep(setup, **arguments)
-        handlers["probe"] = lambda **arguments: patrol.probe(setup, bench.case, **arguments)
+    if memcheck:
+        setup.forced_flags = memcheck.forced_flags
+        handlers["sweep"] = partial(memcheck.sweep, setup)
+        handlers["probe"] = lambda **arguments: memcheck.probe(setup, isolated.case, **arguments)
     for line in requests:
         arguments = json.loads(line)
         send(answer=handlers[arguments.pop("request")](**arguments))
 
 
-def _follow_unwritten(trace: "Trace", setup: "Setup", send: Send, symptoms: list[int], stop: int) -> None:
-    from dispatchdbg.replay.unwritten.follow import follow
-    from dispatchdbg.replay.unwritten.tally import Tally
+def _initcheck(trace: "Trace", setup: "Setup", send: Send, symptoms: list[int], stop: int) -> None:
+    from dispatchdbg.replay.initcheck.collector import Collector
+    from dispatchdbg.replay.initcheck.taint import track
 
-    tally = Tally(trace, symptoms, lambda changed: send(**changed.to_json()))
+    collector = Collector(trace, symptoms, lambda changed: send(**changed.to_json()))
     try:
-        follow(trace, setup, tally, stop)
+        track(trace, setup, collector, stop)
     except DispatchdbgError:
         raise
     except Exception as error:
         send(failure=describe(error))
-    send(**tally.to_json())
+    send(**collector.to_json())
 
 
-def _replay(trace: "Trace", setup: "Setup", send: Send, span: dict[str, int]) -> None:
-    from dispatchdbg.replay.engine import Engine
-    from dispatchdbg.replay.player import DeviceDied
+def _replay(trace: "Trace", setup: "Setup", send: Send, **span: int) -> None:
+    from dispatchdbg.replay.numerics.checker import Checker
+    from dispatchdbg.replay.runtime.replayer import DeviceDied
 
-    send(standing_in=sorted(setup.standing_in), differences=setup.differences)
-    told: tuple[int, ...] = ()
+    send(cpu_fallback=sorted(setup.cpu_fallback))
+    sent_sizes: tuple[int, ...] = ()
     alarm: threading.Timer | None = None
 
-    def tell(**more: Any) -> None:
-        send(conclusions=engine.conclusions.to_json(), outcomes=engine.outcomes, causes=engine.causes, **more)
+    def send_results(**more: Any) -> None:
+        send(conclusions=checker.conclusions.to_json(), outcomes=checker.outcomes, causes=checker.causes, **more)
 
     def give_up() -> None:
-        send(overdue=PATIENCE_S)
+        send(overdue=HANG_TIMEOUT_S)
         os._exit(0)
 
-    def reached(event: Event, running: bool) -> None:
-        nonlocal told, alarm
+    def on_progress(event: Event, running: bool) -> None:
+        nonlocal sent_sizes, alarm
         if alarm:
             alarm.cancel()
         # An op that never finished in the run may have been killed for hanging.
         if running and (event.status == Status.RUNNING or event.progress == Progress.STARTED):
-            alarm = threading.Timer(PATIENCE_S, give_up)
+            alarm = threading.Timer(HANG_TIMEOUT_S, give_up)
             alarm.start()
-        found = engine.conclusions
-        growing = (found.findings, found.notes, found.coverage.unchecked, engine.outcomes, engine.causes)
-        news = tuple(len(part) for part in growing)
-        if news != told:
-            told = news
-            tell()
+        found = checker.conclusions
+        growing = (found.findings, found.notes, found.coverage.unchecked, checker.outcomes, checker.causes)
+        sizes = tuple(len(part) for part in growing)
+        if sizes != sent_sizes:
+            sent_sizes = sizes
+            send_results()
         send(at=event.index, running=running, **({"counts": found.coverage.counts()} if running else {}))
 
-    engine = Engine(trace, setup, reached)
+    checker = Checker(trace, setup, on_progress)
     try:
-        engine.run(**span)
+        checker.run(**span)
     except DeviceDied as error:
-        tell(device_error=str(error), divergences=engine.divergences)
+        send_results(device_error=str(error), divergences=checker.divergences)
     except DispatchdbgError:
         raise
     except Exception as error:
-        tell(failure=describe(error), running=False)
+        send_results(failure=describe(error), running=False)
         if os.environ.get("PYTHONDEVMODE"):
             raise
     else:
-        tell(finished=True, divergences=engine.divergences)
+        send_results(finished=True, divergences=checker.divergences)

@@ -26,8 +26,8 @@ import torch
 
 import dispatchdbg
 from dispatchdbg.ops import flags
-from dispatchdbg.replay.engine import Engine
-from dispatchdbg.replay.setup import Setup
+from dispatchdbg.replay.numerics.checker import Checker
+from dispatchdbg.replay.runtime.setup import Setup
 from dispatchdbg.store import container, schema
 from dispatchdbg.store.paths import TracePaths
 from tests import crafting, support, workloads
@@ -215,7 +215,7 @@ def exercise(path, original, chooser, say):
     say(replaying=True)
     try:
         trace = dispatchdbg.load(path)
-        Engine(trace, Setup(trace.info, None, []), lambda *_: None).run()
+        Checker(trace, Setup(trace.info, None, []), lambda *_: None).run()
     except dispatchdbg.TraceError:
         return "refused", ""
     except Exception:  # the worker reports it, and the verdict is inconclusive

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import dispatchdbg
-from dispatchdbg.replay.strays import sanitizer
-from tests import support, unwritten
-from tests.bench import models
-from tests.replaying import follow_unwritten_here
+from dispatchdbg.replay.memcheck import sanitizer
+from tests import support, uninitialized
+from tests.isolated import models
+from tests.replaying import initcheck_here
 
 KERNELS = """
     import torch
@@ -72,12 +72,12 @@ def test_a_training_step_does_not_stray(path, name, precision):
     assert f"{report.coverage.total:,} of {report.coverage.total:,} ops ran against guard pages" in str(report)
 
 
-@pytest.mark.parametrize("name", [*unwritten.FAULTY, *unwritten.HEALTHY])
+@pytest.mark.parametrize("name", [*uninitialized.FAULTY, *uninitialized.HEALTHY])
 def test_unwritten_memory(path, name):
-    work, origin, _ = unwritten.FAULTY.get(name) or (unwritten.HEALTHY[name], None, None)
+    work, origin, _ = uninitialized.FAULTY.get(name) or (uninitialized.HEALTHY[name], None, None)
     with dispatchdbg.trace(path):
         work("cuda")
-    found = follow_unwritten_here(path)
+    found = initcheck_here(path)
     print(found)
     expected = [("uninitialized-read", origin)] if origin else []
     assert ([(finding.kind, finding.op.split(".")[1]) for finding in found.findings], found.inconclusive_reasons) == (

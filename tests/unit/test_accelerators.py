@@ -6,7 +6,7 @@ import pytest
 
 import dispatchdbg
 from dispatchdbg.replay.bisect import investigate
-from dispatchdbg.replay.child import Worker
+from dispatchdbg.replay.ipc.client import Worker
 from tests import support
 from tests.replaying import replay_here
 

@@ -7,8 +7,8 @@ from torch.utils._pytree import tree_leaves
 
 import dispatchdbg
 from dispatchdbg.model.coverage import Reason
-from dispatchdbg.replay.engine import Engine
-from dispatchdbg.replay.setup import Setup
+from dispatchdbg.replay.numerics.checker import Checker
+from dispatchdbg.replay.runtime.setup import Setup
 from tests.judging import assert_right, judge, planted
 from tests.replaying import replay_here
 
@@ -48,11 +48,11 @@ def test_slices_find_a_fault_past_a_boundary_and_exhaustive_finds_what_they_miss
     with planted(aten.relu.default, spoiling(20_001)):
         record()
         sampled, trace = replay_here(path), dispatchdbg.load(path)
-        engine = Engine(trace, Setup(trace.info, None, [], exhaustive=True), lambda *_: None)
-        engine.run()
+        checker = Checker(trace, Setup(trace.info, None, [], exhaustive=True), lambda *_: None)
+        checker.run()
     assert (sampled.findings, sampled.coverage.checked, sampled.coverage.sampled) == ([], 2, 2)
-    (finding,) = engine.conclusions.findings
-    assert (finding.evidence["region"], engine.conclusions.coverage.sampled) == ([[20_001, 20_002], [0, 64]], 0)
+    (finding,) = checker.conclusions.findings
+    assert (finding.evidence["region"], checker.conclusions.coverage.sampled) == ([[20_001, 20_002], [0, 64]], 0)
 
 
 @pytest.mark.parametrize("exhaustive", [False, True])

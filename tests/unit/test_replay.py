@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dispatchdbg
-from dispatchdbg.replay.engine import Engine
-from dispatchdbg.replay.setup import Setup
+from dispatchdbg.replay.numerics.checker import Checker
+from dispatchdbg.replay.runtime.setup import Setup
 from tests import support
 from tests.replaying import replay_here
 
@@ -256,11 +256,11 @@ def test_a_write_that_a_native_extension_may_have_made_is_no_finding(path):
         x.exp()
     trace = dispatchdbg.load(path)
     trace.info.extensions = ["fused_kernels"]
-    engine = Engine(trace, Setup(trace.info, None, []), lambda *_: None)
+    checker = Checker(trace, Setup(trace.info, None, []), lambda *_: None)
     with torch.no_grad():
-        engine.run()
-    assert engine.conclusions.verdict == "inconclusive"
-    assert "fused_kernels" in engine.conclusions.notes[0]
+        checker.run()
+    assert checker.conclusions.verdict == "inconclusive"
+    assert "fused_kernels" in checker.conclusions.notes[0]
 
 
 SYMPTOM = """

@@ -12,12 +12,12 @@ import dispatchdbg
 from dispatchdbg.ops import flags
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.operator import operator_of
-from dispatchdbg.replay.repro import settings
+from dispatchdbg.replay.isolate.case import Case
+from dispatchdbg.replay.isolate.messages import Symptom
+from dispatchdbg.replay.isolate.worker import IsolateWorker
+from dispatchdbg.replay.repro import script, settings
 from dispatchdbg.replay.repro.shrink import Shrinker
-from dispatchdbg.replay.setup import Setup
-from dispatchdbg.replay.trials.bench import Bench
-from dispatchdbg.replay.trials.case import Case
-from dispatchdbg.replay.trials.terms import Symptom
+from dispatchdbg.replay.runtime.setup import Setup
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore:Warning only once")
@@ -58,14 +58,14 @@ class Written:
         trace = dispatchdbg.load(folder / "trace.arrow")
         index = [event.index for event in trace.events() if event.computes][-1]
         for _ in range(2):  # the second bench reads what the first one saved
-            bench = Bench(trace, lambda **_: None)
-            axes = bench.take(Setup(trace.info, None, []), index, str(folder)).axes
-        self.symptom = Symptom(**bench.attempt(None, None, True))
-        shrinker = Shrinker(axes, lambda windows: Symptom(**bench.attempt(windows, None, True)) == self.symptom)
+            isolated = IsolateWorker(trace, lambda **_: None)
+            axes = isolated.load(Setup(trace.info, None, []), index, str(folder)).axes
+        self.symptom = Symptom(**isolated.attempt(None, None, True))
+        shrinker = Shrinker(axes, lambda windows: Symptom(**isolated.attempt(windows, None, True)) == self.symptom)
         if shrink and self.symptom.kind:
             shrinker.run()
         windows = shrinker.windows if shrinker.shrunk else None
-        self.inputs = bench.write(windows, asdict(self.symptom), str(folder), [])
+        self.inputs = script.write(isolated, windows, asdict(self.symptom), str(folder), [])
         self.path = folder / "repro.py"
         self.text = self.path.read_text()
 

@@ -1,8 +1,8 @@
 import pytest
 
-from dispatchdbg.replay.child import OutOfTime
+from dispatchdbg.replay.ipc.client import OutOfTime
+from dispatchdbg.replay.isolate.messages import Axis
 from dispatchdbg.replay.repro.shrink import Shrinker
-from dispatchdbg.replay.trials.terms import Axis
 
 
 def axes_of(**shapes):

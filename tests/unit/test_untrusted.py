@@ -15,11 +15,11 @@ from dispatchdbg.analysis.diff import Differ
 from dispatchdbg.export.writing import export
 from dispatchdbg.ops import arguments
 from dispatchdbg.ops.operator import operator_of
-from dispatchdbg.replay.allowed import may_run
+from dispatchdbg.replay.runtime.allowlist import may_run
 from dispatchdbg.store import container, limits, rows, schema
 from dispatchdbg.store.paths import TracePaths
 from tests import crafting, support
-from tests.bench import fuzz
+from tests.isolated import fuzz
 from tests.replaying import replay_here
 
 

@@ -13,7 +13,7 @@ from dispatchdbg.store.paths import shown
 
 SCRIPT = "repro.py"
 DATA = "repro-{}.bin"
-_RECEIPT = ".dispatchdbg-repro.json"  # each file's hash
+_MANIFEST = ".dispatchdbg-repro.json"  # each file's hash
 
 
 def _hash(path: Path) -> str:
@@ -25,9 +25,9 @@ def _contents(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if path.name == SCRIPT or path.match(DATA.format("*"))]
 
 
-def _receipt(folder: Path) -> dict[str, str]:
+def _manifest(folder: Path) -> dict[str, str]:
     try:
-        return dict(json.loads((folder / _RECEIPT).read_text()))
+        return dict(json.loads((folder / _MANIFEST).read_text()))
     except (OSError, ValueError, TypeError):
         return {}
 
@@ -45,7 +45,7 @@ def check(folder: Path) -> None:
     with _explained(folder):
         if not next(path for path in (folder, *folder.absolute().parents) if path.exists()).is_dir():
             raise UsageError(f"cannot write to {shown(folder)}: it is not a folder")
-        receipt = _receipt(folder)
+        receipt = _manifest(folder)
         for path in _contents(folder) if folder.exists() else ():
             if path.is_symlink() or not path.is_file() or receipt.get(path.name) != _hash(path):
                 raise UsageError(f"{shown(path)} is in the way, and is not as repro left it: choose another folder")
@@ -61,7 +61,7 @@ def replacing(folder: Path) -> Iterator[Path]:
         yield stage
         check(folder)
         with _explained(folder):
-            (stage / _RECEIPT).write_text(json.dumps({path.name: _hash(path) for path in _contents(stage)}))
+            (stage / _MANIFEST).write_text(json.dumps({path.name: _hash(path) for path in _contents(stage)}))
             for path in _contents(folder):
                 path.unlink()
             for path in list(stage.iterdir()):

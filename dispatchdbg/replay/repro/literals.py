@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from dispatchdbg.devices.base import as_bytes
+from dispatchdbg.replay.isolate.case import write_bytes
 from dispatchdbg.replay.repro.folder import DATA
-from dispatchdbg.replay.trials.case import write_bytes
 
 _MOST_INLINE = 32  # elements
 _INLINE_TYPES = {

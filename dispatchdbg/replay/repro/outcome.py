@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dispatchdbg.model.findings import FindingKind
-from dispatchdbg.replay.child import ending
-from dispatchdbg.replay.trials.terms import Symptom
+from dispatchdbg.replay.ipc.client import ending
+from dispatchdbg.replay.isolate.messages import Symptom
 from dispatchdbg.report.console import Line, labelled, note_line
 from dispatchdbg.store.paths import shown
 

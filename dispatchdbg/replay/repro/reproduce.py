@@ -8,12 +8,12 @@ from dispatchdbg.model.errors import UsageError
 from dispatchdbg.model.events import Event, Kind
 from dispatchdbg.model.findings import FindingKind
 from dispatchdbg.replay.bisect import investigate
-from dispatchdbg.replay.child import OutOfTime, Worker
+from dispatchdbg.replay.ipc.client import OutOfTime, Worker
+from dispatchdbg.replay.isolate.client import IsolatedOp
+from dispatchdbg.replay.isolate.messages import Axis, Symptom, Window
 from dispatchdbg.replay.repro import folder as output
 from dispatchdbg.replay.repro.outcome import Outcome, run_script
 from dispatchdbg.replay.repro.shrink import Shrinker
-from dispatchdbg.replay.trials.client import Trials
-from dispatchdbg.replay.trials.terms import Axis, Symptom, Window
 from dispatchdbg.report.progress import progress_bar
 from dispatchdbg.report.text import counted
 from dispatchdbg.store.paths import shown
@@ -40,18 +40,18 @@ def reproduce(
         if event.kind != Kind.OP or not event.computes:
             raise UsageError(f"event {event.index} ({event.name}) is not an op that computes, so it has no repro")
         outcome = Outcome(f"{event.name} ({event.place})", folder / output.SCRIPT, imports)
-        with Trials(worker, event.index, may_be_fatal=True) as trials:
-            taken = trials.take()
-            _observe(trials, outcome)
+        with IsolatedOp(worker, event.index, may_be_fatal=True) as isolated:
+            loaded = isolated.load()
+            _observe(isolated, outcome)
             steady = outcome.symptom.kind and not outcome.flaky
-            windows = _shrink(trials, taken.axes, budget, outcome) if steady and budget else None
-            _write_and_run(trials, worker, windows, outcome)
+            windows = _shrink(isolated, loaded.axes, budget, outcome) if steady and budget else None
+            _write_and_run(isolated, worker, windows, outcome)
             if windows is not None and not outcome.reproduced:
                 outcome.notes = [
                     "smaller inputs failed too, but not in a fresh process, so these are the recorded ones"
                 ]
-                _write_and_run(trials, worker, None, outcome)
-    if taken.standing_in:
+                _write_and_run(isolated, worker, None, outcome)
+    if loaded.cpu_fallback:
         outcome.notes.append(f"the CPU stood in for {event.device}: run repro on a machine that has one")
     elif not outcome.symptom.kind:
         outcome.notes.append(
@@ -72,18 +72,18 @@ def _first_finding(trace: Trace, worker: Worker) -> Event:
     return trace.event(index)
 
 
-def _observe(trials: Trials, outcome: Outcome) -> None:
+def _observe(isolated: IsolatedOp, outcome: Outcome) -> None:
     seen: list[Symptom] = []
     # Another fatal attempt would cost a process. The run of the script will be its second.
     while len(seen) < _REPEATS and not (seen and seen[-1].is_fatal):
-        seen.append(trials.attempt())
+        seen.append(isolated.attempt())
     outcome.symptom = next((symptom for symptom in seen if symptom.kind), seen[0])
     if (count := seen.count(outcome.symptom)) < len(seen):
         outcome.flaky = True
         outcome.notes.append(f"it failed this way in {count} of {len(seen)} attempts, so its inputs were not shrunk")
 
 
-def _shrink(trials: Trials, axes: list[Axis], budget: int, outcome: Outcome) -> list[Window] | None:
+def _shrink(isolated: IsolatedOp, axes: list[Axis], budget: int, outcome: Outcome) -> list[Window] | None:
     start, attempts = time.monotonic(), 0
     judged = outcome.symptom.kind in (FindingKind.WRONG_RESULT, FindingKind.NON_FINITE)
     with progress_bar("shrinking, seconds", budget) as progress:
@@ -94,7 +94,7 @@ def _shrink(trials: Trials, axes: list[Axis], budget: int, outcome: Outcome) -> 
             if spent >= budget:
                 raise OutOfTime
             attempts += 1
-            symptom = trials.attempt(windows, seconds=budget - spent, judged=judged)
+            symptom = isolated.attempt(windows, seconds=budget - spent, judged=judged)
             if same := symptom == outcome.symptom:
                 outcome.symptom = symptom  # its text has the new sizes
             return same
@@ -111,9 +111,9 @@ def _shrink(trials: Trials, axes: list[Axis], budget: int, outcome: Outcome) -> 
     return shrinker.windows if shrinker.shrunk else None
 
 
-def _write_and_run(trials: Trials, worker: Worker, windows: list[Window] | None, outcome: Outcome) -> None:
+def _write_and_run(isolated: IsolatedOp, worker: Worker, windows: list[Window] | None, outcome: Outcome) -> None:
     with output.replacing(outcome.script.parent) as stage:
-        outcome.inputs = trials.write(windows, outcome.symptom, stage, list(outcome.imports))
+        outcome.inputs = isolated.write(windows, outcome.symptom, stage, list(outcome.imports))
     worker.stop()  # the script needs the device's memory
     outcome.reproduced, outcome.ending = run_script(outcome.script, outcome.imports, outcome.symptom)
     if outcome.reproduced and not outcome.symptom.kind:

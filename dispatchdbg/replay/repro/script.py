@@ -2,22 +2,23 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from dispatchdbg.model.errors import UsageError
 from dispatchdbg.model.events import Event
 from dispatchdbg.model.run import RunInfo
 from dispatchdbg.ops import sparse
 from dispatchdbg.ops.arguments import dtype_name
-from dispatchdbg.replay.repro import literals, settings, verdicts
+from dispatchdbg.replay.isolate.attempt import Attempt
+from dispatchdbg.replay.isolate.case import Case
+from dispatchdbg.replay.isolate.messages import Symptom, Window
+from dispatchdbg.replay.isolate.worker import IsolateWorker
+from dispatchdbg.replay.repro import assertions, literals, settings
 from dispatchdbg.replay.repro.folder import SCRIPT
 from dispatchdbg.replay.repro.outcome import command
-from dispatchdbg.replay.trials.case import Case
-from dispatchdbg.replay.trials.terms import Symptom
-from dispatchdbg.replay.trials.trial import Trial
 
 # Python reads an encoding from a comment in the first two lines, so those hold no text from the trace.
 _TITLE = '''\
@@ -35,37 +36,45 @@ def register(target):
 _MODULES = ("faulthandler", "importlib", "platform", "runpy", "sys", "traceback")
 
 
-@dataclass
-class Context:
-    event: Event
-    info: RunInfo
-    defaults: dict[str, Any]  # the settings of a fresh torch
-    imports: list[str]
+def write(
+    isolated: IsolateWorker, windows: list[Window] | None, symptom: dict[str, Any], folder: str, imports: list[str]
+) -> list[str]:
+    """Write the script and its data for the loaded op. Returns a description of each tensor argument."""
+    case, expected, event = isolated.resized(windows), Symptom(**symptom), isolated.event
+    assert case is not None
+    attempt = Attempt(expected) if expected.is_fatal else isolated.rerun(case)
+    wrong = attempt.outputs.get(attempt.output or "", next(iter(attempt.outputs.values()), None))
+    if attempt.mismatch and wrong is not None and wrong.layout != torch.strided:
+        raise UsageError(f"{event.name} ({event.place}) has a sparse result, which repro cannot compare")
+    try:
+        source = _source(isolated, case, expected, attempt, literals.Data(Path(folder)), imports)
+        Path(folder, SCRIPT).write_text(source, encoding="ascii")
+    except OSError as error:
+        raise UsageError(f"cannot write the repro: {error.strerror}") from None
+    return [f"{name} {dtype_name(tensor.dtype)}{list(tensor.shape)}" for name, tensor in case.call.tensors()]
 
 
-def write(folder: Path, case: Case, symptom: Symptom, trial: Trial, context: Context) -> list[str]:
-    """Returns a description of each tensor argument."""
-    data = literals.Data(folder)
+def _source(
+    isolated: IsolateWorker, case: Case, symptom: Symptom, attempt: Attempt, data: literals.Data, imports: list[str]
+) -> str:
     setup = [f"DEVICE = {literals.string(str(case.device))}", *_versions(case.device)]
-    if context.imports:
+    if imports:
         setup.append("registered = [register(target) for target in sys.argv[1:]]  # kernels last as long as these do")
-    setup += settings.lines(case, context.defaults)
+    setup += settings.lines(case, isolated.default_flags)
     inputs = _Inputs(case, data).lines()
     if case.generator is not None:
         state = data.storage("generator", case.generator.untyped_storage(), torch.uint8)
         inputs.append(settings.generator_line(case.device, state))
-    ending = verdicts.ending(case, symptom, trial, data)
-    helpers = [*[_REGISTER] * bool(context.imports), *[literals.LOAD] * bool(data.files), *ending.helpers]
-    body = "\n\n\n".join([*helpers, "\n\n".join("\n".join(part) for part in (setup, inputs, ending.lines))])
-    imports = [f"import {module}" for module in _MODULES if re.search(rf"\b{module}\.", body)]
-    imports += ["from pathlib import Path"] * ("Path(" in body)
-    parts = [_TITLE, *_header(symptom, context), "", *imports, "", "import torch", "", *[""] * bool(helpers), body, ""]
-    (folder / SCRIPT).write_text("\n".join(parts), encoding="ascii")
-    return [f"{name} {dtype_name(tensor.dtype)}{list(tensor.shape)}" for name, tensor in case.call.tensors()]
+    epilogue = assertions.epilogue(case, symptom, attempt, data)
+    helpers = [*[_REGISTER] * bool(imports), *[literals.LOAD] * bool(data.files), *epilogue.helpers]
+    body = "\n\n\n".join([*helpers, "\n\n".join("\n".join(part) for part in (setup, inputs, epilogue.lines))])
+    modules = [f"import {module}" for module in _MODULES if re.search(rf"\b{module}\.", body)]
+    modules += ["from pathlib import Path"] * ("Path(" in body)
+    header = _header(isolated.event, isolated.trace.info, symptom, imports)
+    return "\n".join([_TITLE, *header, "", *modules, "", "import torch", "", *[""] * bool(helpers), body, ""])
 
 
-def _header(symptom: Symptom, context: Context) -> list[str]:
-    event, info = context.event, context.info
+def _header(event: Event, info: RunInfo, symptom: Symptom, imports: list[str]) -> list[str]:
     source = (info.source(event.file, event.line) or "").strip()
     machine = info.devices.get(event.device or "", {}).get("name")
     lines = [
@@ -73,8 +82,8 @@ def _header(symptom: Symptom, context: Context) -> list[str]:
         f"From {event.location}" + (f": {source}" if source else ""),
         f"Recorded with torch {info.environment.get('torch')} on {machine}",
     ]
-    if context.imports:
-        lines.append(f"Run it with the code that defines the op or its kernel: {command(SCRIPT, context.imports)}")
+    if imports:
+        lines.append(f"Run it with the code that defines the op or its kernel: {command(SCRIPT, imports)}")
     return [literals.comment(line) for line in lines]
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from dispatchdbg.ops import flags
+from dispatchdbg.replay.isolate.case import Case
 from dispatchdbg.replay.repro import literals
-from dispatchdbg.replay.trials.case import Case
 
 _MATMUL = "torch.backends.cuda.matmul"
 _LINES = {

@@ -8,8 +8,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from dispatchdbg.replay.child import OutOfTime
-from dispatchdbg.replay.trials.terms import Axis, Window
+from dispatchdbg.replay.ipc.client import OutOfTime
+from dispatchdbg.replay.isolate.messages import Axis, Window
 
 # Axes that move together, by number. When the group loses one element, an axis loses this many.
 Group = dict[int, int]

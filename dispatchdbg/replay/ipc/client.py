@@ -1,0 +1,123 @@
+"""Running the worker, and keeping what it said before it ended or died."""
+
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from dispatchdbg.model.children import python_command
+from dispatchdbg.model.errors import TraceError, UsageError
+from dispatchdbg.replay.ipc.messages import Message, WorkerConfig
+
+_MOST_OUTPUT = 100_000
+
+
+class WorkerDied(Exception):
+    """The worker ended before it answered. The message says how."""
+
+
+class OutOfTime(Exception):
+    """The worker was stopped because its answer was overdue."""
+
+
+def ending(status: int) -> str:
+    try:
+        return f"killed by {signal.Signals(-status).name}"
+    except ValueError:
+        return f"exit status {status}"
+
+
+class Worker:
+    """A process that runs a trace's ops on request. It starts when first asked, and again after it has died."""
+
+    def __init__(
+        self,
+        path: Path,
+        device: str | None,
+        imports: Sequence[str],
+        exhaustive: bool = False,
+        guarded: bool = False,
+        ignore: Sequence[str] = (),
+    ) -> None:
+        config = WorkerConfig(str(path), device, list(imports), exhaustive, guarded, list(ignore), sys.path[1:])
+        self.command = python_command("dispatchdbg.replay.worker", json.dumps(config))
+        self._process: subprocess.Popen[str] | None = None
+        self.status = 0  # how the last process ended
+
+    def __enter__(self) -> Self:
+        self._output = tempfile.TemporaryFile("a+b")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        self._output.close()
+
+    @property
+    def alive(self) -> bool:
+        return self._process is not None
+
+    def stop(self) -> None:
+        if (process := self._process) is not None:
+            self._process = None
+            process.kill()
+            with contextlib.suppress(BrokenPipeError):
+                process.__exit__(None, None, None)
+            self.status = process.wait()
+
+    def output(self) -> str:
+        """The end of what the latest process printed."""
+        self._output.seek(max(self._output.seek(0, 2) - _MOST_OUTPUT, 0))
+        return self._output.read().decode(errors="replace")
+
+    def ask(
+        self, request: str, arguments: Message, listen: Callable[[Message], None], seconds: float | None = None
+    ) -> Any:
+        """The answer to a request. `listen` gets the messages that precede it."""
+        process = self._process = self._process or self._start()
+        overdue = threading.Event()
+
+        def expire() -> None:
+            overdue.set()
+            process.kill()
+
+        timer = threading.Timer(min(seconds or 0, threading.TIMEOUT_MAX), expire)
+        if seconds is not None:
+            timer.start()
+        try:
+            return self._exchange(process, {"request": request, **arguments}, listen)
+        except BaseException as error:
+            self.stop()
+            if isinstance(error, WorkerDied) and overdue.is_set():
+                raise OutOfTime from None
+            raise
+        finally:
+            timer.cancel()
+            if overdue.is_set():
+                self.stop()
+
+    def _start(self) -> "subprocess.Popen[str]":
+        self._output.truncate(0)
+        return subprocess.Popen(
+            self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._output, text=True
+        )
+
+    def _exchange(self, process: "subprocess.Popen[str]", request: Message, listen: Callable[[Message], None]) -> Any:
+        assert process.stdin is not None and process.stdout is not None
+        with contextlib.suppress(BrokenPipeError):  # what it said before it ended is still to be read
+            print(json.dumps(request), file=process.stdin, flush=True)
+        while (line := process.stdout.readline()).endswith("\n"):
+            message = json.loads(line)
+            if "refused" in message:
+                raise (TraceError if message["kind"] == TraceError.__name__ else UsageError)(message["refused"])
+            if "answer" in message:
+                return message["answer"]
+            listen(message)
+        status = process.wait()
+        last_line = "".join(f": {line}" for line in self.output().strip().splitlines()[-1:] if status >= 0)
+        raise WorkerDied(ending(status) + last_line)

@@ -1,0 +1,125 @@
+"""The worker's side of trials: it holds one op's call, and runs it on request."""
+
+import contextlib
+import gc
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dispatchdbg.analysis import capturing
+from dispatchdbg.devices.base import as_bytes
+from dispatchdbg.model.coverage import Reason
+from dispatchdbg.model.errors import UsageError, describe
+from dispatchdbg.model.events import Access, Event
+from dispatchdbg.ops import domains, flags
+from dispatchdbg.ops.call import Call, Outputs
+from dispatchdbg.replay.ipc.messages import Send
+from dispatchdbg.replay.isolate import resize, variants
+from dispatchdbg.replay.isolate.attempt import Attempt, run_once
+from dispatchdbg.replay.isolate.case import Case
+from dispatchdbg.replay.isolate.messages import LoadedOp, Symptom, Window, Workaround
+from dispatchdbg.replay.runtime.memory import POISON
+from dispatchdbg.replay.runtime.replayer import DeviceDied, Replayer, Skipped
+from dispatchdbg.replay.runtime.setup import Setup
+from dispatchdbg.store.reader import Trace
+
+_MOST_SAVED = 2**31  # bytes; for more, replaying up to the op again is the lesser cost
+
+
+class IsolateWorker:
+    def __init__(self, trace: Trace, send: Send) -> None:
+        self.trace, self._send = trace, send
+        self.default_flags = flags.current("cpu") | flags.current("cuda")
+
+    def load(self, setup: Setup, index: int, folder: str | None) -> LoadedOp:
+        """Get an op's call. With a folder, it is kept there for the worker that follows this one."""
+        event = self.trace.event(index)
+        op = setup.operator(event.op or "")
+        case = Case.load(Path(folder), op) if folder and op else None
+        if case is None:
+            case = self._advance(setup, event)
+            if folder and case.is_dense and sum(ref.nbytes for ref in event.inputs) <= _MOST_SAVED:
+                with contextlib.suppress(OSError):  # it only saves time
+                    case.save(Path(folder))
+        self._setup, self.event, self.case = setup, event, case
+        self._axes = resize.axes_of(case.call) if case.is_dense else []
+        self._has_meta_kernel: bool | None = None
+        workarounds = variants.applicable(case, sum(ref.numel for ref in event.outputs))
+        return LoadedOp(event.device in setup.cpu_fallback, self._axes, workarounds)
+
+    def _advance(self, setup: Setup, event: Event) -> Case:
+        gc.collect()  # a finished replay still holds its tensors, in cycles
+        replayer = Replayer(self.trace, setup)
+        try:
+            call = replayer.advance_to(event)
+        except Skipped as skip:
+            reason = skip.reason
+            hint = "; if the program defines it, pass that code with --import" if reason == Reason.CUSTOM_OP else ""
+            if reason == Reason.NOT_STORED and (advice := capturing.advice(self.trace, event)):
+                hint = f"; {advice}"
+            raise UsageError(
+                f"{event.name} ({event.place}) cannot be replayed: it is among the ops {_those(reason)}{hint}"
+            ) from None
+        except DeviceDied as error:
+            raise UsageError(f"an earlier op killed the device before {event.name} ({event.place}): {error}") from None
+        _blank_unread(call)
+        device = replayer.device_of(event)
+        generator = replayer.generator_state(event) if call.op.random else None
+        return Case(call, device, flags.current(device.type, call.op), generator)
+
+    def resized(self, windows: list[Window] | None) -> Case | None:
+        """None if the sizes do not fit together."""
+        if windows is None:
+            return self.case
+        original = self.case.call
+        call = resize.narrowed(original, self._axes, windows)
+        if self._has_meta_kernel is None:
+            self._has_meta_kernel = resize.shapes_fit(original)
+        if self._has_meta_kernel and not resize.shapes_fit(call):
+            return None
+        # An op with a bad input is not run here, so nothing else would notice sizes that it refuses.
+        if not self._has_meta_kernel and domains.violation(original):
+            return None
+        return self.case.with_call(resize.compacted(call, original, self._axes, windows))
+
+    def attempt(self, windows: list[Window] | None, workaround: str | None, judged: bool) -> dict[str, Any]:
+        try:
+            case = variants.variant(self.case, Workaround(workaround)) if workaround else self.resized(windows)
+            if case is None:
+                return asdict(Symptom(unchecked="its sizes do not fit together"))
+            result = run_once(case, self._setup, lambda running: self._send(running=running), judged)
+        except Exception as error:  # in making the inputs, or in the reference
+            if self._setup.backend(self.case.device).error():
+                raise
+            return asdict(Symptom(unchecked=describe(error), text="could not be tried"))
+        _poison_outputs(result.outputs, case.call)
+        return asdict(result.symptom)
+
+    def rerun(self, case: Case) -> Attempt:
+        """Run a case again, and keep its outputs and its check, from which a repro script is written."""
+        return run_once(case, self._setup, lambda _: None)
+
+
+def _those(reason: Reason) -> str:
+    """Coverage words a reason to follow a count."""
+    return "that are " * (reason.summary in (Reason.OPAQUE.summary, Reason.MISSING_OP.summary)) + reason.summary
+
+
+def _blank_unread(call: Call) -> None:
+    """Memory that the op does not read holds leftovers. They must not reach a file, or pass for a result."""
+    dense = {name: tensor for name, tensor in call.tensors() if tensor.layout == torch.strided}
+    read = {dense[name].untyped_storage() for name, _ in call.tensors(Access.READ, Access.UPDATE) if name in dense}
+    for tensor in dense.values():
+        if tensor.untyped_storage() not in read:
+            as_bytes(tensor.untyped_storage()).fill_(POISON if tensor.is_floating_point() else 0)
+
+
+def _poison_outputs(outputs: Outputs, call: Call) -> None:
+    """The next attempt may get this memory, and a kernel that leaves some unwritten must not find the answer there."""
+    inputs = {tensor.untyped_storage() for _, tensor in call.tensors() if tensor.layout == torch.strided}
+    for tensor in outputs.values():
+        # An op from imported code may return a tensor that it keeps.
+        if call.op.namespace == "aten" and tensor.layout == torch.strided and tensor.untyped_storage() not in inputs:
+            as_bytes(tensor.untyped_storage()).fill_(POISON)

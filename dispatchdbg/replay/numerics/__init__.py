@@ -1,0 +1,1 @@
+"""Checking each replayed op against its reference and against its recorded digests."""

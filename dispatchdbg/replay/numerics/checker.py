@@ -1,0 +1,228 @@
+"""Comparing three results for each op of a trace: recorded, replayed, and the reference's."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from dispatchdbg.analysis import inputs, muting
+from dispatchdbg.devices.layout import layout_of
+from dispatchdbg.model.coverage import Reason
+from dispatchdbg.model.digest import Digest
+from dispatchdbg.model.errors import describe
+from dispatchdbg.model.events import Access, Event, Progress, Role, Status, TensorRef
+from dispatchdbg.model.findings import Conclusions, Finding, add_once
+from dispatchdbg.ops import domains, flags, reference
+from dispatchdbg.ops.call import Call, Outputs
+from dispatchdbg.ops.check import Check, Judgement
+from dispatchdbg.ops.registry import is_classified, rule_for
+from dispatchdbg.ops.tally import tally
+from dispatchdbg.replay.numerics.digests import are_close
+from dispatchdbg.replay.numerics.mismatch import DigestMismatch, MismatchClassifier
+from dispatchdbg.replay.runtime.memory import Trust
+from dispatchdbg.replay.runtime.replayer import DeviceDied, OnProgress, Replayer, Skipped
+from dispatchdbg.replay.runtime.setup import Setup
+from dispatchdbg.store.reader import Trace
+
+_MOST_CAUSES = 1000
+
+
+@dataclass
+class _Digests:
+    """Of one op's replayed outputs, by name. One that could not take its recorded place has none."""
+
+    replayed: dict[str, Digest]
+    matching: list[TensorRef]
+    differing: list[TensorRef]
+
+
+class Checker:
+    def __init__(self, trace: Trace, setup: Setup, on_progress: OnProgress) -> None:
+        self.conclusions = Conclusions()
+        self.outcomes: dict[int, str | None] = {}  # of ops that failed in the run: the replay's error, or None
+        self.causes: dict[int, int] = {}  # of ops that went wrong: an earlier finding that their inputs descend from
+        self.divergences: dict[int, float] = {}  # of ops that were checked: the worst error over what rounding allows
+        self._trace, self._setup = trace, setup
+        self._replayer = Replayer(trace, setup, on_progress)
+        self._memory = self._replayer.memory
+        self._classifier = MismatchClassifier(trace, setup, self._memory)
+        self._drift_noted = False
+
+    def run(self, start: int = 0, stop: int = 2**62) -> None:
+        self._replayer.replay(self._visit, self._skip, start, stop)
+
+    def _skip(self, reason: Reason, event: Event) -> None:
+        self.conclusions.coverage.skip(reason, event)
+        if event.role == Role.OPAQUE:
+            self._memory.mark_escaped(event)
+
+    def _visit(self, event: Event) -> None:
+        failure, killed = self._trace.info.failure, event.progress == Progress.STARTED
+        if event.status == Status.RAISED and not killed and not (failure and failure.index == event.index):
+            raise Skipped(Reason.NEVER_RAN if event.progress == Progress.QUEUED else Reason.RAISED)
+        call = self._replayer.prepare(event)
+        failed = killed or event.status != Status.RETURNED
+        if violation := domains.violation(call):
+            self._outside_domain(event, call, violation, failed)
+        elif failed:
+            self._rerun_failed(event, call)
+        else:
+            self._compare(event, call)
+
+    def _cause_of(self, event: Event) -> int | None:
+        causes = (self._memory.slot(ref).cause for ref in event.inputs if ref.is_read)
+        return min((cause for cause in causes if cause is not None), default=None)
+
+    def _note_cause(self, event: Event) -> None:
+        if (cause := self._cause_of(event)) is not None and len(self.causes) < _MOST_CAUSES:
+            self.causes[event.index] = cause
+
+    def _outside_domain(self, event: Event, call: Call, violation: domains.Violation, failed: bool) -> None:
+        """It could kill the replay, and no result of it would be right. It runs only if the user has accepted it."""
+        argument = next((ref for ref in event.inputs if ref.name == violation.argument), None)
+        if not failed and argument and self._memory.trust(argument) != Trust.EXACT:
+            raise Skipped(Reason.DRIFTED_OUT)
+        self._note_cause(event)
+        finding = inputs.finding_for(self._trace, event, violation)
+        add_once(self.conclusions.findings, finding)
+        if failed or not muting.is_muted(finding, self._trace.info):
+            raise Skipped(Reason.BAD_INPUT)
+        digests = self._bind(event, self._replayer.execute_with_fallback(event, call), set())
+        self._propagate(event, digests, self._replayer.trust_in(event), finding)
+        self.conclusions.coverage.skip(Reason.BAD_INPUT, event)
+
+    def _rerun_failed(self, event: Event, call: Call) -> None:
+        self._note_cause(event)
+        if event.device not in self._setup.cpu_fallback and event.index != self._trace.info.hang.get("index"):
+            try:
+                self._replayer.execute(event, call)
+                self.outcomes[event.index] = None
+            except DeviceDied:
+                raise
+            except Exception as error:
+                self.outcomes[event.index] = describe(error)
+        raise Skipped(Reason.FAILED)
+
+    def _compare(self, event: Event, call: Call) -> None:
+        trust, device = self._replayer.trust_in(event), self._replayer.device_of(event)
+        on_fallback = event.device in self._setup.cpu_fallback
+        # The recorded flags set the tolerance, since the recorded digest is judged by it too.
+        settings = {**flags.current(device.type, call.op), **event.settings}
+        check = Check(call, settings, device.type, exhaustive=self._setup.exhaustive)
+        may_repeat = trust == Trust.EXACT and not (rule_for(call.op).unrepeatable or on_fallback)
+        before = {name: tensor.clone() for name, tensor in call.tensors(Access.UPDATE)} if may_repeat else {}
+        outputs = self._run_poisoned(event, call)
+        judgement = check.judge(outputs)
+        if on_fallback and judgement.mismatch:  # the CPU's own fault, which the run never met
+            outputs |= reference.stand_in(call, {name: tensor.dtype for name, tensor in outputs.items()})
+            judgement = Judgement(divergence=0.0)
+        scratch = reference.scratch_names(call)
+        if not judgement.unchecked:
+            scratch |= {name for name in outputs if not check.covers(name)}
+        digests = self._bind(event, outputs, scratch)
+        if on_fallback and not judgement.unchecked and event.outputs:
+            comparable = trust == Trust.EXACT and not call.draws
+            if not (comparable if digests.differing else digests.matching):
+                judgement = Judgement(unchecked=Reason.OTHER_DEVICE)
+        if judgement.divergence:
+            self.divergences[event.index] = judgement.divergence
+        explanation = None
+        if trust == Trust.EXACT and not (judgement.unchecked or judgement.mismatch):
+            repeats = partial(self._repeats, event, call, outputs, before)
+            cases = (
+                DigestMismatch(event, call.op, ref, digests.replayed[ref.name], check, repeats)
+                for ref in digests.differing
+            )
+            explanation = next(filter(None, map(self._classifier.classify, cases)), None)
+        if isinstance(explanation, str):
+            judgement, explanation = Judgement(unchecked=Reason.NOT_REPRODUCED, note=explanation), None
+        if finding := tally(judgement, event, str(device), self.conclusions) or explanation:
+            add_once(self.conclusions.findings, finding)
+        self._count(event, digests, trust, finding)
+        self._propagate(event, digests, trust, finding)
+        if not is_classified(call.op):
+            self._memory.mark_escaped(event)
+
+    def _run_poisoned(self, event: Event, call: Call) -> Outputs:
+        """So that a part of an output that the op leaves unwritten shows."""
+        read = {
+            id(tensor.untyped_storage()) for _, tensor in call.tensors(Access.READ, Access.UPDATE) if _is_dense(tensor)
+        }
+        for _, tensor in call.tensors(Access.WRITE):
+            fillable = (
+                _is_dense(tensor) and tensor.is_floating_point() and tensor.is_contiguous() and tensor.itemsize > 1
+            )
+            if fillable and id(tensor.untyped_storage()) not in read:
+                tensor.fill_(torch.nan)
+        self._memory.poison(event)
+        try:
+            return self._replayer.execute_with_fallback(event, call)
+        except Skipped as skipped:
+            text = f"{event.name} ran in the recording, but raised in the replay"
+            if skipped.__cause__ and not any(note.startswith(text) for note in self.conclusions.notes):
+                self.conclusions.notes.append(f"{text} ({event.place}): {describe(skipped.__cause__)}")
+            raise
+
+    def _repeats(self, event: Event, call: Call, outputs: Outputs, before: Outputs) -> bool:
+        scratch = reference.scratch_names(call)
+        first = {name: tensor.clone() for name, tensor in outputs.items() if name not in scratch and _is_dense(tensor)}
+        for pattern in (0x00, 0x55):  # an output that it leaves unwritten then does not repeat
+            for name, tensor in call.tensors(Access.UPDATE):
+                tensor.copy_(before[name])
+            self._memory.poison(event, pattern)
+            again = self._replayer.execute(event, call)
+            if not all(_same_values(tensor, again[name]) for name, tensor in first.items()):
+                return False
+        return True
+
+    def _bind(self, event: Event, outputs: Outputs, scratch: set[str]) -> _Digests:
+        digests = _Digests({}, [], [])
+        for ref in event.outputs:
+            placed = self._memory.bind(ref, outputs) if ref.storage else None
+            if placed is not None:
+                layout = layout_of(0, ref.dtype, ref.itemsize, ref.shape, ref.stride, ref.offset)
+                digest = digests.replayed[ref.name] = self._setup.backend(placed.device).digest_now(placed, layout)
+                if ref.digest and ref.name.partition(".")[0] not in scratch:
+                    (digests.matching if ref.digest.hash == digest.hash else digests.differing).append(ref)
+        return digests
+
+    def _count(self, event: Event, digests: _Digests, trust: Trust, finding: Finding | None) -> None:
+        coverage = self.conclusions.coverage
+        if not digests.differing:
+            coverage.matched += bool(digests.matching) or (not event.outputs and trust == Trust.EXACT)
+        elif all(
+            ref.digest and are_close(ref.digest, digests.replayed[ref.name], ref.numel) for ref in digests.differing
+        ):
+            coverage.close += 1
+        elif not (
+            self._drift_noted
+            or finding
+            or self._cause_of(event) is not None
+            or event.device in self._setup.cpu_fallback
+        ):
+            self._drift_noted = True
+            self.conclusions.notes.append(
+                f"the replay drifts from the recording, first at {event.name} ({event.place}); "
+                "ops that depend on it are still checked, but on the replay's values"
+            )
+
+    def _propagate(self, event: Event, digests: _Digests, trust: Trust, finding: Finding | None) -> None:
+        """Set what later ops may assume of this one's outputs."""
+        cause = self._cause_of(event)
+        if finding or any(ref.digest and not ref.digest.finite for ref in event.outputs):
+            self._note_cause(event)
+        matching, differing = ({ref.name for ref in refs} for refs in (digests.matching, digests.differing))
+        for ref in event.outputs:
+            slot, whole = self._memory.slot(ref), ref.fills_storage or ref.name[0].isdigit()
+            # With no digest to compare (scratch, a converted download), an output is as good as its inputs.
+            own = Trust.EXACT if ref.name in matching else Trust.DRIFTED if ref.name in differing else trust
+            slot.trust = Trust.LOST if ref.name not in digests.replayed else own if whole else max(own, slot.trust)
+            slot.cause = cause if cause is not None else event.index if finding else None if whole else slot.cause
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided
+
+
+def _same_values(left: torch.Tensor, right: torch.Tensor) -> bool:
+    return left.shape == right.shape and bool(((left == right) | ((left != left) & (right != right))).all())

@@ -1,0 +1,157 @@
+"""What it means when an op replays right, from the recorded inputs, and still does not give the recorded bits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from dispatchdbg.analysis import concurrency, corruption, races
+from dispatchdbg.model.digest import Digest
+from dispatchdbg.model.events import Event, TensorRef
+from dispatchdbg.model.findings import Conclusions, Finding, FindingKind
+from dispatchdbg.ops import flags
+from dispatchdbg.ops.arguments import DTYPES
+from dispatchdbg.ops.check import Check
+from dispatchdbg.ops.mismatch import output_label
+from dispatchdbg.ops.operator import Operator
+from dispatchdbg.ops.precision import roundings
+from dispatchdbg.ops.registry import is_classified, rule_for, uses_libraries
+from dispatchdbg.replay.numerics.digests import are_close, beyond_rounding
+from dispatchdbg.replay.runtime.memory import Memory
+from dispatchdbg.replay.runtime.setup import Setup
+from dispatchdbg.store.reader import Trace
+
+_OTHER_ALGORITHM = 256  # tolerances of one rounding, by which two algorithms for one long sum may differ
+
+
+@dataclass
+class DigestMismatch:
+    """Of an op whose replayed result was found right."""
+
+    event: Event
+    op: Operator
+    ref: TensorRef  # the output, with its recorded digest
+    replayed: Digest
+    check: Check
+    repeats: Callable[[], bool]  # runs the op again
+
+
+class MismatchClassifier:
+    """The burden of proof is on the accusation: the op's inputs and settings must be known to have been the same."""
+
+    def __init__(self, trace: Trace, setup: Setup, memory: Memory) -> None:
+        self._trace, self._setup, self._memory = trace, setup, memory
+
+    def classify(self, case: DigestMismatch) -> Finding | str | None:
+        """A finding, or a note on why the difference stays unexplained, or None if it is rounding."""
+        event, recorded = case.event, case.ref.digest
+        assert recorded is not None
+        if event.index >= self._corrupted_from:
+            return None
+        same_setup, expectation = (
+            not self._setup.differences.get(event.device or ""),
+            case.check.expectation(case.ref.name),
+        )
+        if expectation:
+            beyond_tolerance = beyond_rounding(recorded, case.replayed, *expectation)
+        else:  # it is random, or one of several right answers, or was checked on slices
+            beyond_tolerance = not are_close(recorded, case.replayed, case.ref.numel)
+        if not (beyond_tolerance and expectation):
+            may_vary = rule_for(case.op).unrepeatable or event.settings.get("cudnn_benchmark")
+            if not same_setup or may_vary or not case.repeats():
+                return None
+            if not beyond_tolerance and not self._is_bit_stable(case):
+                # A GPU's libraries choose among algorithms by the memory that happens to be free.
+                if event.device != "cpu" and (expectation or self._is_another_algorithm(case, recorded)):
+                    return None
+                return "gave other last bits in the run than in the replay, as another choice of algorithm would"
+        if other_cause := self._other_settings(case) or self._other_inputs(event):
+            return f"gave another result in the run than in the replay: either it is unstable, or {other_cause}"
+        return self._finding(case, recorded, same_setup)
+
+    @staticmethod
+    def _is_bit_stable(case: DigestMismatch) -> bool:
+        """Whether nothing but its inputs and settings decides this op's bits, on one set-up."""
+        if uses_libraries(case.op):
+            return False
+        return case.event.device == "cpu" or case.op.pointwise or rule_for(case.op).exact
+
+    @staticmethod
+    def _is_another_algorithm(case: DigestMismatch, recorded: Digest) -> bool:
+        unit = case.check.unit(DTYPES[case.ref.dtype])
+        return are_close(recorded, case.replayed, case.ref.numel, _OTHER_ALGORITHM * roundings(unit) * unit)
+
+    @cached_property
+    def _corrupted_from(self) -> int:
+        """After a race or a stray write, an op's inputs in the run may not be those that it has here."""
+        starts = []
+        for analysis in (races, corruption):
+            found = Conclusions()
+            start = analysis.examine(self._trace, found)
+            starts += [start] if found.findings and start is not None else []
+        return min(starts, default=2**62)
+
+    def _other_settings(self, case: DigestMismatch) -> str | None:
+        if not is_classified(case.op):
+            return "it depends on something besides its arguments: no rule describes this op"
+        if not uses_libraries(case.op):
+            return None
+        there, here = self._trace.info.variables, flags.variables()
+        if differing := [name for name in there | here if there.get(name) != here.get(name)]:
+            return f"it obeys {differing[0]}, which is set differently here"
+        wanted = flags.flags_for((case.event.device or "").partition(":")[0], case.op)
+        missing = [name for name in wanted if name not in case.event.settings]
+        return f"it obeys the setting {missing[0]}, which this trace lacks" if missing else None
+
+    def _other_inputs(self, event: Event) -> str | None:
+        for ref in (*event.inputs, *event.outputs):
+            if ref.storage in self._shared_by_streams:
+                return f"it raced with another stream or a non_blocking copy over `{ref.name}`"
+            if ref.storage in self._shared_by_threads:
+                return f"another thread used `{ref.name}` meanwhile"
+            if "shared" in ref.traits.split():
+                return f"code or a process that holds the address of `{ref.name}` wrote to it"
+            if ref.is_read and (holder := self._memory.slot(ref).escaped_to):
+                return f"{holder} wrote `{ref.name}` without declaring it"
+        writer = self._trace.info.unseen_writer
+        if writer and any(ref.is_read for ref in event.inputs) and not self._inputs_were_digested:
+            return f"{writer} wrote one of its inputs, which --check-inputs would show"
+        return None
+
+    @cached_property
+    def _shared_by_streams(self) -> set[int]:
+        return concurrency.contended_storages(self._trace)
+
+    @cached_property
+    def _shared_by_threads(self) -> set[int]:
+        return concurrency.written_across_threads(self._trace)
+
+    @cached_property
+    def _inputs_were_digested(self) -> bool:
+        """And none of them had changed."""
+        return (
+            bool(self._trace.info.options.get("check_inputs"))
+            and corruption.examine(self._trace, Conclusions()) is None
+        )
+
+    def _finding(self, case: DigestMismatch, recorded: Digest, same_setup: bool) -> Finding:
+        event, label = case.event, output_label(case.ref.name, len(case.event.outputs) > 1)
+        details = [f"{label}  {case.ref}", f"recorded  {recorded.summary()}", f"replayed  {case.replayed.summary()}"]
+        if recorded.summary() == case.replayed.summary():
+            details.append("their hashes differ: values moved, or changed too little to show here")
+        evidence = {"output": label, "recorded": recorded.summary(), "replayed": case.replayed.summary()}
+        if not same_setup:
+            machine = self._trace.info.devices.get(event.device or "", {}).get("name")
+            message = f"{event.name} gave a wrong result on the recorded machine ({machine})"
+            notes = [f"the replay is right, on another set-up: {self._setup.differences[event.device or '']}"]
+            advice = ["bisect on the recorded machine to see where in the tensor, and whether it repeats"]
+            return Finding.at(
+                event, FindingKind.WRONG_RESULT, message, details=details, evidence=evidence, notes=notes, help=advice
+            )
+        message = (
+            f"{event.name} was wrong in the run, but is right when replayed alone, synchronized, on the same inputs"
+        )
+        finding = Finding.at(event, FindingKind.UNSTABLE_RESULT, message, details=details, evidence=evidence)
+        finding.related += concurrency.in_flight(self._trace, event)
+        finding.notes.append("its result depends on timing, or on something else than its arguments")
+        finding.help.append("if the program replaces this op's kernel, pass that code with --import")
+        return finding

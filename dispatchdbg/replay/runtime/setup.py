@@ -1,0 +1,121 @@
+"""Where a trace is replayed, whether that is the set-up it was recorded on, and which ops may be run."""
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dispatchdbg import torch_compat
+from dispatchdbg.devices.base import Backend
+from dispatchdbg.devices.select import open_backend
+from dispatchdbg.model.errors import UsageError, describe
+from dispatchdbg.model.run import RunInfo
+from dispatchdbg.ops import stock
+from dispatchdbg.ops.operator import Operator, operator_of
+from dispatchdbg.replay.runtime.allowlist import may_run
+
+_CPU = torch.device("cpu")
+# The modules that register PyTorch's own custom ops, by namespace. A trace can choose among these, and no others.
+_FRAMEWORK_OPS = {"fsdp": "torch.distributed.fsdp", "torchvision": "torchvision.ops"}
+
+
+def _present(name: str) -> torch.device | None:
+    """The named device or, failing that, the first of its type."""
+    try:
+        device = torch.device(name)
+        if device.type in ("cpu", "meta"):
+            return _CPU if device.type == "cpu" else None
+        module = torch.get_device_module(device.type)
+        if not module.is_available():
+            return None
+        return torch.device(device.type, device.index if (device.index or 0) in range(1, module.device_count()) else 0)
+    except (RuntimeError, AttributeError, ImportError):
+        return None
+
+
+class Setup:
+    def __init__(self, info: RunInfo, device: str | None, imports: list[str], exhaustive: bool = False) -> None:
+        self.exhaustive = exhaustive
+        self.forced_flags: dict[str, Any] = {}  # in place of the recorded ones
+        before = _registered()
+        if imports:
+            stock.remember()
+        for target in imports:
+            _load(target)
+        built_in = {name for name in before if name.partition("::")[0] in ("aten", "prims")}
+        self._allowed = built_in | (_registered() - before)
+        self._operators: dict[str, Operator | None] = {}
+        chosen = _present(device) if device else None
+        if device and (chosen is None or (torch.device(device).index or 0) != (chosen.index or 0)):
+            raise UsageError(f"--device {device} is not available on this machine")
+        # A device that the user names takes the accelerator's work, or the CPU's if there was no accelerator.
+        names = [name for name in info.devices if name != "cpu"]
+        self.devices = {"cpu": chosen if chosen and not names else _CPU}
+        self.devices |= {name: chosen or _present(name) or _CPU for name in names}
+        self._backends = {device: open_backend(device) for device in {_CPU, *self.devices.values()}}
+        self.differences = {name: self._difference(info, name) for name in self.devices}
+        # The CPU only stands in for a device that is not here: what its own kernels get wrong is not the run's fault.
+        self.cpu_fallback = {name for name in names if self.devices[name] == _CPU}
+
+    def _difference(self, info: RunInfo, name: str) -> str | None:
+        recorded, here = info.devices.get(name, {}), self._backends[self.devices[name]].describe()
+        if any(recorded.get(key) != value for key, value in here.items()):
+            return f"{recorded.get('name')} there, {here['name']} here"
+        if info.environment.get("torch") != torch.__version__:
+            return f"torch {info.environment.get('torch')} there, {torch.__version__} here"
+        return None
+
+    def backend(self, device: torch.device) -> Backend:
+        return self._backends[device]
+
+    def operator(self, name: str) -> Operator | None:
+        """None if it is not registered here, or may not be run. The name is the file's, so it is only looked up."""
+        if name not in self._operators:
+            self._operators[name] = self._find(name)
+        return self._operators[name]
+
+    def _find(self, name: str) -> Operator | None:
+        if name.count(".") != 2:
+            return None
+        namespace, base, overload = name.split(".")
+        qualified = f"{namespace}::{base}" + ("" if overload == "default" else f".{overload}")
+        if namespace in _FRAMEWORK_OPS:
+            with contextlib.suppress(ImportError, RuntimeError):  # it is missing, or built for another torch
+                importlib.import_module(_FRAMEWORK_OPS[namespace])
+                self._allowed |= {qualified} & _registered()
+        if qualified not in self._allowed:
+            return None
+        func: Any = getattr(getattr(getattr(torch.ops, namespace), base), overload)
+        return op if may_run(op := operator_of(func)) else None
+
+
+def _registered() -> set[str]:
+    return set(torch_compat.registered_op_names())
+
+
+def _load(target: str) -> None:
+    path = Path(target)
+    is_file = path.suffix in (".py", ".so", ".dylib", ".dll") or path.is_file()
+    if is_file and not path.is_file():
+        raise UsageError(f"--import {target}: there is no such file")
+    sys.path.insert(0, str(path.resolve().parent if is_file else Path.cwd()))
+    sys.argv = [target]
+    try:
+        if not is_file:
+            importlib.import_module(target)
+        elif path.suffix in (".so", ".dylib", ".dll"):
+            torch.ops.load_library(target)
+        else:
+            name = path.stem if path.stem not in sys.modules else f"_imported_{path.stem}"
+            spec = importlib.util.spec_from_loader(
+                name, importlib.machinery.SourceFileLoader(name, str(path.absolute()))
+            )
+            assert spec is not None and spec.loader is not None
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[name])
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"--import {target} failed: {describe(error)}") from None
