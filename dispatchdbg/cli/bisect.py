@@ -2,6 +2,7 @@
 
 import json
 import sys
+from typing import Any
 
 import click
 
@@ -24,31 +25,14 @@ from dispatchdbg.report import console
     multiple=True,
     help="Mute such findings, and accept such ops unchecked. A line is FILE:LINE.",
 )
-def bisect(
-    traces: tuple[str, ...],
-    as_json: bool,
-    device: str | None,
-    no_replay: bool,
-    exhaustive: bool,
-    memory: bool,
-    imports: tuple[str, ...],
-    ignore: tuple[str, ...],
-) -> int:
+def bisect(traces: tuple[str, ...], as_json: bool, no_replay: bool, **options: Any) -> int:
     """Find the first op that went wrong. Exits 0 if clean, 1 if found, 125 if inconclusive.
 
     For a job of several processes, name their traces or their folder.
     """
     from dispatchdbg import api
 
-    report = api.bisect(
-        traces,
-        device=device,
-        replay=not no_replay,
-        exhaustive=exhaustive,
-        memory=memory,
-        imports=imports,
-        ignore=ignore,
-    )
+    report = api.bisect(traces, replay=not no_replay, **options)
     if as_json:
         console.write_text(json.dumps(report.to_json(), indent=1), sys.stdout)
     else:

@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -26,18 +27,10 @@ from dispatchdbg.report import console
 @click.option(
     "--import", "imports", metavar="MODULE_OR_FILE", multiple=True, help="Import this first, for its ops and kernels."
 )
-def repro(
-    trace: str,
-    index: int | None,
-    folder: str,
-    budget: int,
-    device: str | None,
-    exhaustive: bool,
-    imports: tuple[str, ...],
-) -> int:
+def repro(trace: str, folder: str, **options: Any) -> int:
     """Write a small script that shows one op's failure. Exits 0 if the script reproduces it, 1 if not."""
     from dispatchdbg.replay.repro.reproduce import reproduce
 
-    outcome = reproduce(trace, index, Path(folder).expanduser(), budget, device, imports, exhaustive)
+    outcome = reproduce(trace, folder=Path(folder).expanduser(), **options)
     console.write(outcome.lines(), sys.stdout)
     return 0 if outcome.reproduced else 1

@@ -67,9 +67,6 @@ def run_forwarding(start: Callable[[], subprocess.Popen[bytes]]) -> int:
         def catch(number: int) -> None:
             undo.callback(signal.signal, number, signal.signal(number, lambda *_: received.put(number)))
 
-        if sys.platform == "win32":  # Ctrl-C reaches the child by itself, and there are no other signals
-            catch(signal.SIGINT)
-            return start().wait()
         has_seen = undo.enter_context(_witness())
         numbers = {getattr(signal, name) for name in _FORWARDED}
         ignored = {number for number in numbers if signal.getsignal(number) == signal.SIG_IGN}

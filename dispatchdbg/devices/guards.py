@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -53,7 +52,6 @@ class HostGuards(Guards):
 
     alignment = 1
     scratch_alignment = None  # a kernel may resize its temporaries, and mapped storages refuse that
-    available = os.name == "posix"
 
     def __init__(self) -> None:
         self._protect = ctypes.CDLL(None, use_errno=True).mprotect

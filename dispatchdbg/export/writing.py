@@ -1,7 +1,6 @@
 """From the command's arguments to the file."""
 
 import errno
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from dispatchdbg.export.bundle import Bundle
 from dispatchdbg.model.errors import UsageError
 from dispatchdbg.report.console import Line, labelled, note_line
 from dispatchdbg.report.text import counted
+from dispatchdbg.store.container import atomic_write
 from dispatchdbg.store.paths import shown
 from dispatchdbg.store.reader import Trace
 
@@ -29,18 +29,11 @@ def _is_replaceable(output: Path) -> bool:
 @contextmanager
 def _replacing(output: Path) -> Iterator[BinaryIO]:
     """Opened before the long work, so that a bad path fails at once, and put in place only when whole."""
-    partial = output.with_name(f".{output.name}.{os.getpid()}.partial")
     try:
         if not _is_replaceable(output):
             raise FileExistsError(errno.EEXIST, "it is not an earlier export, and will not be replaced")
-        partial.unlink(missing_ok=True)  # it could be a link
-        with partial.open("xb") as file:
-            try:
-                yield file
-                file.close()
-                partial.replace(output)
-            finally:
-                partial.unlink(missing_ok=True)
+        with atomic_write(output) as file:
+            yield file
     except OSError as error:
         raise UsageError(f"cannot write {shown(output)}: {error.strerror}") from None
 

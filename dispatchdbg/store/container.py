@@ -15,7 +15,7 @@ import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
@@ -46,16 +46,22 @@ def write_file(
     """Write a whole file, and put it in place only when it is complete. All batches have the same dictionaries."""
     metadata = {_FORMAT_KEY: str(FORMAT_VERSION), _CONTENT_KEY: content, _INFO_KEY: json.dumps(info), **PLACEHOLDER}
     options = pa.ipc.IpcWriteOptions(compression=codec and pa.Codec(codec, _LEVEL), use_threads=False)
+    with atomic_write(path) as file:
+        sink = Sealer(file)
+        with pa.ipc.new_file(sink, schema.with_metadata(metadata), options=options) as writer:
+            for batch in (part for whole in batches for part in _split(whole)):
+                writer.write_batch(batch, custom_metadata=PLACEHOLDER)
+                sink.seal()
+        sink.seal()
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         partial.unlink(missing_ok=True)  # it could be a link
         with partial.open("xb") as file:
-            sink = Sealer(file)
-            with pa.ipc.new_file(sink, schema.with_metadata(metadata), options=options) as writer:
-                for batch in (part for whole in batches for part in _split(whole)):
-                    writer.write_batch(batch, custom_metadata=PLACEHOLDER)
-                    sink.seal()
-            sink.seal()
+            yield file
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -209,7 +215,7 @@ class CheckedFile:
 
     def _release(self, position: int, size: int) -> None:
         """Pages that were read only for a checksum would otherwise count as this process's memory."""
-        if hasattr(mmap, "MADV_DONTNEED") and size > 1 << 20:
+        if size > 1 << 20:
             self._mapping.madvise(mmap.MADV_DONTNEED, position - position % mmap.PAGESIZE, size)
 
     def decode(

@@ -30,10 +30,6 @@ _OUTCOME_COLUMNS = ("status", "pinned")
 _LISTS = {"inputs": Table.SIGNATURE, "outputs": Table.OUTCOME, "stack": Table.SITE}
 
 
-def _read(path: Path) -> bytes:
-    return path.read_bytes() if path.exists() else b""
-
-
 class SegmentLog:
     """A segment's log, split into its kinds of record. A growing one can be read again, from where that stopped."""
 
@@ -55,7 +51,8 @@ class SegmentLog:
         for file in files:
             self._scan(data, max(position, self._scanned), position + len(file) // 8)
             position += len(file) // 8
-        arrived = _read(self.folder / "digests")
+        digests = self.folder / "digests"
+        arrived = digests.read_bytes() if digests.exists() else b""
         self.digests = bytes(self._host_digests) + arrived[: len(arrived) // RECORD.size * RECORD.size]
         self.begins, self.ends = (self._by_index(self._starts[kind]) for kind in (Record.BEGIN, Record.END))
         self.indices: Ints = self.words[self.begins + Begin.INDEX]

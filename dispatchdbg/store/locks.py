@@ -2,9 +2,9 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import secrets
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,16 +24,9 @@ class FileLock:
         """False only if another holds it."""
         assert self._descriptor is not None
         try:
-            if sys.platform == "win32":
-                import msvcrt
-
-                msvcrt.locking(self._descriptor, msvcrt.LK_NBLCK, 1)
-            else:
-                import fcntl
-
-                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:  # ENOSYS, ENOLCK or EOPNOTSUPP where there are no locks
-            return not isinstance(error, PermissionError if sys.platform == "win32" else BlockingIOError)
+            return not isinstance(error, BlockingIOError)
         return True
 
     def close(self) -> None:

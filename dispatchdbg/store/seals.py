@@ -5,7 +5,7 @@ own digits set to zero. Arrow gives a dictionary no metadata, so the batch that 
 """
 
 import io
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 import xxhash
@@ -83,7 +83,7 @@ def read(buffer: pa.Buffer, position: int) -> Sealed | None:
 class Sealer(io.RawIOBase):
     """Holds what Arrow writes until its messages are complete, then fills in their checksums."""
 
-    def __init__(self, file: io.BufferedWriter) -> None:
+    def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._held = bytearray()
 

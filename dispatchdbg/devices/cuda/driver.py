@@ -1,7 +1,6 @@
 """The few driver calls we make, through ctypes: marks then work with any torch build, and cost the least per call."""
 
 import ctypes
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
@@ -75,7 +74,7 @@ class DriverError(Exception):
 @cache
 def library() -> ctypes.CDLL:
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver = ctypes.CDLL("libcuda.so.1")
         for name, arguments in _SIGNATURES.items():
             getattr(driver, name).argtypes = arguments
     except (OSError, AttributeError) as error:

@@ -41,7 +41,7 @@ class MappedMemory:
     def __init__(self, context: Context, size: int, path: Path | None = None) -> None:
         self._path = path
         try:
-            self._map = self._map_file(path, size) if path else self._map_anonymous(size)
+            self._map = self._map_file(path, size) if path else _Mapping(-1, size, flags=mmap.MAP_PRIVATE)
         except OSError as error:
             self.unlink()
             raise DriverError(f"{path or 'host memory'}: {error.strerror}") from None
@@ -57,14 +57,8 @@ class MappedMemory:
         except DriverError:
             self.close()
             raise
-        if hasattr(mmap, "MADV_DONTFORK"):
-            # A fork would copy every pinned page at once.
-            with contextlib.suppress(OSError):
-                self._map.madvise(mmap.MADV_DONTFORK)
-
-    @staticmethod
-    def _map_anonymous(size: int) -> mmap.mmap:
-        return _Mapping(-1, size, flags=mmap.MAP_PRIVATE) if hasattr(mmap, "MAP_PRIVATE") else _Mapping(-1, size)
+        with contextlib.suppress(OSError):
+            self._map.madvise(mmap.MADV_DONTFORK)  # a fork would copy every pinned page at once
 
     @staticmethod
     def _map_file(path: Path, size: int) -> mmap.mmap:

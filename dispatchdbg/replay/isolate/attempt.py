@@ -42,7 +42,7 @@ def run_once(case: Case, setup: Setup, running: Callable[[bool], None], judged: 
         return Attempt(Symptom(FindingKind.BAD_INPUT, json.dumps(fault), f"has a bad input: {violation.message}"))
     call, backend = case.with_cloned_outputs(), setup.backend(case.device)
     check = Check(call, case.settings, case.device.type, exhaustive=setup.exhaustive) if judged else None
-    set_generator(case)
+    set_random_state(case.device, case.generator)
     running(True)
     try:
         outputs = call.run()
@@ -70,11 +70,6 @@ def run_once(case: Case, setup: Setup, running: Callable[[bool], None], judged: 
         text = f"makes {special} from inputs that hold none"
         return Attempt(Symptom(FindingKind.NON_FINITE, special, text, unchecked), outputs, name, check)
     return Attempt(Symptom(unchecked=unchecked), outputs, None, check)
-
-
-def set_generator(case: Case) -> None:
-    if case.generator is not None:
-        set_random_state(case.device, case.generator)
 
 
 def _new_non_finite(call: Call, outputs: Outputs) -> tuple[str, str] | None:

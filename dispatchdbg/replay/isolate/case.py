@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,9 +29,6 @@ class Case:
     @property
     def is_dense(self) -> bool:
         return all(tensor.layout == torch.strided for _, tensor in self.call.tensors())
-
-    def with_call(self, call: Call) -> Self:
-        return replace(self, call=call)
 
     def with_cloned_outputs(self) -> Call:
         """The call, with copies of the storages that the op writes. Views of one storage still share it."""

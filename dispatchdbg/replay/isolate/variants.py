@@ -45,9 +45,9 @@ def _is_scattered(tensor: torch.Tensor) -> bool:
 def variant(case: Case, workaround: Workaround) -> Case:
     match workaround:
         case Workaround.FLOAT64:
-            return case.with_call(reference.widen(case.call, {}))
+            return replace(case, call=reference.widen(case.call, {}))
         case Workaround.CONTIGUOUS:
-            return case.with_call(case.call.map(lambda _, item: item.contiguous() if _is_scattered(item) else item))
+            return replace(case, call=case.call.map(lambda _, item: item.contiguous() if _is_scattered(item) else item))
         case Workaround.CPU:
             call = case.call.map(lambda _, tensor: tensor.cpu()).map(lambda *_: reference.CPU, torch.device)
             return Case(call, reference.CPU, flags.current("cpu", call.op))

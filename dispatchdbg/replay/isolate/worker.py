@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +82,7 @@ class IsolateWorker:
         # An op with a bad input is not run here, so nothing else would notice sizes that it refuses.
         if not self._has_meta_kernel and domains.violation(original):
             return None
-        return self.case.with_call(resize.compacted(call, original, self._axes, windows))
+        return replace(self.case, call=resize.compacted(call, original, self._axes, windows))
 
     def attempt(self, windows: list[Window] | None, workaround: str | None, judged: bool) -> dict[str, Any]:
         try:

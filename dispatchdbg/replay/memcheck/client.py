@@ -120,18 +120,16 @@ class _FaultLocator:
         self._load = {"index": event.index, "folder": str(folder) if self._sanitizer else None}
 
     def _probe(self, at_end: bool, block: int | None) -> dict[str, Any]:
+        request = {"index": self._event.index, "at_end": at_end, "block": block}
         messages: list[Message] = []
         try:
             if not self._worker.alive:
                 self._worker.ask("load", self._load, lambda _: None)
-            return dict(self._worker.ask("probe", self._request(at_end, block), messages.append))
+            return dict(self._worker.ask("probe", request, messages.append))
         except WorkerDied as death:
             if not messages:
                 raise _ProbeFailed(death) from None
             return {"error": None, "fault": str(death)}
-
-    def _request(self, at_end: bool, block: int | None) -> Message:
-        return {"index": self._event.index, "at_end": at_end, "block": block}
 
     def locate(self, at_end: bool, death: str) -> Finding | str:
         """A finding, or why there is none."""
@@ -175,8 +173,8 @@ class _FaultLocator:
         return finding
 
     def _sanitize(self, program: str, finding: Finding, at_end: bool, number: int, where: str) -> None:
-        probes = [self._request(at_end, None), self._request(at_end, number)]
-        requests = [{"request": "load", **self._load}, *({"request": "probe", **probe} for probe in probes)]
+        probe = {"request": "probe", "index": self._event.index, "at_end": at_end}
+        requests = [{"request": "load", **self._load}, {**probe, "block": None}, {**probe, "block": number}]
         try:
             log, answer = sanitizer.run(program, self._worker.command, requests, self._folder)
         except (OSError, subprocess.TimeoutExpired) as error:

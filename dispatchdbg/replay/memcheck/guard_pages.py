@@ -112,7 +112,7 @@ class GuardedCall:
 
 
 def _described(tensor: torch.Tensor) -> str:
-    return f"{dtype_name(tensor.dtype)}[{', '.join(map(str, tensor.shape))}]"
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
 
 
 def _dense(name: str, tensor: torch.Tensor) -> list[tuple[str, torch.Tensor]]:

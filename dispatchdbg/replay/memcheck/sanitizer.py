@@ -32,7 +32,7 @@ class InvalidAccess(NamedTuple):
 def find() -> str | None:
     homes = filter(None, (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"))
     folders = [os.environ.get("PATH", ""), *(str(Path(home, "bin")) for home in homes)]
-    return shutil.which("compute-sanitizer", path=os.pathsep.join(folders)) if os.name == "posix" else None
+    return shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
 
 
 def parse(log: str) -> InvalidAccess | None:

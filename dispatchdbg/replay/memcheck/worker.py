@@ -16,10 +16,9 @@ from dispatchdbg.model.events import Event, Progress, Status
 from dispatchdbg.ops import domains, flags
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.replay.ipc.messages import Send
-from dispatchdbg.replay.isolate.attempt import set_generator
 from dispatchdbg.replay.isolate.case import Case
 from dispatchdbg.replay.memcheck.guard_pages import GuardedCall
-from dispatchdbg.replay.runtime.replayer import DeviceDied, Replayer, Skipped
+from dispatchdbg.replay.runtime.replayer import DeviceDied, Replayer, Skipped, set_random_state
 from dispatchdbg.replay.runtime.setup import Setup
 from dispatchdbg.store.reader import Trace
 
@@ -31,7 +30,7 @@ class MemcheckWorker:
         self._trace, self._send = trace, send
         # Benchmarking asks the allocator for statistics, which torch refuses for any but its own.
         self.forced_flags = {"cudnn_benchmark": False}
-        self._guards: dict[str, Guards] = {"cpu": HostGuards()} if HostGuards.available else {}
+        self._guards: dict[str, Guards] = {"cpu": HostGuards()}
         if torch.version.cuda and torch.cuda.is_available():
             from dispatchdbg.devices.cuda.guards import CudaGuards
 
@@ -103,7 +102,7 @@ class MemcheckWorker:
         backend = setup.backend(case.device)
         guarded_call = self._guarded_call(self._trace.event(index), at_end, lambda number: block in (number, -1))
         moved, error, fault = guarded_call.move(case.call), None, None
-        set_generator(case)
+        set_random_state(case.device, case.generator)
         backend.synchronize()
         self._send(running=True)
         try:

@@ -22,14 +22,9 @@ def beyond_rounding(recorded: Digest, replayed: Digest, expected: torch.Tensor, 
     summed = slack + _SUMMING * size
     # The probes' weights have random signs, so errors add up in quadrature.
     scale = float(summed.max())
-    quadrature = scale * float((summed / scale).square().sum().sqrt()) if 0 < scale < math.inf else scale
-    limits = {
-        "min": float(slack.max()),
-        "max": float(slack.max()),
-        "sum": float(summed.sum()),
-        "abs_sum": float(summed.sum()),
-    }
-    limits |= {"probe_a": quadrature, "probe_b": quadrature}
+    norm = scale * float((summed / scale).square().sum().sqrt()) if 0 < scale < math.inf else scale
+    extreme, total = float(slack.max()), float(summed.sum())
+    limits = {"min": extreme, "max": extreme, "sum": total, "abs_sum": total, "probe_a": norm, "probe_b": norm}
     return any(abs(getattr(recorded, name) - getattr(replayed, name)) > limit for name, limit in limits.items())
 
 

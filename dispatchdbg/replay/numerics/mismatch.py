@@ -47,10 +47,8 @@ class MismatchClassifier:
         assert recorded is not None
         if event.index >= self._corrupted_from:
             return None
-        same_setup, expectation = (
-            not self._setup.differences.get(event.device or ""),
-            case.check.expectation(case.ref.name),
-        )
+        same_setup = not self._setup.differences.get(event.device or "")
+        expectation = case.check.expectation(case.ref.name)
         if expectation:
             beyond_tolerance = beyond_rounding(recorded, case.replayed, *expectation)
         else:  # it is random, or one of several right answers, or was checked on slices

@@ -1,6 +1,5 @@
 """Running a written script in a fresh process, and telling the user what came of it."""
 
-import os
 import re
 import shlex
 import subprocess
@@ -21,8 +20,7 @@ _SECONDS = 600
 
 
 def command(script: str, imports: Sequence[str]) -> str:
-    words = ["python", script, *imports]
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    return shlex.join(["python", script, *imports])
 
 
 def run_script(script: Path, imports: Sequence[str], symptom: Symptom) -> tuple[bool, str]:

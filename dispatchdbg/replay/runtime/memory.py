@@ -48,12 +48,10 @@ class Memory:
 
     def device(self, name: str) -> torch.device:
         """Where a recorded device's work is replayed."""
-        found = self._devices.get(name) or next(
-            (device for known, device in self._devices.items() if known.startswith(name)), None
-        )
-        if found is None:
-            raise Undecodable
-        return found
+        for known in (name, *self._devices):  # plain "cuda" means the first GPU
+            if known in self._devices and known.startswith(name):
+                return self._devices[known]
+        raise Undecodable
 
     def slot(self, ref: TensorRef) -> Slot:
         # The recorder stored every byte that is read and that no op wrote, so a new storage lacks nothing.
@@ -112,13 +110,8 @@ class Memory:
             return None
         slot, storage = self.slot(ref), tensor.untyped_storage()
         layout = (tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg(), tensor.device)
-        as_recorded = layout == (
-            ref.stride,
-            ref.offset,
-            "conj" in ref.traits,
-            "neg" in ref.traits,
-            self.device(ref.device),
-        )
+        recorded = (ref.stride, ref.offset, "conj" in ref.traits, "neg" in ref.traits, self.device(ref.device))
+        as_recorded = layout == recorded
         if as_recorded and slot.storage is storage:
             return tensor
         # On another device an op may return its input, where the recorded one made a copy.

@@ -139,8 +139,8 @@ class Replayer:
     def execute(self, event: Event, call: Call) -> Outputs:
         """Run an op and wait for it. Raises what it raises, or DeviceDied."""
         backend = self._setup.backend(self.device_of(event))
-        if call.op.random and (state := self.generator_state(event)) is not None:
-            set_random_state(backend.device, state)
+        if call.op.random:
+            set_random_state(backend.device, self.generator_state(event))
         self._on_progress(event, True)
         try:
             outputs = call.run()
@@ -177,7 +177,9 @@ class Replayer:
         return state
 
 
-def set_random_state(device: torch.device, state: torch.Tensor) -> None:
+def set_random_state(device: torch.device, state: torch.Tensor | None) -> None:
+    if state is None:
+        return
     if device.type == "cpu":
         torch.set_rng_state(state)
     else:

@@ -99,7 +99,7 @@ def _registered() -> set[str]:
 
 def _load(target: str) -> None:
     path = Path(target)
-    is_file = path.suffix in (".py", ".so", ".dylib", ".dll") or path.is_file()
+    is_file = path.suffix in (".py", ".so") or path.is_file()
     if is_file and not path.is_file():
         raise UsageError(f"--import {target}: there is no such file")
     sys.path.insert(0, str(path.resolve().parent if is_file else Path.cwd()))
@@ -107,15 +107,14 @@ def _load(target: str) -> None:
     try:
         if not is_file:
             importlib.import_module(target)
-        elif path.suffix in (".so", ".dylib", ".dll"):
+        elif path.suffix == ".so":
             torch.ops.load_library(target)
         else:
             name = path.stem if path.stem not in sys.modules else f"_imported_{path.stem}"
-            spec = importlib.util.spec_from_loader(
-                name, importlib.machinery.SourceFileLoader(name, str(path.absolute()))
-            )
-            assert spec is not None and spec.loader is not None
+            loader = importlib.machinery.SourceFileLoader(name, str(path.absolute()))
+            spec = importlib.util.spec_from_loader(name, loader)
+            assert spec is not None
             sys.modules[name] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(sys.modules[name])
+            loader.exec_module(sys.modules[name])
     except (Exception, SystemExit) as error:
         raise UsageError(f"--import {target} failed: {describe(error)}") from None
