@@ -1,4 +1,4 @@
-"""Bisecting: the evidence in the trace, then a replay, then one account of the two."""
+"""`bisect`: analyze the trace, replay it in the worker, and merge the findings of both."""
 
 import contextlib
 import os
@@ -83,7 +83,7 @@ def investigate(trace: Trace, worker: Worker | None, exhaustive: bool = False) -
         )
     span = {} if exhaustive else _segment_of_interest(trace, found)
     everything, total = found.coverage.total, evidence.computing_ops(trace, **span)
-    replayed = Replayed(interrupted=True)  # should Ctrl-C come while the bar is being drawn
+    replayed = Replayed(interrupted=True)  # in case Ctrl-C comes before the replay returns
     with contextlib.suppress(KeyboardInterrupt), progress_bar("replaying", total) as progress:
         replayed = _replay(worker, progress, span)
     _merge(trace, found, replayed, total)
@@ -116,7 +116,7 @@ def _replay(worker: Worker, progress: Callable[[int], None], span: dict[str, int
 
 
 def _segment_of_interest(trace: Trace, found: Conclusions) -> dict[str, int]:
-    """Where the trace itself shows a fault, its cause is likely near, and all segments could take hours."""
+    """The segment of the first finding. Its cause is likely near, and replaying all segments could take hours."""
     heard = (finding for finding in found.findings if not muting.is_muted(finding, trace.info))
     first = next((finding.index for finding in heard if finding.index is not None), None)
     for segment in trace.info.segments:
@@ -128,7 +128,7 @@ def _segment_of_interest(trace: Trace, found: Conclusions) -> dict[str, int]:
 def _merge(trace: Trace, found: Conclusions, replayed: Replayed, total: int) -> None:
     new = replayed.conclusions
     for finding in new.findings:
-        # The shadow or the digests may have shown the same fault. The replay knows the most about it.
+        # The shadow or the digests may have shown the same fault. Keep the replay's finding: it has more detail.
         for earlier in found.findings:
             if (earlier.kind, earlier.index) == (finding.kind, finding.index):
                 finding.related += [place for place in earlier.related if place.role in ("surfaced", "symptom")]
@@ -177,7 +177,7 @@ def _explain_early_stop(trace: Trace, found: Conclusions, replayed: Replayed) ->
         (finding for finding in found.findings if finding.index == event.index and finding.kind in _ENDINGS), None
     )
     if finding is None and replayed.device_error and trace.info.is_dead(event.device) and event.progress != "finished":
-        # The marks left several candidates, or there were none. The replay decides.
+        # The progress marks did not single out an op, so blame the one that killed the replay.
         found.findings = [
             other for other in found.findings if other.kind != FindingKind.DEVICE_FAULT or other.index is not None
         ]

@@ -1,4 +1,4 @@
-"""Trying the usual ways round an op that fails or is wrong, and saying which of them work."""
+"""Trying the usual workarounds on an op that fails or is wrong, and reporting which of them work."""
 
 import time
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _HOW: dict[str, str] = {
     Workaround.CPU: "on the CPU: call .cpu() on its inputs",
     Workaround.NO_CUDNN: "with cuDNN off: set torch.backends.cudnn.enabled = False",
 }
-# What became of one way: `result` is "works", "fails", "unchecked" (it ran) or "not tried", and `detail` says more.
+# Of one workaround: `result` is "works", "fails", "unchecked" (it ran) or "not tried", and `detail` says why.
 Result = dict[str, str]
 
 
@@ -50,7 +50,7 @@ def _try_all(finding: Finding, worker: Worker, deadline: float) -> dict[str, Res
         loaded = isolated.load()
         if loaded.cpu_fallback:
             raise DispatchdbgError("the recorded device is not here")
-        # A way out proves nothing if the op is right without it. The replay has just seen a fatal op fail.
+        # A workaround proves nothing unless the op fails without it. For a fatal op, the replay just showed that.
         confirm = finding.kind not in _FATAL and None in loaded.workarounds.values()
         if confirm and isolated.attempt(seconds=deadline - time.monotonic()).kind != finding.kind:
             raise DispatchdbgError("run again by itself, the op does not fail")

@@ -1,6 +1,7 @@
-"""The child process of a replay. It takes requests on stdin and reports on stdout, a JSON line at a time.
+"""The entry point of the worker process. It reads requests on stdin and writes messages on stdout, as JSON lines.
 
-Any op may kill it, so it says what it is about to do. The last message for a request holds `answer` or `refused`.
+Any op may kill the process, so it reports each op before running it. The last message for a request holds `answer`
+or `refused`.
 """
 
 import json
@@ -26,7 +27,7 @@ HANG_TIMEOUT_S = 30
 
 
 def main(config: str) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     requests, channel = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     # Imported code and kernels must neither read the requests nor print into the channel.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -111,7 +112,7 @@ def _replay(trace: "Trace", setup: "Setup", send: Send, **span: int) -> None:
         nonlocal sent_sizes, alarm
         if alarm:
             alarm.cancel()
-        # An op that never finished in the run may have been killed for hanging.
+        # An op that never finished in the run may hang again.
         if running and (event.status == Status.RUNNING or event.progress == Progress.STARTED):
             alarm = threading.Timer(HANG_TIMEOUT_S, give_up)
             alarm.start()

@@ -85,7 +85,7 @@ def test_a_result_that_nothing_uses_is_a_note(path):
     assert "no op uses the result" in found.notes[0]
 
 
-def test_opaque_work_on_a_dependent_value_leaves_a_doubt(path):
+def test_opaque_work_on_a_dependent_value_is_inconclusive(path):
     found = followed(path, lambda device: uninitialized.fill_undeclared(torch.empty(3) * 0 + 1))
     assert not found.findings
     assert "could not be followed" in found.inconclusive_reasons[0]
@@ -98,7 +98,7 @@ def test_a_native_extension_may_be_the_writer(path, monkeypatch):
     assert "either a native extension (fused_kernels) wrote it" in found.notes[0]
 
 
-def test_what_torch_allocates_and_fills_through_a_pointer_is_no_suspect(path):
+def test_what_torch_allocates_and_fills_through_a_pointer_is_not_tracked(path):
     with dispatchdbg.trace(path):
         workloads.ctc("cpu")
         workloads.spatial_transformer("cpu")

@@ -99,7 +99,7 @@ def test_healthy_workloads_run_against_guard_pages(path):
     assert set(said["counts"]) == {"all", "arguments"}
 
 
-def test_one_bisect_finds_an_unwritten_buffer_and_a_planted_stray(path, monkeypatch):
+def test_one_bisect_finds_an_unwritten_buffer_and_a_planted_out_of_bounds_read(path, monkeypatch):
     monkeypatch.setenv("DEV", "cpu"), monkeypatch.setenv("HEALTHY", "")
     with dispatchdbg.trace(path):
         torch.empty(3).sum().item()

@@ -57,7 +57,7 @@ class Written:
             self.recorded = program()
         trace = dispatchdbg.load(folder / "trace.arrow")
         index = [event.index for event in trace.events() if event.computes][-1]
-        for _ in range(2):  # the second bench reads what the first one saved
+        for _ in range(2):  # the second worker reads what the first one saved
             isolated = IsolateWorker(trace, lambda **_: None)
             axes = isolated.load(Setup(trace.info, None, []), index, str(folder)).axes
         self.symptom = Symptom(**isolated.attempt(None, None, True))

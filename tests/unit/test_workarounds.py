@@ -47,7 +47,7 @@ def record_tanh(path):
         values.T.tanh()
 
 
-def test_ways_round_a_wrong_result_take_no_second_process(path, kernel, monkeypatch):
+def test_workarounds_for_a_wrong_result_take_no_second_process(path, kernel, monkeypatch):
     record_tanh(path)
     monkeypatch.setenv("FAULT", "wrong")
     report = dispatchdbg.bisect(path, imports=[kernel])
@@ -61,14 +61,14 @@ def test_ways_round_a_wrong_result_take_no_second_process(path, kernel, monkeypa
     assert dispatchdbg.bisect(path, imports=[kernel]).verdict == "clean"
 
 
-def test_a_way_that_also_crashes_does_not_hide_the_next(tmp_path, kernel, monkeypatch):
+def test_a_workaround_that_also_crashes_does_not_hide_the_next(tmp_path, kernel, monkeypatch):
     monkeypatch.setenv("FAULT", "crash")
     trace, _ = support.record(tmp_path, support.script(tmp_path, "import kernel, torch\ntorch.rand(5, 6).T.tanh()"))
     (finding,) = dispatchdbg.bisect(trace, imports=[kernel]).findings
     assert (finding.kind, results(finding)) == ("crash", {"float64": "fails", "contiguous inputs": "works"})
 
 
-def test_an_op_that_raises_gets_only_the_ways_that_apply(path):
+def test_an_op_that_raises_gets_only_the_workarounds_that_apply(path):
     values = torch.rand(4, 4).half()
     with pytest.raises(RuntimeError), dispatchdbg.trace(path):
         torch.linalg.cholesky_ex(values @ values.T + torch.eye(4).half())
@@ -87,7 +87,7 @@ def test_an_attempt_that_hangs_is_stopped(path, kernel, monkeypatch):
         assert not worker.alive
 
 
-def test_some_findings_need_no_way_out_and_time_can_run_out(path):
+def test_some_findings_need_no_workaround_and_time_can_run_out(path):
     findings = [Finding(kind, "", 0) for kind in ("bad-input", "non-finite", "unstable-result", "wrong-result")]
     with Worker(path, None, []) as worker:
         workarounds.add_to(findings, worker, seconds=0)

@@ -35,6 +35,8 @@ class Group(Enum):
 
 
 class Patch(NamedTuple):
+    """One function of torch that a recording replaces, and the name of the hook that wraps it."""
+
     module: str  # it is patched once the program has imported it
     function: str  # a dotted path from the module
     hook: str

@@ -1,4 +1,4 @@
-"""The ops that leave memory unwritten which something may go on to read. Most traces have none."""
+"""Picking the allocations that may be read before they are written. Most traces have none."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -13,12 +13,14 @@ from dispatchdbg.replay.runtime.setup import Setup
 from dispatchdbg.store.reader import Trace
 
 _RESIZES = ("aten.resize_.default", "aten.resize_as_.default")
-# In the others, such as a library's byte workspace, a filler cannot be told from data.
+# In other dtypes, such as a library's byte workspace, a fill pattern cannot be told from data.
 _CHECKABLE_DTYPES = ("float", "bfloat", "complex", "int64")
 
 
 @dataclass(frozen=True)
 class Allocation:
+    """Memory that an op returned without writing all of it."""
+
     event: Event
     ref: TensorRef  # the output that holds the memory
     kept: int = 0  # bytes at its start that a resize carried over
@@ -40,7 +42,7 @@ def _having(batch: pa.RecordBatch, column: str, storages: Collection[int]) -> pa
 
 
 def _allocated(trace: Trace, carried: set[int]) -> list[Allocation]:
-    """The recorder stored each extent that was read before ops had plainly written all of it."""
+    """Allocations that were read before ops had fully written them. The recorder stored a value for each such read."""
 
     def is_unwritten(batch: pa.RecordBatch) -> pa.Array:
         return pc.and_(
@@ -56,7 +58,7 @@ def _allocated(trace: Trace, carried: set[int]) -> list[Allocation]:
 
 
 def _resized(trace: Trace) -> list[Allocation]:
-    """A storage that grew is a new one in the trace."""
+    """Resizes whose new memory is read. A storage that grew gets a new id in the trace."""
     grown = [
         Allocation(event, event.outputs[0], event.inputs[0].nbytes)
         for event in trace.where(["op"], lambda batch: is_one_of(batch["op"], *_RESIZES))
@@ -70,7 +72,7 @@ def _resized(trace: Trace) -> list[Allocation]:
 
 
 def _left_by_contract(trace: Trace, setup: Setup) -> list[Allocation]:
-    """Outputs with unspecified contents, where the program itself reads one. They are meant for the backward op."""
+    """Scratch outputs, which are meant for the backward op, that the forward pass reads."""
     names = {name for batch in trace.batches(["op"]) for name in batch["op"].unique().drop_null().to_pylist()}
     scratch = {name: traits.scratch(name) for name in names if traits.scratch(name) and setup.operator(name)}
     if not scratch:
@@ -86,7 +88,7 @@ def _left_by_contract(trace: Trace, setup: Setup) -> list[Allocation]:
 
 
 def _mentioned(trace: Trace, allocations: list[Allocation], column: str, value: str) -> list[Allocation]:
-    """Those whose memory is an input of an event with a value in a column, other than a view."""
+    """The allocations that are an input of some event, other than a view, whose `column` holds `value`."""
 
     def test(batch: pa.RecordBatch) -> pa.Array:
         wanted = pc.and_not(is_one_of(batch[column], value), is_one_of(batch["role"], Role.VIEW))

@@ -1,11 +1,11 @@
-"""The parent's side: asking the worker about unwritten memory, and fitting the answer among the other findings."""
+"""The parent's side of initcheck: sending the request, and merging the answer with the other findings."""
 
 from dispatchdbg.analysis import ranking
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Related
 from dispatchdbg.replay.ipc.client import Worker, WorkerDied
 from dispatchdbg.replay.ipc.messages import Message, Replayed
 
-# The same fault, where it is what unwritten memory led to, and reported in preference.
+# If uninitialized memory led to one of these, that finding is reported, with the allocation as its origin.
 _STRONGER = (FindingKind.BAD_INPUT, FindingKind.DEVICE_FAULT, FindingKind.CRASH)
 _SYMPTOMS = (*_STRONGER, FindingKind.NON_FINITE, FindingKind.OP_ERROR)
 

@@ -1,4 +1,4 @@
-"""What became of each allocation that was followed, as findings, doubts and notes."""
+"""Turning what happened to each tracked allocation into findings, inconclusive reasons and notes."""
 
 from collections.abc import Callable, Collection
 from functools import cached_property
@@ -24,6 +24,8 @@ class Read(NamedTuple):
 
 
 class Provenance(NamedTuple):
+    """Where a tainted value comes from."""
+
     origin: Event  # the op that left the memory unwritten
     read: Read | None = None  # None while it has only been copied
 
@@ -37,7 +39,10 @@ def _fills_meta_tensor(event: Event) -> bool:
 
 
 class Collector:
-    """`symptoms` are the ops of other findings, which unwritten memory may explain. `changed` hears of each finding."""
+    """Owns initcheck's results, one for each allocating line, and calls `changed` after each new finding.
+
+    `symptoms` are the ops of other findings, which uninitialized memory may explain.
+    """
 
     def __init__(self, trace: Trace, symptoms: Collection[int], changed: Callable[["Collector"], None]) -> None:
         self._trace, self._symptoms, self._changed = trace, set(symptoms), changed
@@ -49,7 +54,7 @@ class Collector:
         self._reached: dict[int, _Site] = {}
 
     def is_settled(self, origin: Event, now: Event) -> bool:
-        """Whether following an allocation any further can add nothing."""
+        """Whether tracking an allocation any further can add nothing."""
         return now.index > self._last_symptom and (
             _site(origin) in self._findings or _site(origin) in self._maybe_extension
         )
@@ -70,7 +75,7 @@ class Collector:
 
     def depends(self, provenance: Provenance, event: Event, what: str) -> None:
         origin, extensions = provenance.origin, self._trace.info.extensions
-        # An extension writes the buffers that it is handed unseen, but those do not come from to_empty.
+        # A native extension may fill a buffer without an op. Memory from to_empty is not such a buffer.
         if extensions and not (origin.computes or _fills_meta_tensor(origin)):
             text = (
                 f"a result depends on memory from {origin.name} ({origin.place}) that no op wrote: "
@@ -99,7 +104,7 @@ class Collector:
         found = self._findings
         conclusions = Conclusions(list(found.values()), open_ones(self._maybe_extension))
         lost = open_ones(self._lost, found, self._maybe_extension)
-        # What an extension wrote cannot be told from it, and that alone must not make every such run inconclusive.
+        # An extension's writes are invisible. That alone must not make every run with one inconclusive.
         (conclusions.notes if self._trace.info.extensions else conclusions.inconclusive_reasons).extend(lost)
         conclusions.notes += open_ones(self._unused, found, self._maybe_extension, self._lost)
         causes = {index: found[site].index for index, site in self._reached.items() if site in found}

@@ -1,7 +1,4 @@
-"""Two replays in step, which differ only in what unwritten memory holds.
-
-The first world is a whole replay. The second has only the storages that may differ, and borrows the rest.
-"""
+"""Two replays in lockstep, which differ only in what uninitialized memory holds."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -19,18 +16,20 @@ from dispatchdbg.replay.runtime.memory import Memory
 from dispatchdbg.replay.runtime.replayer import Replayer, Skipped
 from dispatchdbg.replay.runtime.setup import Setup
 
-# NaN fails every comparison, so these are there to pass each one somewhere. Every float type holds them exactly.
+# The second pattern, NaN, fails every comparison, so each should pass for one of these. All are exact in any float.
 _FIRST_FLOATS = (0.75, -1.5, 0.0, 96.0)
-_SECOND_INTEGER = 101  # against 0; it fits every type, and is harmless as a size
+_SECOND_INTEGER = 101  # the first pattern is 0. This one fits every type, and is harmless as a size
 _NOISE = 1e-4  # of a tensor's largest element: what atomics may change from run to run
 
 
 class DifferentialReplay:
+    """`first` is the replayer's memory. `second`, owned here, has only the storages on which the two may differ."""
+
     def __init__(self, replayer: Replayer, setup: Setup) -> None:
         self._replayer, self.first, self.second = replayer, replayer.memory, Memory(setup.devices)
 
     def fill(self, allocation: Allocation, carried: TensorRef | None) -> None:
-        """Give fresh memory its patterns. `carried` is what it was resized from, if the worlds differ on that."""
+        """Fill new memory with the two patterns. `carried` is what it was resized from, if that is tainted."""
         ref = allocation.ref
         elements = replace(ref, shape=(ref.nbytes // ref.itemsize,), stride=(1,), offset=0, traits="")
         for memory in (self.first, self.second):
@@ -46,7 +45,7 @@ class DifferentialReplay:
             tensor.copy_(torch.where(unwritten, _pattern(tensor, memory is self.second), tensor))
 
     def load_kept(self, event: Event, kept: int) -> None:
-        """Apply a stored value to both worlds, but only to what a resize carried over."""
+        """Apply a stored value to both replays, but only to the bytes that a resize carried over."""
         ref, start = event.inputs[0], event.details["start"]
         fresh = _bytes(self.first, ref)[kept:].clone()
         self._replayer.load(event)
@@ -55,7 +54,7 @@ class DifferentialReplay:
         _bytes(self.second, ref)[start:stop].copy_(_bytes(self.first, ref)[start:stop])
 
     def fork(self, ref: TensorRef) -> None:
-        """Give the second world its own copy of a storage."""
+        """Give the second replay its own copy of a storage."""
         if (slot := self.second.slot(ref)).storage is None:
             slot.storage = _bytes(self.first, ref).clone().untyped_storage()
 
@@ -66,7 +65,7 @@ class DifferentialReplay:
         return bool(self.difference(ref).any())
 
     def run(self, event: Event, call: Call, second: Collection[int] = ()) -> Outputs | str:
-        """The outputs, or why there are none, with these storages taken from the second world. Neither changes."""
+        """The outputs, or the error, with the storages in `second` taken from the second replay. Changes no memory."""
 
         def tensor(position: int) -> torch.Tensor:
             ref = event.inputs[position]
@@ -137,7 +136,7 @@ def differing(first: Outputs, second: Outputs) -> set[str]:
 
 
 def without_noise(first: Outputs, second: Outputs) -> Outputs:
-    """The second world's outputs, with the first's values wherever the order of a sum could explain the difference."""
+    """The second replay's outputs, with the first's values wherever summation order could explain the difference."""
 
     def steadied(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         plain = left.layout == torch.strided and left.shape == right.shape and left.numel()

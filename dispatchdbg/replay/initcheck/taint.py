@@ -1,4 +1,4 @@
-"""Following unwritten memory through a replay, until a result depends on it or it is gone.
+"""Tracking uninitialized memory through a replay, until a result depends on it or it is freed or overwritten.
 
 Reading such memory is no fault by itself: programs copy half-filled buffers, and compute on padding that they drop.
 """
@@ -40,10 +40,10 @@ def _layout(ref: TensorRef) -> _Layout:
 
 @dataclass
 class _Taint:
-    """Of a storage on which the worlds may differ."""
+    """The state of a storage on which the two replays may differ."""
 
     provenance: Provenance
-    fresh: Allocation | None = None  # if it is the very memory that was left unwritten
+    fresh: Allocation | None = None  # set if this is the allocation itself, and not derived from it
     # Results in it that no op has read, each with the op that made it. A view takes the place of its base.
     unread: dict[_Layout, tuple[Event, TensorRef]] = field(default_factory=dict)
 
@@ -117,7 +117,7 @@ class _TaintTracker:
         self._replays.second.free([ref.storage])
 
     def _untrack(self, event: Event, refs: Collection[TensorRef]) -> None:
-        """Work that cannot be run twice has these. It may be what writes them."""
+        """Stop tracking storages that go to work which cannot be replayed twice, since that work may write them."""
         for ref, taint in self._tainted(refs):
             if taint.provenance.read and self._replays.differs(ref):
                 self._collector.lost(taint.provenance, event)
@@ -126,14 +126,14 @@ class _TaintTracker:
     def _allocate(self, event: Event, allocation: Allocation) -> None:
         before = self._taints.get(event.inputs[0].storage) if allocation.kept else None
         self._replays.fill(allocation, event.inputs[0] if before else None)
-        if before and before.fresh:  # of what it carries over, only that much was ever known
+        if before and before.fresh:  # an earlier resize already left the rest uninitialized
             allocation = Allocation(event, allocation.ref, before.fresh.kept)
         self._taints[allocation.ref.storage] = _Taint(Provenance(event), allocation)
 
     def _load(self, event: Event) -> None:
         for _, taint in self._tainted(event.inputs):
             source, fresh = event.details["source"], taint.fresh
-            if source in (Source.UNWRITTEN, Source.RESULT):  # what the run happened to find, or made of it
+            if source in (Source.UNWRITTEN, Source.RESULT):  # the run's own garbage, which would hide the patterns
                 return
             if (
                 source == Source.OUTSIDE
@@ -218,12 +218,12 @@ class _TaintTracker:
     def _vary(
         self, event: Event, call: Call, first: Outputs | str, sources: list[tuple[TensorRef, _Taint]]
     ) -> tuple[Outputs | str, set[str]]:
-        """The op's outputs with these inputs from the second world, and the names of those that then change."""
+        """The op's outputs with `sources` from the second replay, and the names of the outputs that then change."""
         if not sources:
             return first, set()
         second = self._replays.run(event, call, {ref.storage for ref, _ in sources})
         if isinstance(first, str) or isinstance(second, str):
-            # If it ran on what the memory held in the run, to fail on both patterns is a difference too.
+            # If it ran on what the memory held in the run, failing on both patterns is a difference too.
             differs = type(first) is not type(second) or first != second or event.status == Status.RETURNED
             return second, {"failure"} if differs else set()
         if not (is_elementwise(call.op) or call.op.is_copy):
@@ -234,7 +234,7 @@ class _TaintTracker:
     def _responsible_input(
         self, event: Event, call: Call, first: Outputs | str, sources: list[tuple[TensorRef, _Taint]]
     ) -> tuple[TensorRef, _Taint]:
-        """Of several inputs that differ, the op may ignore some. One that it has computed with comes first."""
+        """The tainted input that changes the result. Values that were computed with come before mere copies."""
         sources = sorted(
             sources, key=lambda source: (source[1].provenance.read is None, source[1].provenance.origin.index)
         )
@@ -246,7 +246,7 @@ class _TaintTracker:
 
     @staticmethod
     def _decides(event: Event, first: Outputs | str, second: Outputs | str, changed: set[str]) -> str | None:
-        """What the program itself can tell apart, with no further op."""
+        """A difference that the program sees with no further op: an error, a shape or a Python number."""
         if isinstance(first, str) or isinstance(second, str):
             return f"whether {event.name} accepts its input"
         if any(first[name].shape != second[name].shape for name in changed):
@@ -282,7 +282,7 @@ class _TaintTracker:
                 self._untrack(event, [ref])
 
     def _after_last_use(self, taint: _Taint) -> None:
-        """No later event touches this storage. What is unread in it may have been printed or returned, or dropped."""
+        """No later event uses this storage. Its unread results may have been printed, returned or dropped."""
         for made, ref in taint.unread.values():
             is_by_product = self._last_use[ref.storage] == made.index and any(
                 self._last_use[other.storage] > made.index for other in made.outputs if other.name[0].isdigit()

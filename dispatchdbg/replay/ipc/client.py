@@ -1,4 +1,4 @@
-"""Running the worker, and keeping what it said before it ended or died."""
+"""Starting the worker process, sending it requests, and noticing its death."""
 
 import contextlib
 import json
@@ -34,7 +34,7 @@ def ending(status: int) -> str:
 
 
 class Worker:
-    """A process that runs a trace's ops on request. It starts when first asked, and again after it has died."""
+    """The parent's handle on the worker. It owns the process, started on demand and after a death, and its stderr."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class Worker:
     def ask(
         self, request: str, arguments: Message, listen: Callable[[Message], None], seconds: float | None = None
     ) -> Any:
-        """The answer to a request. `listen` gets the messages that precede it."""
+        """Send a request and return its answer. `listen` gets the messages that come before the answer."""
         process = self._process = self._process or self._start()
         overdue = threading.Event()
 
@@ -109,7 +109,7 @@ class Worker:
 
     def _exchange(self, process: "subprocess.Popen[str]", request: Message, listen: Callable[[Message], None]) -> Any:
         assert process.stdin is not None and process.stdout is not None
-        with contextlib.suppress(BrokenPipeError):  # what it said before it ended is still to be read
+        with contextlib.suppress(BrokenPipeError):  # a dead worker may still have messages to read
             print(json.dumps(request), file=process.stdin, flush=True)
         while (line := process.stdout.readline()).endswith("\n"):
             message = json.loads(line)

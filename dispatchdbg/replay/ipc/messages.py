@@ -24,7 +24,7 @@ class WorkerConfig(NamedTuple):
 
 @dataclass
 class Replayed:
-    """The fields of the worker's messages, each as it was last sent."""
+    """The state of a `replay` request: the latest value of each field that the worker sent, and how it ended."""
 
     conclusions: Conclusions = field(default_factory=Conclusions)
     outcomes: dict[str, str | None] = field(default_factory=dict)
@@ -35,7 +35,7 @@ class Replayed:
     running: bool = False  # whether it had not returned
     finished: bool = False
     interrupted: bool = False
-    overdue: int = 0  # the seconds after which an op that had not finished in the run was given up
+    overdue: int = 0  # the timeout in seconds, if an op hung in the replay
     device_error: str | None = None
     failure: str | None = None  # why the worker ended early, other than a dead device
     output: str = ""  # what it printed

@@ -26,6 +26,8 @@ _SPECIAL = {"NaN": torch.isnan, "Inf": torch.isinf}
 
 @dataclass
 class Attempt:
+    """The result of running a case once: its symptom, its outputs, and the check that judged them."""
+
     symptom: Symptom
     outputs: Outputs = field(default_factory=dict)
     output: str | None = None  # the one that shows the symptom
@@ -34,7 +36,7 @@ class Attempt:
 
 
 def run_once(case: Case, setup: Setup, running: Callable[[bool], None], judged: bool = True) -> Attempt:
-    """`running` is told when the op begins and ends, since a death in between is the op's."""
+    """Calls `running` before and after the op, so that the parent can tell whether a crash was the op's."""
     flags.apply(case.settings)
     if violation := domains.violation(case.call):
         # Cutting the other arguments could change the valid range, and that would be another fault.

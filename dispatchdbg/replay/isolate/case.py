@@ -21,6 +21,8 @@ _PIECE = 1 << 26
 
 @dataclass(frozen=True)
 class Case:
+    """One call, with the device, flags and random state that it needs. It owns the call's tensors."""
+
     call: Call
     device: torch.device
     settings: dict[str, Any]

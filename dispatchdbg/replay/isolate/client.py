@@ -1,4 +1,4 @@
-"""The parent's side of trials. An attempt may cost the worker; the next one gets a new process."""
+"""The parent's side of isolating an op. An attempt may kill the worker; the next one starts a new process."""
 
 import tempfile
 from dataclasses import asdict
@@ -13,7 +13,7 @@ from dispatchdbg.replay.isolate.messages import Axis, LoadedOp, Symptom, Window
 
 
 class IsolatedOp:
-    """Attempts at one op. If it may be fatal, its inputs are kept on disk, so a new worker replays nothing."""
+    """Runs one op in the worker. If it may be fatal, this owns a folder that saves its inputs for the next worker."""
 
     def __init__(self, worker: Worker, index: int, *, may_be_fatal: bool) -> None:
         self._worker, self._index = worker, index
@@ -40,7 +40,7 @@ class IsolatedOp:
         *,
         judged: bool = True,
     ) -> Symptom:
-        """Run the op: as recorded, cut to a window on each axis, or in another way. Raises OutOfTime."""
+        """Run the op: as recorded, cut to a window on each axis, or with a workaround. Raises OutOfTime."""
         if not self._worker.alive:
             self.load()
         self._running = False

@@ -1,4 +1,4 @@
-"""What the parent and the worker say to each other about one op. Plain values, so the parent needs no torch."""
+"""The messages about one isolated op. They hold plain values, so the parent needs no torch."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -18,6 +18,8 @@ class Axis(NamedTuple):
 
 
 class Workaround(StrEnum):
+    """A change to a call that may avoid a faulty kernel. The values appear in reports."""
+
     FLOAT64 = "float64"
     CONTIGUOUS = "contiguous inputs"
     CPU = "the CPU"
@@ -39,7 +41,7 @@ class Symptom:
 
 
 class LoadedOp(NamedTuple):
-    """The op that the worker now holds."""
+    """The worker's answer to `load`: how the op can be shrunk, and which workarounds apply."""
 
     cpu_fallback: bool  # the CPU runs it for a device that is not here
     axes: list[Axis]

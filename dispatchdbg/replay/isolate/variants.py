@@ -1,4 +1,4 @@
-"""The same call, made in each of the ways that usually get round a faulty kernel."""
+"""Applying a workaround to a call."""
 
 import re
 from dataclasses import replace
@@ -17,7 +17,7 @@ _MOST_COPIED = 2**30
 
 
 def applicable(case: Case, output_elements: int) -> dict[str, str | None]:
-    """The ways that would change something, each with the reason if it cannot be tried."""
+    """The workarounds that would change the call, each with the reason if it cannot be tried."""
     tensors, rule = [tensor for _, tensor in case.call.tensors()], rule_for(case.call.op)
     elements = max(sum(tensor.numel() for tensor in tensors), output_elements)
     too_large = f"the op's tensors have {elements:,} elements"

@@ -1,4 +1,4 @@
-"""The worker's side of trials: it holds one op's call, and runs it on request."""
+"""The worker's side of isolating an op."""
 
 import contextlib
 import gc
@@ -25,16 +25,18 @@ from dispatchdbg.replay.runtime.replayer import DeviceDied, Replayer, Skipped
 from dispatchdbg.replay.runtime.setup import Setup
 from dispatchdbg.store.reader import Trace
 
-_MOST_SAVED = 2**31  # bytes; for more, replaying up to the op again is the lesser cost
+_MOST_SAVED = 2**31  # bytes; above this, replaying up to the op again is cheaper than saving
 
 
 class IsolateWorker:
+    """Serves requests about one op. It owns that op's Case, from one `load` to the next."""
+
     def __init__(self, trace: Trace, send: Send) -> None:
         self.trace, self._send = trace, send
         self.default_flags = flags.current("cpu") | flags.current("cuda")
 
     def load(self, setup: Setup, index: int, folder: str | None) -> LoadedOp:
-        """Get an op's call. With a folder, it is kept there for the worker that follows this one."""
+        """Rebuild an op's call. With a folder, cache it there for the next worker process."""
         event = self.trace.event(index)
         op = setup.operator(event.op or "")
         case = Case.load(Path(folder), op) if folder and op else None
@@ -70,7 +72,7 @@ class IsolateWorker:
         return Case(call, device, flags.current(device.type, call.op), generator)
 
     def resized(self, windows: list[Window] | None) -> Case | None:
-        """None if the sizes do not fit together."""
+        """The case cut to a window on each axis. None if the sizes do not fit together."""
         if windows is None:
             return self.case
         original = self.case.call
@@ -103,7 +105,7 @@ class IsolateWorker:
 
 
 def _those(reason: Reason) -> str:
-    """Coverage words a reason to follow a count."""
+    """A reason's summary, reworded to follow `the ops`."""
     return "that are " * (reason.summary in (Reason.OPAQUE.summary, Reason.MISSING_OP.summary)) + reason.summary
 
 
@@ -117,7 +119,7 @@ def _blank_unread(call: Call) -> None:
 
 
 def _poison_outputs(outputs: Outputs, call: Call) -> None:
-    """The next attempt may get this memory, and a kernel that leaves some unwritten must not find the answer there."""
+    """The next attempt may reuse this memory. A kernel that skips elements must not find the right values there."""
     inputs = {tensor.untyped_storage() for _, tensor in call.tensors() if tensor.layout == torch.strided}
     for tensor in outputs.values():
         # An op from imported code may return a tensor that it keeps.

@@ -1,4 +1,4 @@
-"""The parent's side of the search for strays: which op faults against guard pages, and at which tensor."""
+"""The parent's side of memcheck: which op faults against guard pages, and at which tensor."""
 
 import subprocess
 import tempfile
@@ -25,7 +25,7 @@ SECONDS = 60  # for finding the tensor
 _MOST_EXEMPT = 3
 _EVERY_BLOCK = -1
 _GUARDED = ("all", "arguments")
-# A note is enough for these.
+# Ops left unguarded for these reasons get a note, and do not make the verdict inconclusive.
 _HARMLESS = (Reason.OPAQUE.summary, Reason.RAISED.summary, Reason.NEVER_RAN.summary, "that copy between GPUs")
 _LONGEST_KERNEL = 200
 
@@ -34,14 +34,14 @@ _LONGEST_KERNEL = 200
 class _Sweep:
     """The fields of the worker's messages, each as it was last sent."""
 
-    at: int | None = None  # the op in hand
-    at_end: bool | None = None  # where its guards are, while it runs against them
+    at: int | None = None  # the current op
+    at_end: bool | None = None  # which end is guarded; None while no guarded op runs
     counts: dict[str, int] = field(default_factory=dict)
     death: str | None = None
 
 
 class _ProbeFailed(Exception):
-    """A probe ended outside the op, so it shows nothing."""
+    """The worker died outside the op, so the probe shows nothing."""
 
 
 def add_to(trace: Trace, found: Conclusions, worker: Worker) -> None:
@@ -111,13 +111,13 @@ def _report_coverage(found: Conclusions, counts: dict[str, int], where: str) -> 
 
 
 class _FaultLocator:
-    """An op has faulted against guard pages. It strayed only if it runs once padding takes their place."""
+    """Finds the tensor at which an op faulted. The op is blamed only if it runs when padding replaces the guards."""
 
     def __init__(self, worker: Worker, event: Event, folder: Path) -> None:
         self._worker, self._event, self._folder = worker, event, folder
         self._sanitizer = sanitizer.find() if (event.device or "").startswith("cuda") else None
         # The sanitizer's worker finds the op's inputs in the folder, and so runs nothing else.
-        self._load = {"index": event.index, "folder": str(folder) if self._sanitizer else None}
+        self._load: Message = {"index": event.index, "folder": str(folder) if self._sanitizer else None}
 
     def _probe(self, at_end: bool, block: int | None) -> dict[str, Any]:
         request = {"index": self._event.index, "at_end": at_end, "block": block}
@@ -137,7 +137,7 @@ class _FaultLocator:
             control = self._probe(at_end, None)
             if failure := control["fault"] or control["error"]:
                 return f"it also fails with padding in place of the guard pages ({failure})"
-            # A library's first call also allocates what it keeps, so the numbers of the second are those that hold.
+            # A library's first call also allocates its caches, so number the blocks by a second call.
             blocks = self._probe(at_end, None).get("blocks", [])
             block, fault = self._find_block(at_end, len(blocks))
             fault = fault or self._probe(at_end, _EVERY_BLOCK)["fault"]
@@ -173,8 +173,8 @@ class _FaultLocator:
         return finding
 
     def _sanitize(self, program: str, finding: Finding, at_end: bool, number: int, where: str) -> None:
-        probe = {"request": "probe", "index": self._event.index, "at_end": at_end}
-        requests = [{"request": "load", **self._load}, {**probe, "block": None}, {**probe, "block": number}]
+        probe: Message = {"request": "probe", "index": self._event.index, "at_end": at_end}
+        requests = [{"request": "load", **self._load}, probe | {"block": None}, probe | {"block": number}]
         try:
             log, answer = sanitizer.run(program, self._worker.command, requests, self._folder)
         except (OSError, subprocess.TimeoutExpired) as error:

@@ -18,7 +18,7 @@ from dispatchdbg.replay.isolate.case import placed
 
 @dataclass
 class Block:
-    """Memory that one guard protects. `address` and `nbytes` are those of the tensor in it."""
+    """One guarded allocation. `address` and `nbytes` are those of the tensor in it."""
 
     name: str | None  # None for a temporary of the op
     tensor: str
@@ -37,9 +37,9 @@ class _Span:
 
 
 class GuardedCall:
-    """One run of a call. Its blocks are numbered as they are made: arguments, then what the op allocates.
+    """One run of a call against guard pages. It owns the blocks, numbered in order: arguments, then allocations.
 
-    `guarded` picks the blocks that get a guard. The others get padding in its place.
+    `guarded` picks, by number, the blocks that get a guard page. The others get padding in its place.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class GuardedCall:
         return Placement(self._at_end, self._guarded(len(self.blocks)), alignment)
 
     def move(self, call: Call) -> Call:
-        """A copy of the call. A view gets only its own bytes, so a stray into the rest of its base faults too."""
+        """A copy of the call. A view gets only its own bytes, so an access to the rest of its base faults too."""
         moved: dict[str, torch.Tensor] = {}
         for span in _spans(call):
             moved |= self._move(span)
@@ -91,7 +91,7 @@ class GuardedCall:
         guards, arguments = self._guards[device.type], len(self.blocks)
 
         def choose(nbytes: int) -> Placement | None:
-            # Only its size tells an output from a workspace, of which libraries assume more.
+            # Only the size tells an output from a workspace, which libraries expect to be more strictly aligned.
             alignment = guards.alignment if nbytes in self._output_sizes else guards.scratch_alignment
             if alignment is None:
                 return None

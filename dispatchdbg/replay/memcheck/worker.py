@@ -1,4 +1,4 @@
-"""The worker's side of the search for strays. A stray may kill it, so it says what is guarded before each run."""
+"""The worker's side of memcheck. A fault may kill the process, so it reports what is guarded before each run."""
 
 import os
 from collections import Counter
@@ -24,7 +24,7 @@ from dispatchdbg.store.reader import Trace
 
 
 class MemcheckWorker:
-    """Make it before anything starts CUDA."""
+    """Serves memcheck requests. It owns the guard-page allocators, so create it before CUDA is initialized."""
 
     def __init__(self, trace: Trace, send: Send) -> None:
         self._trace, self._send = trace, send

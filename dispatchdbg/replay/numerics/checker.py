@@ -29,7 +29,7 @@ _MOST_CAUSES = 1000
 
 @dataclass
 class _Digests:
-    """Of one op's replayed outputs, by name. One that could not take its recorded place has none."""
+    """The digests of one op's replayed outputs, by name. An output with another shape or dtype has none."""
 
     replayed: dict[str, Digest]
     matching: list[TensorRef]
@@ -37,11 +37,13 @@ class _Digests:
 
 
 class Checker:
+    """Replays a trace and checks each op. It owns the Replayer, and the conclusions reached so far."""
+
     def __init__(self, trace: Trace, setup: Setup, on_progress: OnProgress) -> None:
         self.conclusions = Conclusions()
         self.outcomes: dict[int, str | None] = {}  # of ops that failed in the run: the replay's error, or None
         self.causes: dict[int, int] = {}  # of ops that went wrong: an earlier finding that their inputs descend from
-        self.divergences: dict[int, float] = {}  # of ops that were checked: the worst error over what rounding allows
+        self.divergences: dict[int, float] = {}  # of ops that were checked: the worst ratio of error to tolerance
         self._trace, self._setup = trace, setup
         self._replayer = Replayer(trace, setup, on_progress)
         self._memory = self._replayer.memory
@@ -78,7 +80,7 @@ class Checker:
             self.causes[event.index] = cause
 
     def _outside_domain(self, event: Event, call: Call, violation: domains.Violation, failed: bool) -> None:
-        """It could kill the replay, and no result of it would be right. It runs only if the user has accepted it."""
+        """An op with an invalid input could kill the replay, so it runs only if the user has muted the finding."""
         argument = next((ref for ref in event.inputs if ref.name == violation.argument), None)
         if not failed and argument and self._memory.trust(argument) != Trust.EXACT:
             raise Skipped(Reason.DRIFTED_OUT)
@@ -113,7 +115,7 @@ class Checker:
         before = {name: tensor.clone() for name, tensor in call.tensors(Access.UPDATE)} if may_repeat else {}
         outputs = self._run_poisoned(event, call)
         judgement = check.judge(outputs)
-        if on_fallback and judgement.mismatch:  # the CPU's own fault, which the run never met
+        if on_fallback and judgement.mismatch:  # a fault of the CPU kernel, which the run did not use
             outputs |= reference.stand_in(call, {name: tensor.dtype for name, tensor in outputs.items()})
             judgement = Judgement(divergence=0.0)
         scratch = reference.scratch_names(call)
@@ -144,7 +146,7 @@ class Checker:
             self._memory.mark_escaped(event)
 
     def _run_poisoned(self, event: Event, call: Call) -> Outputs:
-        """So that a part of an output that the op leaves unwritten shows."""
+        """Run an op with NaN in its output memory, so that elements it leaves unwritten show."""
         read = {
             id(tensor.untyped_storage()) for _, tensor in call.tensors(Access.READ, Access.UPDATE) if _is_dense(tensor)
         }
@@ -166,7 +168,7 @@ class Checker:
     def _repeats(self, event: Event, call: Call, outputs: Outputs, before: Outputs) -> bool:
         scratch = reference.scratch_names(call)
         first = {name: tensor.clone() for name, tensor in outputs.items() if name not in scratch and _is_dense(tensor)}
-        for pattern in (0x00, 0x55):  # an output that it leaves unwritten then does not repeat
+        for pattern in (0x00, 0x55):  # two patterns, so that an unwritten output differs
             for name, tensor in call.tensors(Access.UPDATE):
                 tensor.copy_(before[name])
             self._memory.poison(event, pattern)
@@ -207,7 +209,7 @@ class Checker:
             )
 
     def _propagate(self, event: Event, digests: _Digests, trust: Trust, finding: Finding | None) -> None:
-        """Set what later ops may assume of this one's outputs."""
+        """Set the trust and the cause of an op's outputs, for the ops that read them."""
         cause = self._cause_of(event)
         if finding or any(ref.digest and not ref.digest.finite for ref in event.outputs):
             self._note_cause(event)

@@ -29,7 +29,7 @@ def beyond_rounding(recorded: Digest, replayed: Digest, expected: torch.Tensor, 
 
 
 def are_close(recorded: Digest, replayed: Digest, count: int, drift: float = _DRIFT) -> bool:
-    """Within what drift explains, where there is no reference to say more."""
+    """Whether two digests agree within a relative drift. For ops that have no reference to give a tolerance."""
     if (recorded.nan, recorded.inf) != (replayed.nan, replayed.inf):
         return False
     drift, total = min(drift, _DRIFT), max(recorded.abs_sum, replayed.abs_sum)

@@ -1,4 +1,4 @@
-"""What it means when an op replays right, from the recorded inputs, and still does not give the recorded bits."""
+"""Explaining an op that replays correctly from the recorded inputs, yet does not give the recorded digest."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _OTHER_ALGORITHM = 256  # tolerances of one rounding, by which two algorithms fo
 
 @dataclass
 class DigestMismatch:
-    """Of an op whose replayed result was found right."""
+    """An output whose replayed value passed its check, but whose digest is not the recorded one."""
 
     event: Event
     op: Operator
@@ -36,7 +36,7 @@ class DigestMismatch:
 
 
 class MismatchClassifier:
-    """The burden of proof is on the accusation: the op's inputs and settings must be known to have been the same."""
+    """Blames an op for a mismatch only if its inputs and settings provably matched the run's. It caches analyses."""
 
     def __init__(self, trace: Trace, setup: Setup, memory: Memory) -> None:
         self._trace, self._setup, self._memory = trace, setup, memory
@@ -80,7 +80,7 @@ class MismatchClassifier:
 
     @cached_property
     def _corrupted_from(self) -> int:
-        """After a race or a stray write, an op's inputs in the run may not be those that it has here."""
+        """The first race or out-of-bounds write. After it, an op's inputs in the run may differ from the replay's."""
         starts = []
         for analysis in (races, corruption):
             found = Conclusions()
@@ -125,7 +125,7 @@ class MismatchClassifier:
 
     @cached_property
     def _inputs_were_digested(self) -> bool:
-        """And none of them had changed."""
+        """Whether the run checked its inputs, and found none changed."""
         return (
             bool(self._trace.info.options.get("check_inputs"))
             and corruption.examine(self._trace, Conclusions()) is None

@@ -1,4 +1,4 @@
-"""The end of a script: the lines that run the op, show the failure and exit with 1 if it is there."""
+"""The end of a script: the lines that run the op, and exit with 1 if the failure shows."""
 
 import math
 from typing import Any, NamedTuple
@@ -36,6 +36,8 @@ if not right.all():
 
 
 class Epilogue(NamedTuple):
+    """The last lines of a script, and the helper functions that they call."""
+
     lines: list[str]
     helpers: tuple[str, ...] = ()
 
@@ -103,7 +105,7 @@ def _get(call: Call, variable: str, name: str, arguments: str = "arguments", the
 
 
 def _compared(case: Case, attempt: Attempt, data: literals.Data) -> Epilogue | None:
-    """The best test that the check's knowledge allows. None if it has nothing to test."""
+    """The strongest comparison that the op's check supports. None if there is nothing to compare."""
     call, evidence = case.call, attempt.mismatch.evidence if attempt.mismatch else {}
     scratch = reference.scratch_names(call)
     names = [name for name, tensor in attempt.outputs.items() if name not in scratch and tensor.layout == torch.strided]

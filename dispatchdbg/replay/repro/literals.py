@@ -66,7 +66,7 @@ def value(item: Any, device: Callable[[torch.device], str], tensor: Callable[[to
 
 
 class Data:
-    """Writes what is too long for the script to files beside it."""
+    """Turns tensors into expressions. It owns the data files, for tensors too long to write in the script."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

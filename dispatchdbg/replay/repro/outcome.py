@@ -56,6 +56,8 @@ def _is_same(verdict: str, symptom: Symptom) -> bool:
 
 @dataclass
 class Outcome:
+    """The result of `repro`: the symptom, the path of the script, and whether the script reproduced the failure."""
+
     subject: str  # the op and its place
     script: Path
     imports: Sequence[str]

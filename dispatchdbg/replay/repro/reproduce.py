@@ -74,7 +74,7 @@ def _first_finding(trace: Trace, worker: Worker) -> Event:
 
 def _observe(isolated: IsolatedOp, outcome: Outcome) -> None:
     seen: list[Symptom] = []
-    # Another fatal attempt would cost a process. The run of the script will be its second.
+    # Repeating a fatal attempt would cost a process, and running the script repeats it anyway.
     while len(seen) < _REPEATS and not (seen and seen[-1].is_fatal):
         seen.append(isolated.attempt())
     outcome.symptom = next((symptom for symptom in seen if symptom.kind), seen[0])

@@ -18,7 +18,10 @@ _STRIDES = 16  # a fatal search walks up its range in this many steps
 
 
 class Shrinker:
-    """`fails` says whether a candidate gives the same failure, and raises OutOfTime when the budget is spent."""
+    """Searches for the smallest windows that still fail. It owns the best ones so far.
+
+    `fails` says whether a candidate gives the same failure, and raises OutOfTime when the budget is spent.
+    """
 
     def __init__(self, axes: Sequence[Axis], fails: Callable[[list[Window]], bool], *, fatal: bool = False) -> None:
         self.windows: list[Window] = [(0, axis.size) for axis in axes]
@@ -61,7 +64,7 @@ class Shrinker:
         fails = min(fails, size)
         # Limits tend to lie just past a power of two, and most groups cannot shrink at all.
         guesses = [passes + 1] if self._fatal else [passes + 1, fails - 1]
-        # Each fatal attempt that fails costs a process, so that search creeps up where the other one halves.
+        # Each fatal attempt that fails costs a process, so step up linearly instead of bisecting.
         step = max((fails - passes) // _STRIDES, 1)
         while fails - passes > 1:
             length = guesses.pop(0) if guesses else passes + (step if self._fatal else (fails - passes) // 2)

@@ -1,4 +1,4 @@
-"""Which calls a trace may ask replay to make. The names are the file's, so anyone may have chosen them."""
+"""Which ops replay may run. Op names come from the trace file, so they are untrusted."""
 
 import re
 
@@ -25,13 +25,13 @@ def may_run(op: Operator) -> bool:
 
 
 def is_plausible(op: Operator, event: Event) -> bool:
-    # A view takes its strides unchecked, so one that is passed off as computing could point anywhere.
+    # View ops do not validate strides, so one that the trace labels as computing could point anywhere.
     if event.computes and op.role == Role.VIEW:
         return False
     touched = (ref for ref in (*event.inputs, *event.outputs) if ref.storage and ref.access != Access.NONE)
     if any(ref.extent[1] > ref.nbytes for ref in touched):
         return False
-    # torch reads text in a device's place as its name, and then loads that device's module.
+    # torch parses a string given for a device argument, and imports that device's module.
     texts = (name for name, value in event.arguments.items() if isinstance(value, str) and name in op.parameters)
     return all(_takes_text(op, name) for name in texts)
 

@@ -19,6 +19,8 @@ _ALIGNMENTS = {"cpu": 64, "cuda": 256}  # that torch's allocators give at least
 
 
 class Trust(IntEnum):
+    """How well a replayed storage matches what the recorded run held."""
+
     EXACT = 0  # the bytes are the recorded ones
     DRIFTED = 1  # sound values, but not the recorded ones
     LOST = 2  # replay does not have them
@@ -29,11 +31,11 @@ class Slot:
     storage: torch.UntypedStorage | None
     trust: Trust
     cause: int | None = None  # the finding that its values descend from, by event index
-    escaped_to: str | None = None  # the last op that took it, and that cannot be held to its schema
+    escaped_to: str | None = None  # the last op that got it and may write to it without declaring so
 
 
 def _allocate(ref: TensorRef, device: torch.device) -> torch.UntypedStorage:
-    """With the alignment that it had, by which libraries pick kernels. Weights mapped from a file can have any."""
+    """Keep the recorded alignment: libraries pick kernels by it, and weights mapped from a file can have any."""
     alignment = _ALIGNMENTS.get(ref.device.partition(":")[0], 1)
     shift = ref.address % alignment
     storage = torch.empty(shift + ref.nbytes, dtype=torch.uint8, device=device).untyped_storage()
@@ -41,6 +43,8 @@ def _allocate(ref: TensorRef, device: torch.device) -> torch.UntypedStorage:
 
 
 class Memory:
+    """Owns a replay's storages, by recorded storage id, and tracks how far each can be trusted."""
+
     def __init__(self, devices: dict[str, torch.device]) -> None:
         self._devices = devices
         self._slots: dict[int, Slot] = {}
@@ -54,7 +58,7 @@ class Memory:
         raise Undecodable
 
     def slot(self, ref: TensorRef) -> Slot:
-        # The recorder stored every byte that is read and that no op wrote, so a new storage lacks nothing.
+        # A new storage starts as EXACT: the recorder stored every byte that is read before an op writes it.
         return self._slots.get(ref.storage) or self._slots.setdefault(ref.storage, Slot(None, Trust.EXACT))
 
     def trust(self, ref: TensorRef) -> Trust:
@@ -127,7 +131,7 @@ class Memory:
         return placed
 
     def poison(self, event: Event, pattern: int = POISON) -> None:
-        """Leave a pattern in the blocks that the allocator is about to hand out, so that an unwritten output shows."""
+        """Fill and free blocks of the outputs' sizes. The allocator reuses them, so an unwritten output shows."""
         fresh = [ref for ref in event.outputs if ref.storage and ref.name[0].isdigit() and ref.device in self._devices]
         blocks = [
             torch.full((ref.nbytes,), pattern, dtype=torch.uint8, device=self.device(ref.device)) for ref in fresh

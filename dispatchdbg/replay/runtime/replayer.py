@@ -1,4 +1,4 @@
-"""Running a trace's ops again on the values that they had. It judges nothing."""
+"""Running a trace's ops again on their recorded values, with no checks."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -33,7 +33,10 @@ class Skipped(Exception):
 
 
 class Replayer:
-    """`reached` is told of each op before it runs, since the op may kill the process, and again once it is over."""
+    """Rebuilds and runs the calls of a trace. It owns their Memory and the recorded random states.
+
+    `on_progress` is called before each op, since the op may kill the process, and again after it.
+    """
 
     def __init__(self, trace: Trace, setup: Setup, on_progress: OnProgress = lambda *_: None) -> None:
         self.memory = Memory(setup.devices)
@@ -79,7 +82,7 @@ class Replayer:
         return self.prepare(target)
 
     def keep(self, event: Event, outputs: Outputs) -> None:
-        """Hand an op's outputs on to the ops that follow."""
+        """Store an op's outputs for the ops that follow."""
         for ref in event.outputs:
             if ref.storage and self.memory.bind(ref, outputs) is None:
                 self.memory.slot(ref).trust = Trust.LOST
@@ -154,7 +157,7 @@ class Replayer:
         return outputs
 
     def execute_with_fallback(self, event: Event, call: Call) -> Outputs:
-        """Where the CPU stands in for a GPU and lacks the kernel, the reference gives the results."""
+        """Like `execute`, but if the CPU replaces a GPU and lacks the kernel, the reference gives the results."""
         try:
             return self.execute(event, call)
         except DeviceDied:

@@ -1,4 +1,4 @@
-"""Where a trace is replayed, whether that is the set-up it was recorded on, and which ops may be run."""
+"""The environment of a replay."""
 
 import contextlib
 import importlib.machinery
@@ -38,9 +38,11 @@ def _present(name: str) -> torch.device | None:
 
 
 class Setup:
+    """Maps recorded devices and op names to local ones, after running the user's imports. It owns the back ends."""
+
     def __init__(self, info: RunInfo, device: str | None, imports: list[str], exhaustive: bool = False) -> None:
         self.exhaustive = exhaustive
-        self.forced_flags: dict[str, Any] = {}  # in place of the recorded ones
+        self.forced_flags: dict[str, Any] = {}  # these override the recorded flags
         before = _registered()
         if imports:
             stock.remember()
@@ -58,7 +60,7 @@ class Setup:
         self.devices |= {name: chosen or _present(name) or _CPU for name in names}
         self._backends = {device: open_backend(device) for device in {_CPU, *self.devices.values()}}
         self.differences = {name: self._difference(info, name) for name in self.devices}
-        # The CPU only stands in for a device that is not here: what its own kernels get wrong is not the run's fault.
+        # Recorded devices that are absent, so the CPU runs their ops. A CPU kernel's error is then not the run's.
         self.cpu_fallback = {name for name in names if self.devices[name] == _CPU}
 
     def _difference(self, info: RunInfo, name: str) -> str | None:
@@ -73,7 +75,7 @@ class Setup:
         return self._backends[device]
 
     def operator(self, name: str) -> Operator | None:
-        """None if it is not registered here, or may not be run. The name is the file's, so it is only looked up."""
+        """None if the op is not registered here, or may not run. The name is untrusted, so it is only looked up."""
         if name not in self._operators:
             self._operators[name] = self._find(name)
         return self._operators[name]
