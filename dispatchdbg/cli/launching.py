@@ -59,14 +59,6 @@ def _say_nothing_was_recorded(program: str) -> None:
         "a process is missed if it runs with python -I, -E or -S, under Python before 3.11, with PYTHONPATH replaced, "
         "or in a container or on a host that this command does not share its files and variables with"
     )
-    console.show(
-        [
-            console.labelled(
-                "dispatchdbg: warning",
-                "bold red",
-                f"NOTHING WAS RECORDED: no process of {program} was seen to run an op",
-            ),
-            console.note_line(causes),
-            console.help_line("start the worker itself with: python -m dispatchdbg run SCRIPT"),
-        ]
-    )
+    headline = f"NOTHING WAS RECORDED: no process of {program} was seen to run an op"
+    remedy = console.help_line("start the worker itself with: python -m dispatchdbg run SCRIPT")
+    console.show([console.labelled("dispatchdbg: warning", "bold red", headline), console.note_line(causes), remedy])

@@ -105,9 +105,8 @@ class Conclusions:
     def verdict(self) -> Verdict:
         if self.findings:
             return Verdict.FOUND
-        return (
-            Verdict.CLEAN if self.coverage.is_complete and not self.all_inconclusive_reasons else Verdict.INCONCLUSIVE
-        )
+        is_clean = self.coverage.is_complete and not self.all_inconclusive_reasons
+        return Verdict.CLEAN if is_clean else Verdict.INCONCLUSIVE
 
     def to_json(self) -> dict[str, Any]:
         findings = [finding.to_json() for finding in self.findings]

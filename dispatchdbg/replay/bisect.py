@@ -69,18 +69,13 @@ def investigate(trace: Trace, worker: Worker | None, exhaustive: bool = False) -
     if interrupted:
         return found, Replayed(interrupted=True)
     values = trace.values()
-    if trace.info.options.get("light"):
+    if trace.info.options.get("light") or worker is None or not found.coverage.total:
         return found, None
-    if worker is None or not found.coverage.total:
-        return found, None
+    name = shown(trace.files.values)
     if values is None:
-        found.notes.append(
-            f"{shown(trace.files.values)} is missing, so only ops that need no stored value were replayed"
-        )
+        found.notes.append(f"{name} is missing, so only ops that need no stored value were replayed")
     elif values.truncated:
-        found.notes.append(
-            f"{shown(trace.files.values)} is truncated, so ops that need the rest of it were not replayed"
-        )
+        found.notes.append(f"{name} is truncated, so ops that need the rest of it were not replayed")
     span = {} if exhaustive else _segment_of_interest(trace, found)
     everything, total = found.coverage.total, evidence.computing_ops(trace, **span)
     replayed = Replayed(interrupted=True)  # in case Ctrl-C comes before the replay returns

@@ -72,11 +72,6 @@ def shape_of_record(kind: int, words: int) -> tuple[int, struct.Struct]:
     return words + 2 << 8 | kind, struct.Struct(f"<{words + 2}q")
 
 
-def _append(path: Path, data: bytes) -> None:
-    with path.open("ab") as file:
-        file.write(data)
-
-
 class Segment:
     """The writing end of one segment. Any thread may call any method."""
 
@@ -194,7 +189,8 @@ class Journal:
 
 def update_metadata(folder: Path, **metadata: Any) -> None:
     """Add to the RunInfo: lists are extended, dicts merged, anything else replaced."""
-    _append(folder / "facts", json.dumps(metadata).encode() + b"\n")
+    with (folder / "facts").open("ab") as file:
+        file.write(json.dumps(metadata).encode() + b"\n")
 
 
 def ask_to_stop(folder: Path) -> None:

@@ -80,7 +80,7 @@ class DifferentialReplay:
         if event.status == Status.RUNNING or event.progress == Progress.STARTED:
             return {}  # it may be fatal
         try:
-            return self._replayer.execute_with_fallback(event, _with_cloned_outputs(call))
+            return self._replayer.execute_with_fallback(event, _clone_mutated_args(call))
         except Skipped as reason:
             return describe(reason.__cause__ or reason)
 
@@ -106,7 +106,7 @@ def _bytes(memory: Memory, ref: TensorRef) -> torch.Tensor:
     return as_bytes(memory.tensor(ref).untyped_storage())
 
 
-def _with_cloned_outputs(call: Call) -> Call:
+def _clone_mutated_args(call: Call) -> Call:
     written = (Access.WRITE, Access.UPDATE)
     return call.map(lambda name, tensor: tensor.clone() if call.access(name) in written else tensor)
 

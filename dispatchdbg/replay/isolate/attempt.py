@@ -42,7 +42,7 @@ def run_once(case: Case, setup: Setup, running: Callable[[bool], None], judged: 
         # Cutting the other arguments could change the valid range, and that would be another fault.
         fault = [violation.argument.partition("[")[0], *map(violation.evidence.get, ("value", "valid"))]
         return Attempt(Symptom(FindingKind.BAD_INPUT, json.dumps(fault), f"has a bad input: {violation.message}"))
-    call, backend = case.with_cloned_outputs(), setup.backend(case.device)
+    call, backend = case.clone_mutated_args(), setup.backend(case.device)
     check = Check(call, case.settings, case.device.type, exhaustive=setup.exhaustive) if judged else None
     set_random_state(case.device, case.generator)
     running(True)

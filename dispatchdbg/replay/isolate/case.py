@@ -32,7 +32,7 @@ class Case:
     def is_dense(self) -> bool:
         return all(tensor.layout == torch.strided for _, tensor in self.call.tensors())
 
-    def with_cloned_outputs(self) -> Call:
+    def clone_mutated_args(self) -> Call:
         """The call, with copies of the storages that the op writes. Views of one storage still share it."""
         written = [tensor for _, tensor in self.call.tensors(Access.WRITE, Access.UPDATE)]
         storages = {tensor.untyped_storage() for tensor in written if tensor.layout == torch.strided}

@@ -1,9 +1,10 @@
 """The parent's side of isolating an op. An attempt may kill the worker; the next one starts a new process."""
 
 import tempfile
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from dispatchdbg.model.errors import UsageError
 from dispatchdbg.model.findings import FindingKind
@@ -12,16 +13,13 @@ from dispatchdbg.replay.ipc.messages import Message
 from dispatchdbg.replay.isolate.messages import Axis, LoadedOp, Symptom, Window
 
 
-class IsolatedOp:
+class IsolatedOp(AbstractContextManager["IsolatedOp"]):
     """Runs one op in the worker. If it may be fatal, this owns a folder that saves its inputs for the next worker."""
 
     def __init__(self, worker: Worker, index: int, *, may_be_fatal: bool) -> None:
         self._worker, self._index = worker, index
         self._folder = tempfile.TemporaryDirectory(prefix="dispatchdbg-") if may_be_fatal else None
         self._running = False
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         if self._folder:

@@ -147,14 +147,10 @@ class Checker:
 
     def _run_poisoned(self, event: Event, call: Call) -> Outputs:
         """Run an op with NaN in its output memory, so that elements it leaves unwritten show."""
-        read = {
-            id(tensor.untyped_storage()) for _, tensor in call.tensors(Access.READ, Access.UPDATE) if _is_dense(tensor)
-        }
+        read = {tensor.untyped_storage() for _, tensor in call.tensors(Access.READ, Access.UPDATE) if _is_dense(tensor)}
         for _, tensor in call.tensors(Access.WRITE):
-            fillable = (
-                _is_dense(tensor) and tensor.is_floating_point() and tensor.is_contiguous() and tensor.itemsize > 1
-            )
-            if fillable and id(tensor.untyped_storage()) not in read:
+            fillable = _is_dense(tensor) and tensor.is_floating_point() and tensor.is_contiguous()
+            if fillable and tensor.itemsize > 1 and tensor.untyped_storage() not in read:
                 tensor.fill_(torch.nan)
         self._memory.poison(event)
         try:

@@ -131,14 +131,8 @@ def _compared(case: Case, attempt: Attempt, data: literals.Data) -> Epilogue | N
 
 def _shape(call: Call, name: str, shape: list[int]) -> Epilogue:
     failure = f'    sys.exit(f"{FAILED}the shape is {{list(actual.shape)}}, where {shape} is right")'
-    return Epilogue(
-        [
-            *_get(call, "actual", name, then=""),
-            f"if list(actual.shape) != {shape}:",
-            failure,
-            _passed("the shape is right"),
-        ]
-    )
+    test = [f"if list(actual.shape) != {shape}:", failure, _passed("the shape is right")]
+    return Epilogue([*_get(call, "actual", name, then=""), *test])
 
 
 def _errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

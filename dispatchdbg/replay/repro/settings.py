@@ -56,14 +56,11 @@ def lines(case: Case, defaults: Mapping[str, Any]) -> list[str]:
         if name in _MEMBERS:
             found.append(_MEMBERS[name].format(value))
         elif name in _LINES:
-            found.append(_LINES[name].format(literals.string(value) if isinstance(value, str) else _plain(value)))
+            value = tuple(value) if isinstance(value, list) else value
+            found.append(_LINES[name].format(literals.string(value) if isinstance(value, str) else repr(value)))
         else:
             found.append(literals.comment(f"The run also had {name} = {value}"))
     return found
-
-
-def _plain(value: Any) -> str:
-    return repr(tuple(value) if isinstance(value, list) else value)
 
 
 def generator_line(device: torch.device, state: str) -> str:
