@@ -8,7 +8,7 @@ import torch
 import dispatchdbg
 from dispatchdbg.replay.memcheck import sanitizer
 from tests import support, uninitialized
-from tests.isolated import models
+from tests.bench import models
 from tests.replaying import initcheck_here
 
 KERNELS = """

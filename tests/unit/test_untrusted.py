@@ -19,7 +19,7 @@ from dispatchdbg.replay.runtime.allowlist import may_run
 from dispatchdbg.store import container, limits, rows, schema
 from dispatchdbg.store.paths import TracePaths
 from tests import crafting, support
-from tests.isolated import fuzz
+from tests.bench import fuzz
 from tests.replaying import replay_here
 
 

@@ -94,7 +94,7 @@ def _sweep(worker: Worker, exempt: list[str], progress: Callable[[int], None]) -
         progress(sum(sweep.counts.values()))
 
     try:
-        sweep.death = worker.ask("sweep", {"spared": exempt}, update)
+        sweep.death = worker.ask("sweep", {"exempt": exempt}, update)
     except WorkerDied as death:
         sweep.death = str(death)
     worker.stop()
