@@ -114,7 +114,7 @@ def _note_decisions(sweep: Sweep, found: Conclusions) -> None:
     """Those that were not seen to matter. They may be of padding, which the program throws away."""
     for decision in sorted(sweep.decisions.made.values(), key=lambda one: not one.left_as_padding):
         if (decision.was_read or decision.left_as_padding) and decision.sink is not Sink.THRESHOLD:
-            (found.doubts if decision.left_as_padding else found.notes).append(
+            (found.inconclusive_reasons if decision.left_as_padding else found.notes).append(
                 f"{_named(decision.place)} made integers from values with {'a NaN' if decision.is_nan else 'an Inf'} "
                 f"that goes back to {_named(decision.trail.origin.place)}; whether the program used those is not known"
             )
@@ -139,7 +139,7 @@ def _note_leftovers(sweep: Sweep, scaling: Scaling, found: Conclusions) -> None:
         if origin.place != writer:
             text += f", which goes back to {_named(origin.place)}"
         if threshold := sweep.decisions.thresholded.get(region.ref.storage):
-            found.doubts.append(f"{text}; {_named(threshold)} compared it, and nothing else read it")
+            found.inconclusive_reasons.append(f"{text}; {_named(threshold)} compared it, and nothing else read it")
         elif region.ref.storage not in sweep.on_cpu:
             found.notes.append(f"{text}; nothing computed with it")
         else:
