@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import os
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -54,7 +53,7 @@ def _parse(line: str) -> dict[str, Any]:
         is_list = field.name in ("only", "ignore")
         options.append(click.Option(names, is_flag=field.default is False or None, default=None, multiple=is_list))
     try:
-        words = shlex.split(line.replace("\\", "/") if os.name == "nt" else line)
+        words = shlex.split(line)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     return click.Command(None, params=[*options], add_help_option=False).make_context("%%dispatchdbg", words).params

@@ -224,5 +224,4 @@ def _after_fork() -> None:
         Recording._current._leave_to_parent()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_after_fork)

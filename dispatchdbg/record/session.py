@@ -136,8 +136,6 @@ class Session:
                 self.active = self.recording = False
                 self.journal.update_metadata(state=State.ENDED, environment={"ended": time.time()})
             self.journal.close()
-            if os.name == "nt":
-                self.journal.alive.close()
             lifecycle.finish(self.paths, self.run)
         finally:
             self.journal.alive.close()

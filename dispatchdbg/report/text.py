@@ -1,8 +1,6 @@
 """Findings and coverage as lines, in the shape of rustc's errors."""
 
-import os
 import shlex
-import subprocess
 from collections.abc import Callable
 from pathlib import PurePath
 
@@ -18,8 +16,7 @@ _MOST_NAMED = 5  # unchecked ops for each reason; the JSON has them all
 
 
 def command(*words: object) -> str:
-    parts = ["dispatchdbg", *map(str, words)]
-    return subprocess.list2cmdline(parts) if os.name == "nt" else shlex.join(parts)
+    return shlex.join(["dispatchdbg", *map(str, words)])
 
 
 def counted(count: int, noun: str) -> str:

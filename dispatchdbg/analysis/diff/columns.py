@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, cached_property, lru_cache
-from pathlib import PureWindowsPath
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -122,7 +122,7 @@ class Run:
     def _line_hash(self, file: str, line: int) -> int:
         """By its text, which stays when lines above it are added or the file moves."""
         text = self.trace.info.source(file, line)
-        return text_hash(text.strip() if text else f"{PureWindowsPath(file).name}:{line}")
+        return text_hash(text.strip() if text else f"{PurePath(file).name}:{line}")
 
     def _setup_hash(self, device: str) -> int:
         info = self.trace.info

@@ -86,7 +86,7 @@ class _Process:
             from dispatchdbg.model.options import Options
             from dispatchdbg.record.recording import Recording
 
-            if hasattr(os, "register_at_fork") and not self._follows_forks:
+            if not self._follows_forks:
                 self._follows_forks = True  # not before the import above, whose own hook must run first
                 os.register_at_fork(after_in_child=self._after_fork)
             sys.excepthook = functools.partial(_without_our_frames, sys.excepthook)

@@ -59,7 +59,7 @@ class Monitor:
 
     def look(self) -> None:
         if self._kill_at and time.monotonic() > self._kill_at:
-            self._signal(getattr(signal, "SIGKILL", signal.SIGTERM))
+            self._signal(signal.SIGKILL)
         is_new = self._tail.refresh()
         if not self._tail.end or not (is_new or self._suspects or self._tail.info.options.get("hang_timeout")):
             return

@@ -42,9 +42,6 @@ def _scratch(run: str) -> Path:
 @contextlib.contextmanager
 def _unnoticed() -> Iterator[None]:
     """A child that exits in the block raises no SIGCHLD, and the program does not adopt its orphan."""
-    if sys.platform != "linux":
-        yield
-        return
     libc, adopts = ctypes.CDLL(None), ctypes.c_int()
     with contextlib.ExitStack() as undo:
         libc.prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(adopts))
@@ -72,7 +69,7 @@ class Watcher:
 
     def __init__(self, paths: TracePaths, run: str, *, urgent: bool) -> None:
         self._run = run
-        shell = ["/bin/sh", "-c", _IN_BACKGROUND, "sh"] if os.name == "posix" else []
+        shell = ["/bin/sh", "-c", _IN_BACKGROUND, "sh"]
         with _unnoticed():
             self._starter = subprocess.Popen(
                 [*shell, *python_command(__name__, str(paths.trace), run, "urgent" * urgent)],
@@ -92,7 +89,7 @@ class Watcher:
 
     def dismiss(self) -> None:
         is_adopted = os.getpid() == 1 and self._process.is_running()  # a container's first process gets every orphan
-        self._process.send_signal(getattr(signal, "SIGKILL", signal.SIGTERM))
+        self._process.send_signal(signal.SIGKILL)
         self._starter.communicate()
         if is_adopted:
             with contextlib.suppress(ChildProcessError):
