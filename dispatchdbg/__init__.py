@@ -1,6 +1,9 @@
 """Find the first PyTorch operator that went wrong, on your own line, from one run."""
 
+import contextlib
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING
 
 from dispatchdbg.model.version import VERSION as __version__
@@ -22,6 +25,21 @@ _HOMES = {
     "Finding": "model.findings",
     **dict.fromkeys(("DispatchdbgError", "TraceError", "UsageError"), "model.errors"),
 }
+
+
+def _load_own_libstdcxx() -> None:
+    """conda's torch needs its environment's libstdc++, but pyarrow's wheel takes the system's, and the first one stays.
+
+    Importing torch first would do too, but a program may set variables that torch reads when it is imported.
+    """
+    if os.path.exists(f"{sys.base_prefix}/lib/libstdc++.so.6"):  # noqa: PTH110  pathlib is slow to import
+        import ctypes
+
+        with contextlib.suppress(OSError):
+            ctypes.CDLL("libstdc++.so.6")  # by name, so that the interpreter's search path chooses
+
+
+_load_own_libstdcxx()
 
 
 def load_ipython_extension(shell: object) -> None:
