@@ -40,13 +40,11 @@ def test_a_worker_forked_during_or_after_a_trace_keeps_its_memory(tmp_path):
 
 
 def test_on_a_gpu_newer_than_nvrtc_the_kernel_agrees_with_the_host(tmp_path, monkeypatch, request):
-    from cuda.bindings import nvrtc
-
     major, minor = torch.cuda.get_device_capability(0)
-    status, known = nvrtc.nvrtcGetSupportedArchs()
+    known = kernel.known_architectures()
     if not (older := [architecture for architecture in known if architecture < 10 * major + minor]):
         pytest.skip("NVRTC knows no older GPU")
-    monkeypatch.setattr(nvrtc, "nvrtcGetSupportedArchs", lambda: (status, older))
+    monkeypatch.setattr(kernel, "known_architectures", lambda: older)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     kernel.load.cache_clear()
     request.addfinalizer(kernel.load.cache_clear)

@@ -44,34 +44,48 @@ def target_for(gpu: int, known: list[int]) -> str:
     return f"compute_{max(older)}" if older and gpu not in known else f"sm_{gpu}"
 
 
+@cache
+def _nvrtc() -> ctypes.CDLL:
+    """The copy that every CUDA build of torch brings. A package of bindings would have to match that build."""
+    name = f"libnvrtc.so.{str(torch.version.cuda).partition('.')[0]}"
+    try:
+        library = ctypes.CDLL(name)
+    except OSError as error:
+        raise DriverError(f"NVRTC is not available, {describe(error)}; add its folder to LD_LIBRARY_PATH") from None
+    library.nvrtcGetErrorString.restype = ctypes.c_char_p
+    return library
+
+
+def _call(function: str, *arguments: Any) -> None:
+    if status := getattr(_nvrtc(), f"nvrtc{function}")(*arguments):
+        raise DriverError(f"NVRTC: {_nvrtc().nvrtcGetErrorString(status).decode()}")
+
+
+def _output(program: ctypes.c_void_p, kind: str) -> bytes:
+    size = ctypes.c_size_t()
+    _call(f"Get{kind}Size", program, ctypes.byref(size))
+    _call(f"Get{kind}", program, output := ctypes.create_string_buffer(size.value))
+    return output.raw
+
+
+def known_architectures() -> list[int]:
+    count = ctypes.c_int()
+    _call("GetNumSupportedArchs", ctypes.byref(count))
+    _call("GetSupportedArchs", known := (ctypes.c_int * count.value)())
+    return list(known)
+
+
 def compile_image(major: int, minor: int) -> bytes:
     """A cubin, or PTX with its closing NUL."""
+    target, program = target_for(10 * major + minor, known_architectures()), ctypes.c_void_p()
+    _call("CreateProgram", ctypes.byref(program), source().encode(), b"digest.cu", 0, None, None)
     try:
-        from cuda.bindings import nvrtc
-
-        def checked(status: Any, *results: Any) -> Any:
-            if int(status):
-                raise DriverError(f"NVRTC: {status.name}")
-            return results[0] if results else None
-
-        target = target_for(10 * major + minor, checked(*nvrtc.nvrtcGetSupportedArchs()))
-        program = checked(*nvrtc.nvrtcCreateProgram(source().encode(), b"digest.cu", 0, [], []))
-        try:
-            (status,) = nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture={target}".encode()])
-            if int(status):
-                log = b" " * checked(*nvrtc.nvrtcGetProgramLogSize(program))
-                nvrtc.nvrtcGetProgramLog(program, log)
-                raise DriverError(f"NVRTC: {first_line(log.decode(errors='replace'))}")
-            is_ptx = target.startswith("compute_")
-            size = nvrtc.nvrtcGetPTXSize if is_ptx else nvrtc.nvrtcGetCUBINSize
-            read = nvrtc.nvrtcGetPTX if is_ptx else nvrtc.nvrtcGetCUBIN
-            image: bytes = b" " * checked(*size(program))
-            checked(*read(program, image))
-            return image
-        finally:
-            nvrtc.nvrtcDestroyProgram(program)
-    except (ImportError, RuntimeError, OSError) as error:
-        raise DriverError(f"NVRTC is not available, {describe(error)}") from None
+        if _nvrtc().nvrtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(f"--gpu-architecture={target}".encode())):
+            log = _output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            raise DriverError(f"NVRTC: {first_line(log)}")
+        return _output(program, "PTX" if target.startswith("compute_") else "CUBIN")
+    finally:
+        _call("DestroyProgram", ctypes.byref(program))
 
 
 def _cached_image(major: int, minor: int) -> bytes:
