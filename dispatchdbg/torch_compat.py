@@ -21,6 +21,12 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
+from dispatchdbg.model.version import release_of
+
+RELEASE = release_of(torch.__version__)
+COMPILES_UNDER_A_MODE = RELEASE >= (2, 9)  # before, dynamo skips a function that it meets under a mode, for good
+HANDS_OUT_KERNELS = RELEASE >= (2, 9)
+
 _C: Any = torch._C
 _Guard = Callable[..., AbstractContextManager[Any]]
 
@@ -33,8 +39,14 @@ def _in_cuda_builds(name: str) -> Any:
 # Operators and their kernels
 registered_op_names: Callable[[], list[str]] = _C._dispatch_get_all_op_names
 has_kernel: Callable[[str, DispatchKey], bool] = _C._dispatch_has_kernel_for_dispatch_key
-computed_kernel: Callable[[str, DispatchKey], Any] = _C._dispatch_get_computed_kernel_for_dispatch_key
 scoped_library: _Guard = torch.library._scoped_library
+
+
+def computed_kernel(name: str, key: DispatchKey) -> Any:
+    """The kernel that a call would reach now. Raises RuntimeError if there is none to be had."""
+    if not HANDS_OUT_KERNELS:
+        raise RuntimeError("this torch does not hand out its kernels")
+    return _C._dispatch_get_computed_kernel_for_dispatch_key(name, key)
 
 
 def python_kernels() -> set[str]:
@@ -87,8 +99,16 @@ def is_tracing() -> bool:
 
 def hide_from_dynamo(function: Any) -> None:
     """Dynamo would otherwise compile it, and what it calls, when it runs inside a compiled function."""
+    if RELEASE < (2, 7):
+        _C._dynamo.eval_frame.skip_code(function.__code__)
+        return
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def would_compile(callback: Any) -> bool:
+    """Whether a frame callback of dynamo's before 2.9 is that of `torch.compile`, and not of `export` or `disable`."""
+    return bool(callback) and not getattr(getattr(callback, "_torchdynamo_orig_callable", None), "_export", False)
 
 
 # Tensors and storages
@@ -137,15 +157,52 @@ BlasBackend, LinalgBackend = _C._BlasBackend, _C._LinalgBackend
 _Accessors = tuple[Callable[..., Any], Callable[..., Any]]
 
 
+def _fixed(value: object) -> _Accessors:
+    """For a setting that this release does not have yet."""
+    return lambda: value, lambda *_: None
+
+
 def setting(getter: str, setter: str | None = None) -> _Accessors:
     """A global setting's getter and setter, by the names that follow `_get_` and `_set_`."""
+    if getter == "cublas_allow_fp16_accumulation" and RELEASE < (2, 7):
+        return _fixed(False)
     return getattr(_C, f"_get_{getter}"), getattr(_C, f"_set_{setter or getter}")
 
 
 def fp32_precision(backend: str, family: str) -> _Accessors:
     """The older `allow_tf32` and `get_float32_matmul_precision` raise once the user has set `fp32_precision`."""
+    if RELEASE < (2, 9):
+        return _older_precision(backend, family)
     get, assign = setting("fp32_precision_getter", "fp32_precision_setter")
     return partial(get, backend, family), partial(assign, backend, family)
+
+
+def _older_precision(backend: str, family: str) -> _Accessors:
+    """The switches that came before `fp32_precision`, in its words."""
+    if backend == "cuda":
+        reduced, (is_on, switch) = "tf32", setting("cublas_allow_tf32" if family == "matmul" else "cudnn_allow_tf32")
+    elif family == "matmul":
+        reduced, (is_on, switch) = "bf16", _MEDIUM_PRECISION
+    else:
+        return _fixed("none")
+
+    def assign(value: str) -> None:
+        if is_on() != (value == reduced):  # both kinds of matrix product share one variable, so leave it if it agrees
+            switch(value == reduced)
+
+    return lambda: reduced if is_on() else "none", assign
+
+
+_MEDIUM_PRECISION: _Accessors = (
+    lambda: torch.get_float32_matmul_precision() == "medium",
+    lambda is_on: torch.set_float32_matmul_precision("medium" if is_on else "highest"),
+)
+# What a script writes for a recorded setting, where this release has other words than the newest.
+OLDER_SETTING_LINES = {
+    "matmul_precision": 'torch.backends.cuda.matmul.allow_tf32 = {} == "tf32"',
+    **dict.fromkeys(("conv_precision", "rnn_precision"), 'torch.backends.cudnn.allow_tf32 = {} == "tf32"'),
+    "mkldnn_matmul_precision": 'torch.set_float32_matmul_precision("medium" if {} == "bf16" else "highest")',
+} if RELEASE < (2, 9) else {}  # fmt: skip
 
 
 # CUDA. None of these starts a context

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from dispatchdbg.model.children import python_command
-from dispatchdbg.model.version import VERSION, untested_torch
+from dispatchdbg.model.version import OLDEST_TORCH, VERSION, release_of, untested_torch
 from dispatchdbg.report import console
 
 _TIMEOUT_S = 180
@@ -36,10 +36,12 @@ def _replays(folder: str, device: str) -> str | None:
 
     trace = api.load(_record(folder, _HEALTHY.format(device)))
     report = api.bisect(trace.path)
-    if report.verdict == "clean" and report.coverage.matched == report.coverage.total and not trace.info.notes:
+    harmless = {NOT_SEARCHED, untested_torch(str(trace.info.environment.get("torch")))}
+    is_exact = report.verdict == "clean" and report.coverage.matched == report.coverage.total
+    if is_exact and harmless.issuperset(trace.info.notes):
         return None
     reasons = [*(finding.message for finding in report.findings), *trace.info.notes, *report.notes]
-    return next((reason for reason in reasons if reason != NOT_SEARCHED), "the replay gave other bits than the run")
+    return next((reason for reason in reasons if reason not in harmless), "the replay gave other bits than the run")
 
 
 def _outlives(folder: str, device: str) -> str | None:
@@ -86,6 +88,8 @@ def doctor() -> int:
     _say("ok", f"dispatchdbg {VERSION}, torch {version}, Python {platform.python_version()}, {sys.platform}")
     if warning := untested_torch(version):
         _say("warning", warning)
+    elif release_of(version) < OLDEST_TORCH:
+        _say("warning", "this torch cannot compile while it is recorded, so torch.compile runs eager")
     hooks = subprocess.run(
         python_command("dispatchdbg.record.hooks.table"), capture_output=True, text=True, check=False
     )

@@ -249,7 +249,14 @@ def test_a_caught_exception_is_unchanged_and_still_reported(path, capsys, monkey
 
 @pytest.mark.parametrize(
     ("version", "warns"),
-    [("2.10.1", True), ("2.11.0+cu130", False), ("2.14.0a0+git1", False), ("2.15.0", True), ("3.0", True)],
+    [
+        ("2.5.1", True),
+        ("2.6.0", False),
+        ("2.11.0+cu130", False),
+        ("2.14.0a0+git1", False),
+        ("2.15.0", True),
+        ("3.0", True),
+    ],
 )
 def test_untested_torch_versions(version, warns):
     assert bool(untested_torch(version)) == warns

@@ -17,6 +17,7 @@ import torch
 
 from dispatchdbg.record.hooks.imports import when_imported
 from dispatchdbg.record.hooks.patching import replaced
+from dispatchdbg.torch_compat import COMPILES_UNDER_A_MODE, RELEASE
 
 
 class Group(Enum):
@@ -28,6 +29,7 @@ class Group(Enum):
     GRAPHS = "CUDA graphs are not recorded"
     INDUCTOR = "compiled regions are not recorded"
     EAGER = "`cond` and its like may fail under `eager`"
+    NO_COMPILER = "compiled functions run eager with no warning, and stay eager after the recording"
     TRITON = "Triton kernels are not recorded"
     NCCL = "exchanges between the GPUs of one process are not recorded"
     C10D = "a collective's result may be stored before it arrives"
@@ -48,7 +50,6 @@ def _each(module: str, functions: str, hook: str, is_expected: bool = True, pass
     return [Patch(module, function, hook, is_expected, passes_name) for function in functions.split()]
 
 
-_RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
 _CUDA = torch.backends.cuda.is_built()
 _DISTRIBUTED = torch.distributed.is_available()
 _NCCL = _CUDA and _DISTRIBUTED and torch.distributed.is_nccl_available()
@@ -56,8 +57,8 @@ _NCCL = _CUDA and _DISTRIBUTED and torch.distributed.is_nccl_available()
 PATCHES: dict[Group, list[Patch]] = {
     Group.HOST_ACCESS: [
         Patch("torch", "Tensor.data_ptr", "address_taken"),
-        Patch("torch", "Tensor.const_data_ptr", "address_taken", _RELEASE >= (2, 13)),
         *_each("torch", "UntypedStorage._share_cuda_ UntypedStorage._byteswap", "storage_handed_over"),
+        Patch("torch", "Tensor.const_data_ptr", "address_taken", RELEASE >= (2, 13)),
         *_each("torch", "Tensor.numpy Tensor.__dlpack__ Tensor.apply_ Tensor.map_ Tensor.map2_", "lent"),
         *_each("torch", "to_dlpack utils.dlpack.to_dlpack", "lent"),
         *_each("torch", "Tensor.tolist Tensor.__repr__ Tensor.__reduce_ex__", "read"),
@@ -69,7 +70,8 @@ PATCHES: dict[Group, list[Patch]] = {
         Patch("torch", "cuda.Event.record", "event_recorded"),
         *_each("torch", "cuda.Event.query Event.query", "event_polled"),
         *_each("torch", "cuda.Stream.query Stream.query", "stream_polled"),
-        *_each("torch", "_C._cuda_emptyCache _C._accelerator_emptyCache", "cache_emptied", _CUDA),
+        Patch("torch", "_C._cuda_emptyCache", "cache_emptied", _CUDA),
+        Patch("torch", "_C._accelerator_emptyCache", "cache_emptied", _CUDA and RELEASE >= (2, 9)),
         Patch("torch", "distributed.Work.is_completed", "work_polled", _DISTRIBUTED),
     ],
     Group.GRAPHS: [
@@ -79,6 +81,9 @@ PATCHES: dict[Group, list[Patch]] = {
     ],
     Group.INDUCTOR: [Patch("torch._inductor.output_code", "CompiledFxGraph.__call__", "region_called")],
     Group.EAGER: [Patch("torch._higher_order_ops.utils", "_set_compilation_env", "with_dynamo")],
+    Group.NO_COMPILER: [
+        Patch("torch._dynamo.eval_frame", "_callback_from_stance", "compiler_entered", not COMPILES_UNDER_A_MODE)
+    ],
     Group.TRITON: [
         Patch("triton.runtime.jit", "JITFunction.run", "kernel_launched"),
         Patch("torch._inductor.runtime.triton_heuristics", "CachingAutotuner.run", "generated_kernel_launched"),
