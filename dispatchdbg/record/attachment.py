@@ -99,6 +99,8 @@ class Attachment:
         self._install(Group.NCCL, NcclHooks(mode))
         self._install(Group.C10D, collectives)
         self._install(Group.THREADS, threads)
+        if not torch_compat.COMPILES_UNDER_A_MODE:
+            self._install(Group.NO_COMPILER, inductor)
         if options.eager:
             self._undo.enter_context(when_imported("torch._dynamo", lambda _: self._turn_compilation_off(inductor)))
         mode.live = True

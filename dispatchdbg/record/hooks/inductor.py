@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.model.events import COMPILED_REGION, Access
 from dispatchdbg.record.core import Results
 from dispatchdbg.record.hooks.dispatch_mode import RecordingMode, device_of
@@ -15,7 +16,7 @@ class InductorHooks:
     """A region's results get digests, so that a NaN can be followed into it and out again."""
 
     def __init__(self, mode: RecordingMode) -> None:
-        self._mode = mode
+        self._mode, self._has_warned = mode, False
 
     def region_called(self, original: Callable[..., Any], graph: Any, arguments: list[Any]) -> Any:
         if not self._mode.is_recording_here():
@@ -31,6 +32,19 @@ class InductorHooks:
             return self._mode.launch(
                 COMPILED_REGION, device_of(inputs), inputs, lambda: original(graph, arguments), results=results
             )
+
+    def compiler_entered(self, original: Callable[[Any], Any], callback: Any) -> Any:
+        """For a torch that cannot compile under a mode. With no callback, a function is compiled after the trace."""
+        if not torch_compat.would_compile(chosen := original(callback)):
+            return chosen
+        if not self._has_warned:
+            self._has_warned = True
+            with self._mode.session.guarded():
+                self._mode.session.warn(
+                    f"torch.compile ran eager, since torch {torch.__version__} cannot compile while it is recorded; "
+                    "recording compiled code needs torch 2.9"
+                )
+        return None
 
     @contextmanager
     def with_dynamo(self, original: Callable[[], Any]) -> Iterator[None]:
