@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.ops import flags
 from dispatchdbg.replay.isolate.case import Case
 from dispatchdbg.replay.repro import literals
@@ -36,6 +37,7 @@ _LINES = {
     "fp16_reduction": f"{_MATMUL}.allow_fp16_reduced_precision_reduction = {{}}",
     "bf16_reduction": f"{_MATMUL}.allow_bf16_reduced_precision_reduction = {{}}",
     "fp16_accumulation": f"{_MATMUL}.allow_fp16_accumulation = {{}}",
+    **torch_compat.OLDER_SETTING_LINES,
 }
 # For these, the value is a member's name.
 _MEMBERS = {
