@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dispatchdbg import torch_compat
+
 REACH = 1 << 20  # bytes: the least width of a guard, and of the padding that stands in for one
 
 
@@ -52,6 +54,7 @@ class HostGuards(Guards):
 
     alignment = 1
     scratch_alignment = None  # a kernel may resize its temporaries, and mapped storages refuse that
+    available = torch_compat.HANDS_OUT_KERNELS
 
     def __init__(self) -> None:
         self._protect = ctypes.CDLL(None, use_errno=True).mprotect
@@ -81,10 +84,7 @@ class HostGuards(Guards):
                 tensor.set_(storage, 0, tensor.shape, tensor.stride())
             return tensor
 
-        library = torch.library.Library("aten", "IMPL")
-        try:
+        with torch_compat.scoped_library("aten", "IMPL") as library:
             for name, kernel in self._kernels.items():
                 library.impl(name, partial(empty, kernel), "CPU", with_keyset=True, allow_override=True)
             yield
-        finally:
-            library._destroy()
