@@ -166,6 +166,8 @@ class Saboteur(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten.detach.default:  # in some releases of torch, each mode adds calls of it
+            return result
         if self.calls == self.target:
             output = result[0] if isinstance(result, tuple) else result
             output[tuple(self.chooser.randrange(size) for size in output.shape)] += 0.01 * (1 + output.abs().max())
@@ -180,7 +182,8 @@ def test_a_fault_at_a_random_op_is_found_at_exactly_that_op(path):
         with Saboteur(target, chooser) as saboteur, recording:
             saboteur.calls = 0
             step()
-        return [event for event in dispatchdbg.load(path).events() if event.kind == "op"]
+        events = dispatchdbg.load(path).events()
+        return [event for event in events if event.kind == "op" and event.op != "aten.detach.default"]
 
     healthy = ops(None, None)
     targets = [
