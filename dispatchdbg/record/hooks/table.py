@@ -80,7 +80,13 @@ PATCHES: dict[Group, list[Patch]] = {
         Patch("torch", "cuda.CUDAGraph.replay", "replay"),
     ],
     Group.INDUCTOR: [Patch("torch._inductor.output_code", "CompiledFxGraph.__call__", "region_called")],
-    Group.EAGER: [Patch("torch._higher_order_ops.utils", "_set_compilation_env", "with_dynamo")],
+    Group.EAGER: [
+        Patch("torch._higher_order_ops.utils", "_set_compilation_env", "with_dynamo"),
+        # These import it by name.
+        Patch("torch._higher_order_ops.cond", "_set_compilation_env", "with_dynamo", RELEASE < (2, 10)),
+        Patch("torch._higher_order_ops.while_loop", "_set_compilation_env", "with_dynamo", RELEASE < (2, 11)),
+        Patch("torch.nn.attention.flex_attention", "_set_compilation_env", "with_dynamo", RELEASE < (2, 11)),
+    ],
     Group.NO_COMPILER: [
         Patch("torch._dynamo.eval_frame", "_callback_from_stance", "compiler_entered", not COMPILES_UNDER_A_MODE)
     ],
