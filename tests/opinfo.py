@@ -30,10 +30,11 @@ def _seed_all(seed):
 @cache
 def database():
     # Importing torch's test code freezes torch.backends and changes other global state.
-    frozen = vars(torch.backends.m)["__allow_nonbracketed_mutation_flag"]
+    backends = vars(getattr(torch.backends, "m", torch.backends))  # newer releases wrap the module
+    frozen = backends["__allow_nonbracketed_mutation_flag"]
     from torch.testing._internal.common_methods_invocations import op_db
 
-    vars(torch.backends.m)["__allow_nonbracketed_mutation_flag"] = frozen
+    backends["__allow_nonbracketed_mutation_flag"] = frozen
     from torch.testing._internal import common_utils
     from torch.testing._internal.opinfo import core
 

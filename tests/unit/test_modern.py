@@ -8,6 +8,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import dispatchdbg
+from dispatchdbg.torch_compat import COMPILES_UNDER_A_MODE
 from tests.replaying import replay_here
 
 
@@ -60,6 +61,8 @@ def fake():
     [(cond, True), *((work, False) for work in (cond, flex, vmap, selective_checkpoint, jagged, meta, fake))],
 )
 def test_same_results_and_a_clean_replay(path, work, eager):
+    if work in (cond, flex) and not COMPILES_UNDER_A_MODE:
+        pytest.skip("in this torch, a higher-order op raises under any mode")
     torch.manual_seed(0)
     with dispatchdbg.trace(path, eager=eager) as recording:
         recorded = work()
@@ -85,6 +88,7 @@ def test_eager_shows_the_line_inside_a_compiled_function_and_ends_with_the_trace
     assert len(graphs) == 1
 
 
+@pytest.mark.skipif(not COMPILES_UNDER_A_MODE, reason="in this torch, a higher-order op raises under any mode")
 def test_the_shadow_counts_a_launch_as_opaque(path):
     flex()
     with dispatchdbg.trace(path, shadow=True) as recording:

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import dispatchdbg
+from dispatchdbg.torch_compat import COMPILES_UNDER_A_MODE
 from tests import opinfo, sameness, support
 
 
@@ -174,6 +175,7 @@ COMPILED = """
 """
 
 
+@pytest.mark.skipif(not COMPILES_UNDER_A_MODE, reason="this torch runs it eager")
 def test_compiled_code_stays_compiled_and_is_not_blamed(tmp_path):
     scalar = {"TORCHINDUCTOR_VEC_ISA_OK": "0"}  # or inductor builds a program to try each vector extension
     done = support.python(support.script(tmp_path, COMPILED), cwd=tmp_path, env=scalar)
