@@ -25,6 +25,7 @@ from dispatchdbg.model.version import release_of
 
 RELEASE = release_of(torch.__version__)
 COMPILES_UNDER_A_MODE = RELEASE >= (2, 9)  # before, dynamo skips a function that it meets under a mode, for good
+GUARDS_SEE_MODES = RELEASE == (2, 9)  # dynamo builds guards with modes off, and then they fail under any mode
 HANDS_OUT_KERNELS = RELEASE >= (2, 9)
 
 _C: Any = torch._C

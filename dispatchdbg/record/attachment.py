@@ -99,6 +99,8 @@ class Attachment:
         self._install(Group.NCCL, NcclHooks(mode))
         self._install(Group.C10D, collectives)
         self._install(Group.THREADS, threads)
+        if torch_compat.GUARDS_SEE_MODES:
+            self._install(Group.GUARDS, inductor)
         if not torch_compat.COMPILES_UNDER_A_MODE:
             self._install(Group.NO_COMPILER, inductor)
         if options.eager:

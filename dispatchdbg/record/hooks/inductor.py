@@ -1,7 +1,7 @@
 """Compiled regions, each as one event, and the option `eager`, which turns compilation off."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ class InductorHooks:
 
     def __init__(self, mode: RecordingMode) -> None:
         self._mode, self._has_warned = mode, False
+        self._compiles_under_mode = False  # dynamo holds a lock while it compiles
 
     def region_called(self, original: Callable[..., Any], graph: Any, arguments: list[Any]) -> Any:
         if not self._mode.is_recording_here():
@@ -32,6 +33,21 @@ class InductorHooks:
             return self._mode.launch(
                 COMPILED_REGION, device_of(inputs), inputs, lambda: original(graph, arguments), results=results
             )
+
+    @contextmanager
+    def compilation_began(self, original: Callable[[], Any]) -> Iterator[None]:
+        """`original` takes every mode off the stack, so this is the last moment to see whether ours is on it."""
+        outer, self._compiles_under_mode = self._compiles_under_mode, self._mode in torch_compat.mode_stack()
+        try:
+            with original():
+                yield
+        finally:
+            self._compiles_under_mode = outer
+
+    def guards_built(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Guards hold only under the dispatch keys that they were built with, so an idle mode stands in for ours."""
+        with RecordingMode() if self._compiles_under_mode else nullcontext():
+            original(*args, **kwargs)
 
     def compiler_entered(self, original: Callable[[Any], Any], callback: Any) -> Any:
         """For a torch that cannot compile under a mode. With no callback, a function is compiled after the trace."""

@@ -17,7 +17,7 @@ import torch
 
 from dispatchdbg.record.hooks.imports import when_imported
 from dispatchdbg.record.hooks.patching import replaced
-from dispatchdbg.torch_compat import COMPILES_UNDER_A_MODE, RELEASE
+from dispatchdbg.torch_compat import COMPILES_UNDER_A_MODE, GUARDS_SEE_MODES, RELEASE
 
 
 class Group(Enum):
@@ -29,6 +29,7 @@ class Group(Enum):
     GRAPHS = "CUDA graphs are not recorded"
     INDUCTOR = "compiled regions are not recorded"
     EAGER = "`cond` and its like may fail under `eager`"
+    GUARDS = "a compiled function is compiled again on each call, and then runs eager"
     NO_COMPILER = "compiled functions run eager with no warning, and stay eager after the recording"
     TRITON = "Triton kernels are not recorded"
     NCCL = "exchanges between the GPUs of one process are not recorded"
@@ -86,6 +87,10 @@ PATCHES: dict[Group, list[Patch]] = {
         Patch("torch._higher_order_ops.cond", "_set_compilation_env", "with_dynamo", RELEASE < (2, 10)),
         Patch("torch._higher_order_ops.while_loop", "_set_compilation_env", "with_dynamo", RELEASE < (2, 11)),
         Patch("torch.nn.attention.flex_attention", "_set_compilation_env", "with_dynamo", RELEASE < (2, 11)),
+    ],
+    Group.GUARDS: [
+        Patch("torch._dynamo.convert_frame", "_disable_current_modes", "compilation_began", GUARDS_SEE_MODES),
+        Patch("torch._dynamo.guards", "CheckFunctionManager.__init__", "guards_built", GUARDS_SEE_MODES),
     ],
     Group.NO_COMPILER: [
         Patch("torch._dynamo.eval_frame", "_callback_from_stance", "compiler_entered", not COMPILES_UNDER_A_MODE)
