@@ -93,6 +93,8 @@ def shared_memory(_):
     whole, half, made = torch.from_numpy(array), torch.from_numpy(array[3:]), torch.zeros(6)
     lent, packed, raw = made.numpy(), torch.zeros(2), torch.zeros(2)
     through_dlpack, address = np.from_dlpack(packed), raw.data_ptr()
+    if not through_dlpack.flags.writeable:  # as in older releases of numpy
+        through_dlpack = np.ctypeslib.as_array((ctypes.c_float * 2).from_address(through_dlpack.ctypes.data))
     for value in (2, 3, 2):
         (whole + made).sum() + (packed + raw).sum()
         array[0] = lent[1] = through_dlpack[0] = ctypes.c_float.from_address(address).value = value
