@@ -1,7 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test unit lint demo
+CONDA ?= micromamba
+# TORCH-PYTHON-DEPENDENCIES. Each is a target too, as in `make matrix-2.12-3.11-newest`.
+MATRIX ?= 2.6-3.11-oldest 2.9-3.11-oldest 2.10-3.14-newest 2.14-3.13-newest
+# What depends most on the small dependencies, and with it what depends most on torch and Python.
+QUICK := $(patsubst %,tests/unit/test_%.py,versions gpu_traces show digests)
+SLICE := $(QUICK) $(patsubst %,tests/unit/test_%.py,recording replay modern classified_ops transparency threads)
+PYTEST := -m pytest -q -p no:cacheprovider
+
+.PHONY: test unit lint demo oldest matrix
 
 test: lint unit
 
@@ -14,6 +22,30 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# The oldest small dependencies, in front of the development environment's own.
+oldest: .venv/oldest/ready
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python $(PYTEST) $(QUICK)
+
+.venv/oldest/ready: requirements-oldest.txt .venv/ready
+	rm -rf $(@D)
+	$(BIN)/python -m pip install -q --no-warn-conflicts --target $(@D) -r $<
+	touch $@
+
+matrix: $(addprefix matrix-,$(MATRIX))
+
+matrix-%: build/matrix/%/ready
+	OMP_NUM_THREADS=1 $(<D)/bin/python -m dispatchdbg doctor
+	OMP_NUM_THREADS=1 $(<D)/bin/python $(PYTEST) $(SLICE)
+
+# conda-forge has a small CPU build of each torch, and every Python. The rest comes from pip, as it does for a user.
+part = $(word $1,$(subst -, ,$*))
+.PRECIOUS: build/matrix/%/ready
+build/matrix/%/ready: pyproject.toml requirements-oldest.txt
+	rm -rf $(@D)
+	$(CONDA) create -q -y -p $(CURDIR)/$(@D) -c conda-forge 'pytorch=$(call part,1).*=cpu_mkl*' python=$(call part,2) pip
+	$(@D)/bin/python -m pip install -q -e . pytest expecttest $(if $(filter oldest,$(call part,3)),-r requirements-oldest.txt)
+	touch $@
 
 # bisect exits 1 when it finds something, which is the point here.
 demo: .venv/ready
