@@ -62,9 +62,6 @@ def write(lines: Iterable[Line], file: TextIO | None) -> bool:
         from rich.console import Console
 
         terminal = Console(file=file, soft_wrap=True, force_jupyter=False)
-        if terminal.legacy_windows:  # it is coloured by calls, and not by codes
-            terminal.print(styled(lines))
-            return True
         with terminal.capture() as captured:
             terminal.print(styled(lines), end="")
         return write_text(captured.get(), file)

@@ -30,7 +30,7 @@ class MemcheckWorker:
         self._trace, self._send = trace, send
         # Benchmarking asks the allocator for statistics, which torch refuses for any but its own.
         self.forced_flags = {"cudnn_benchmark": False}
-        self._guards: dict[str, Guards] = {"cpu": HostGuards()}
+        self._guards: dict[str, Guards] = {"cpu": HostGuards()} if HostGuards.available else {}
         if torch.version.cuda and torch.cuda.is_available():
             from dispatchdbg.devices.cuda.guards import CudaGuards
 
