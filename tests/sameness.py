@@ -19,6 +19,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import dispatchdbg
+from dispatchdbg.model import traits
 from tests import crew, opinfo
 
 # Under any dispatch mode torch takes another formula for these, so their rounding differs: see docs/limits.md.
@@ -87,17 +88,19 @@ def cases(setting, device, *, share=1.0, each=None, part=(0, 1)):
     context = CONTEXTS[setting if layout is None else setting.partition("-")[2] or "plain"]
     options = {} if layout is None else {"change": partial(_nested, layout)}
 
-    def attempt(run):
+    def attempt(name, run):
         try:
             with warnings.catch_warnings(action="ignore"), context(device):
                 results = run(**options)
+            scratch = traits.scratch(name.removeprefix("torch.ops."))  # such as a seed that no dropout wrote
+            results = [one for position, one in enumerate(results) if position not in scratch]
             return [part for one in results for part in (one.unbind() if getattr(one, "is_nested", False) else [one])]
         except Exception as error:
             return [type(error).__name__]
 
     ops = opinfo.samples(device, torch.float32, share=share, each=each, part=part)
     named = (*ops, *_modules(device, share, each, part))
-    return [(name, partial(attempt, run)) for name, run in named if layout is None or name not in NOT_NESTED]
+    return [(name, partial(attempt, name, run)) for name, run in named if layout is None or name not in NOT_NESTED]
 
 
 def _text(result):

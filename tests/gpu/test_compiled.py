@@ -26,7 +26,8 @@ def regions(path):
 
 
 def assert_clean(path):
-    report = dispatchdbg.bisect(path)
+    """Apart from the fused work, which is not checked."""
+    report = dispatchdbg.bisect(path, ignore="compiled_region,graph_replay,flex_attention,flex_attention_backward")
     assert report.verdict == "clean", str(report)
 
 

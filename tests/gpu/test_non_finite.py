@@ -20,8 +20,6 @@ def test_harmless_values_are_no_finding(path, program):
 
 @pytest.mark.parametrize(("program", "then", "op", "says", "roles"), outcomes.FAULTS)
 def test_outcome_is_found_and_its_twin_is_clean(path, program, then, op, says, roles):
-    if then is outcomes.FUSED_SPIKE:  # CUDA's kernel turns the Inf into NaN before it returns
-        says = "made NaN"
     check_fault(path, program, op, says, roles, "cuda", then)
 
 

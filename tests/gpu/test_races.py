@@ -1,5 +1,6 @@
 import io
 import pickle
+import re
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ def races(path, work, **options):
     torch.cuda.synchronize()
     with dispatchdbg.trace(path, **options) as recording:
         work()
-    assert not [note for note in recording.report.notes if "race" in note], recording.report
+    assert not [note for note in recording.report.notes if re.search(r"\brace", note)], recording.report
     return [finding for finding in recording.report.findings if finding.kind == "race"]
 
 
@@ -175,7 +176,7 @@ def test_training_with_a_pinned_prefetching_loader(path, name, option):
             (model(batch, labels=batch).loss if name == "gpt2" else model(batch).logits.square().mean()).backward()
             optimizer.step()
             optimizer.zero_grad()
-    assert not recording.report.findings and not [note for note in recording.report.notes if "race" in note]
+    assert not recording.report.findings and not [note for note in recording.report.notes if re.search(r"\brace", note)]
     if option == "stress":
         found = replay_here(path)
         assert found.verdict == "clean", found

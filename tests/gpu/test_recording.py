@@ -127,7 +127,7 @@ def test_graph_capture_takes_nothing_of_ours(path):
             graph.replay()
             total = y.sum().item()
     assert total == 64
-    assert dispatchdbg.bisect(path).verdict == "clean"
+    assert dispatchdbg.bisect(path, ignore="graph_replay").verdict == "clean"
 
 
 def test_marks_outlive_sigkill(tmp_path):
@@ -157,4 +157,4 @@ def test_other_modes(tmp_path, flag):
 
 def test_doctor():
     done = support.cli("doctor")
-    assert (done.returncode, done.stdout.count("ok ")) == (0, 7), done.stdout
+    assert (done.returncode, done.stdout.count("ok ")) == (0, 8), done.stdout

@@ -144,7 +144,6 @@ def gradient_spikes(device, bad, then):
         optimizer.step()  # culprit
 
 
-FUSED_SPIKE = (lambda weights: torch.optim.AdamW(weights, fused=True), (1, 1e22, 1))
 cases(
     gradient_spikes,
     "addcmul_ or _foreach_addcmul_ or _fused_adamw_",
@@ -154,7 +153,7 @@ cases(
         "adam": (torch.optim.Adam, (1, 1e22, 1)),
         "last_step": (lambda weights: torch.optim.RMSprop(weights, foreach=True), (1, 1e22)),
         "only_step": (torch.optim.Adagrad, (1e22,)),
-        "fused": FUSED_SPIKE,
+        "fused": (lambda weights: torch.optim.AdamW(weights, fused=True), (1, 1e22, 1)),
     },
 )
 

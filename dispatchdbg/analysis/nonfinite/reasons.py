@@ -87,7 +87,9 @@ def explain(case: Case) -> Reason:
             return reason
     if _SUMS_OF_PRODUCTS.fullmatch(base) and _is_too_small_to_overflow(case):
         return Reason(Why.OPEN, "its inputs were finite, and too small to overflow", "suspect the kernel")
-    accumulates = base in FUSED_OPTIMIZERS and not (case.is_nan or case.output.name.startswith("self"))
+    accumulates = base in FUSED_OPTIMIZERS and (
+        _has_huge_gradient(case) if case.is_nan else not case.output.name.startswith("self")
+    )
     if accumulates or _CAN_ONLY_OVERFLOW.fullmatch(base):
         return _overflow(case)
     narrow = case.output.dtype == "float16"
@@ -145,6 +147,13 @@ def _is_too_small_to_overflow(case: Case) -> bool:
     term = math.prod(max(1.0, abs(one.low), abs(one.high)) for one in ranges if one)
     terms = 1 + max((operand.ref.numel for operand in case.operands.values() if operand.ref), default=1)
     return 2 * terms * term < float(_LARGEST[case.output.dtype])
+
+
+def _has_huge_gradient(case: Case) -> bool:
+    """Its square overflows, and CUDA's fused optimizers turn that Inf into NaN before they return."""
+    gradient = case.operands.get("grads")
+    contents = gradient.contents if gradient and gradient.exact else None
+    return contents is not None and max(-contents.low, contents.high) > math.sqrt(float(_LARGEST["float32"]))
 
 
 def _overflow(case: Case) -> Reason:

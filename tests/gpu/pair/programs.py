@@ -216,7 +216,8 @@ def stranded():
     torch.cuda.synchronize(FIRST)
     torch.cuda._sleep(HALF_A_MINUTE)
     x.neg()
-    torch.utils._python_dispatch._get_current_dispatch_mode().recorder.backends[SECOND]._context.fault = "pretended"
+    recorder = torch.utils._python_dispatch._get_current_dispatch_mode().recorder
+    recorder._devices.backends[SECOND]._context.fault = "pretended"
 
 
 def compiled():
