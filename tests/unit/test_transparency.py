@@ -204,7 +204,8 @@ LOADER = """
         def __getitem__(self, item):
             return torch.tensor(float(item)).square()
 
-    print(sum(batch.sum().item() for batch in torch.utils.data.DataLoader(Squares(), 2, num_workers=2)))
+    loader = torch.utils.data.DataLoader(Squares(), 2, num_workers=2, multiprocessing_context="fork")
+    print(sum(batch.sum().item() for batch in loader))
 """
 
 
