@@ -4,6 +4,7 @@ A name that differs between releases is adapted here and nowhere else. Most are 
 them for every op.
 """
 
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -147,10 +148,7 @@ RUN_BACKWARD: CodeType = torch.autograd.graph._engine_run_backward.__code__
 current_autograd_node: Callable[[], Any] = _C._current_autograd_node
 current_backward_pass: Callable[[], int] = _C._current_graph_task_id  # -1 outside any
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
-
-
-def sequence_number_of(node: Any) -> int:
-    return int(node._sequence_nr())
+sequence_number_of: Callable[[Any], int] = operator.methodcaller("_sequence_nr")  # of an autograd node
 
 
 # Settings

@@ -47,7 +47,7 @@ class Operator:
         tags = func.tags
         self.random = torch.Tag.nondeterministic_seeded in tags
         self.pointwise = torch.Tag.pointwise in tags
-        self.is_copy = self.base in traits.TRANSFERS
+        self.is_transfer = self.base in traits.TRANSFERS
         self.leaves_unwritten = self.role == Role.ALLOCATE or self.base in ("resize_", "resize_as_")
         self.is_collective = self.namespace in traits.COLLECTIVE_NAMESPACES
         self.family = traits.base_name(self.name)  # its name in the tables of traits and rules

@@ -84,7 +84,8 @@ class Attachment:
         mode, recorder, options = self._mode, self._recorder, self._session.options
         collectives, host_access, inductor = CollectiveHooks(mode), HostAccessHooks(mode), InductorHooks(mode)
         threads = ThreadHooks(mode, self._thread_died)
-        for observer in (collectives, SyncHooks(mode, self._undo), self._errors, *_optional_observers(recorder)):
+        mode.collective_begun = collectives.collective_begun
+        for observer in (SyncHooks(mode, self._undo), self._errors, *_optional_observers(recorder)):
             recorder.add_observer(observer)
         recorder.open_devices([torch.device("cpu"), *_devices_in_use()])
         self.steps.install(self._undo)

@@ -25,9 +25,9 @@ MarkerBuffers = dict[str, npt.NDArray[np.uint8]]
 FIRST_BATCH_ROWS = 16  # small at first, so that even a short file that was cut holds something
 BATCH_ROWS = 4096
 _DIGEST_WORDS = RECORD.size // 8
-_SIGNATURE_COLUMNS = ("kind", "op", "role", "device", "thread", "non_blocking", "direction", "pinned", "args")
-_OUTCOME_COLUMNS = ("status", "pinned")
-_LISTS = {"inputs": Table.SIGNATURE, "outputs": Table.OUTCOME, "stack": Table.SITE}
+_PLAN_COLUMNS = ("kind", "op", "role", "device", "thread", "non_blocking", "direction", "pinned", "args")
+_OUTPUT_SPEC_COLUMNS = ("status", "pinned")
+_LISTS = {"inputs": Table.PLAN, "outputs": Table.OUTPUTS, "stack": Table.SITE}
 
 
 class SegmentLog:
@@ -157,9 +157,11 @@ class SegmentRows:
 
     def __init__(self, log: SegmentLog, marker_buffers: MarkerBuffers, vocabulary: Vocabulary) -> None:
         self._log, self._marker_buffers = log, marker_buffers
-        signatures, outcomes, sites, flags = log.tables
-        self._signatures = {name: _column(name, [row.get(name) for row in signatures]) for name in _SIGNATURE_COLUMNS}
-        self._outcomes = {name: _column(name, [row.get(name) for row in outcomes]) for name in _OUTCOME_COLUMNS}
+        plans, output_specs, sites, flags = log.tables
+        self._plans = {name: _column(name, [row.get(name) for row in plans]) for name in _PLAN_COLUMNS}
+        self._output_specs = {
+            name: _column(name, [row.get(name) for row in output_specs]) for name in _OUTPUT_SPEC_COLUMNS
+        }
         self._inputs, self._outputs, frames = (_Members(log, column, vocabulary) for column in _LISTS)
         self._flags = _column("flags", flags)
         innermost = [site["stack"][0] if site["stack"] else (None, None) for site in sites]
@@ -185,14 +187,14 @@ class SegmentRows:
 
     def _batch(self, begins: Ints) -> pa.RecordBatch:
         words = self._log.words
-        index, signature = words[begins + Begin.INDEX], words[begins + Begin.SIGNATURE]
+        index, plan = words[begins + Begin.INDEX], words[begins + Begin.PLAN]
         ended = _find(self._ended, index)
         ends = np.append(self._log.ends, 0)[ended]
-        outcome = np.where(ended >= 0, words[ends + 2], -1)
-        columns = {name: table.take(signature) for name, table in self._signatures.items()}
+        output_spec = np.where(ended >= 0, words[ends + 2], -1)
+        columns = {name: table.take(plan) for name, table in self._plans.items()}
         columns |= {name: table.take(_nullable(words[begins + Begin.SITE])) for name, table in self._sites.items()}
-        settled = {name: table.take(_nullable(outcome)) for name, table in self._outcomes.items()}
-        offsets, _, fields = self._inputs.expand(signature, begins + Begin.REFS, words)
+        settled = {name: table.take(_nullable(output_spec)) for name, table in self._output_specs.items()}
+        offsets, _, fields = self._inputs.expand(plan, begins + Begin.REFS, words)
         columns |= {
             "index": pa.array(index),
             "stream": _nullable(words[begins + Begin.STREAM]),
@@ -203,7 +205,7 @@ class SegmentRows:
             "segment": pa.array(np.full(len(index), self._log.number, np.int32)),
             "flags": self._flags.take(_nullable(words[begins + Begin.FLAGS])),
             "inputs": _list_of(offsets, fields, schema.INPUT),
-            "outputs": self._output_column(index, outcome, ends + 3),
+            "outputs": self._output_column(index, output_spec, ends + 3),
             "status": settled["status"].fill_null(Status.RUNNING.value),
         }
         amended = _find(self._amended, index)
@@ -224,8 +226,8 @@ class SegmentRows:
         columns["detail"] = _column("detail", [json.dumps(row) if row else None for row in details]).take(rows)
         return pa.record_batch([columns[name] for name in schema.EVENTS.names], schema=schema.EVENTS)
 
-    def _output_column(self, index: Ints, outcome: Ints, refs: Ints) -> pa.Array:
-        offsets, positions, fields = self._outputs.expand(outcome, refs, self._log.words)
+    def _output_column(self, index: Ints, output_spec: Ints, refs: Ints) -> pa.Array:
+        offsets, positions, fields = self._outputs.expand(output_spec, refs, self._log.words)
         found = _find(self._tags, np.repeat(index, np.diff(offsets)) << POSITION_BITS | positions)
         records = np.zeros((_DIGEST_WORDS, len(found)), np.int64)
         records[:, found >= 0] = self._digests[self._digest_order[found[found >= 0]]].T

@@ -40,7 +40,7 @@ PIECE_BYTES = 16 << 20
 
 class Record(IntEnum):
     BEGIN = 1  # the words named by Begin, then three for each input: storage, address, size
-    END = 2  # index, outcome, then three words for each output
+    END = 2  # index, output spec, then three words for each output
     DIGESTS = 3  # digest records computed on the host
     DEFINE = 4  # JSON: [table, entry]. An entry's id is its position in its table, and precedes its first use
     AMEND = 5  # JSON: [index, {column: value}], for what few events have
@@ -48,7 +48,7 @@ class Record(IntEnum):
 
 class Begin(IntEnum):
     INDEX = 1
-    SIGNATURE = 2
+    PLAN = 2
     SITE = 3
     FLAGS = 4  # -1 for none, as for the next two
     FORWARD = 5
@@ -60,8 +60,8 @@ class Begin(IntEnum):
 
 
 class Table(IntEnum):
-    SIGNATURE = 0  # the columns that one way of calling an op fixes, and its inputs' layouts
-    OUTCOME = 1  # its outputs' layouts, and the columns that they settle
+    PLAN = 0  # the columns that one way of calling an op fixes, and its inputs' layouts
+    OUTPUTS = 1  # its outputs' layouts, and the columns that they settle
     SITE = 2  # stack and module
     FLAGS = 3
 

@@ -260,3 +260,19 @@ def test_a_caught_exception_is_unchanged_and_still_reported(path, capsys, monkey
 )
 def test_untested_torch_versions(version, warns):
     assert bool(untested_torch(version)) == warns
+
+
+def test_a_mapped_file_is_stored_as_shared_memory(path, tmp_path):
+    (tmp_path / "zeros").write_bytes(bytes(32))
+    with dispatchdbg.trace(path):
+        torch.from_file(str(tmp_path / "zeros"), shared=True, size=8).add(1)
+    assert [event.details["source"] for event in dispatchdbg.load(path).events() if event.kind == "value"] == ["shared"]
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_each_call_keeps_its_own_floats(path, count):
+    tensors, factors = [torch.ones(2) for _ in range(count)], [*(1 + n / 1024 for n in range(300)), 1.0]
+    with dispatchdbg.trace(path, light=True):
+        for factor in factors:
+            torch._foreach_mul(tensors, factor)
+    assert [event.arguments["scalar"] for event in dispatchdbg.load(path).events() if event.computes] == factors

@@ -169,5 +169,5 @@ class Gpu(Backend):
 def test_the_end_of_a_recording_waits_for_a_busy_gpu_unless_another_has_died(monkeypatch):
     monkeypatch.setattr(peer_devices, "PATIENCE_S", 0.001)
     slow, stuck = Gpu(20), Gpu(float("inf"))
-    assert (peer_devices.PeerDevices([slow, Gpu(0)]).stranded(), slow.polls) == ([], 0)
-    assert peer_devices.PeerDevices([stuck, Gpu(0, ERROR)]).stranded() == [stuck]
+    assert (peer_devices.PeerDevices([slow, Gpu(0)]).stuck(), slow.polls) == ([], 0)
+    assert peer_devices.PeerDevices([stuck, Gpu(0, ERROR)]).stuck() == [stuck]

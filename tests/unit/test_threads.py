@@ -1,6 +1,7 @@
 """Python threads that start under the trace."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -95,3 +96,15 @@ def test_the_references_own_thread_is_not_recorded(path):
     with dispatchdbg.trace(path, shadow=True):
         lstm(torch.ones(2, 3))[0].sum().backward()
     assert set(dispatchdbg.load(path).table["thread"].to_pylist()) == {"MainThread"}
+
+
+def test_a_thread_that_gets_an_ended_ones_id_has_its_own_name_and_random_state(path):
+    with dispatchdbg.trace(path):
+        for number in range(6):
+            worker = threading.Thread(target=lambda: torch.dropout(torch.ones(64), 0.5, True), name=f"worker{number}")
+            worker.start()
+            worker.join()
+            time.sleep(0.02)  # its id is free only once the system's thread has gone too
+    drawn = [event.thread for event in dispatchdbg.load(path).events() if event.op == "aten.bernoulli_.float"]
+    assert drawn == [f"worker{number}" for number in range(6)]
+    assert replay_here(path).verdict == "clean"

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from dispatchdbg.analysis import flow
 from dispatchdbg.analysis.selection import touching
+from dispatchdbg.model import traits
 from dispatchdbg.model.domains import Operand
 from dispatchdbg.model.events import Event, Role, Source, TensorRef
 from dispatchdbg.model.findings import Related
@@ -12,8 +13,6 @@ from dispatchdbg.model.overlap import share_bytes
 from dispatchdbg.model.violation import Position
 from dispatchdbg.store.reader import Trace
 
-# For each op that passes values on, the argument that they come from.
-_COPIES = {"_to_copy": "self", "clone": "self", "_pin_memory": "self", "lift_fresh_copy": "self", "copy_": "src"}
 _MOST_COPIES = 16
 _MOST_CHANGES = 200  # looked at in one storage
 
@@ -88,7 +87,8 @@ def _changes_value(copy: TensorRef, original: TensorRef | None, source: _Sought)
 
 
 def _copied_from(maker: Event, written: TensorRef, sought: _Sought) -> _Sought | None:
-    argument = _COPIES.get((maker.op or "").removeprefix("aten.").partition(".")[0])
+    op = maker.op or ""
+    argument = None if not traits.is_copy(op) else "src" if traits.base_name(op) == "copy" else "self"
     source = next((ref for ref in maker.inputs if ref.name == argument), None)
     if source is None or not source.storage:
         return None

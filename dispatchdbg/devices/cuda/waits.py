@@ -41,8 +41,8 @@ class _Table:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # another thread may be calling through it at any time
 
 
-class Tap:
-    """There is one in a process. Get it from `tap`."""
+class SyncCallbacks:
+    """There is one in a process. Get it from `sync_callbacks`."""
 
     def __init__(self) -> None:
         try:
@@ -70,7 +70,7 @@ class Tap:
 
         event = torch.cuda.Event()
         event.record()
-        trials = {
+        probes = {
             Sync.EVENT_WAIT: event.wait,
             Sync.EVENT_SYNCHRONIZE: event.synchronize,
             Sync.STREAM_SYNCHRONIZE: torch.cuda.current_stream().synchronize,
@@ -79,14 +79,14 @@ class Tap:
         found: dict[int, Sync] = {}
         self._point_at(_Table({number: partial(note, number) for number in range(_ENTRIES)}))
         try:
-            for what, trial in trials.items():
+            for what, probe in probes.items():
                 called.clear()
-                trial()
+                probe()
                 if len(called) == 1:
                     found[called[0]] = what
         finally:
             self._on.value = False
-        if len(found) != len(trials):
+        if len(found) != len(probes):
             raise DriverError("this build of torch does not report each kind of wait")
         return found
 
@@ -117,5 +117,5 @@ class Tap:
 
 
 @cache
-def tap() -> Tap:
-    return Tap()
+def sync_callbacks() -> SyncCallbacks:
+    return SyncCallbacks()

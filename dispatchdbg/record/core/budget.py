@@ -36,7 +36,7 @@ class Budget:
         self._limit = self._room = self._max_size // 2  # for all segments; for those that hold no finding
         self._looked_at = -LOG_BYTES  # the segment's size when the disk was last looked at
         self._state = 0  # what a new segment has to store again
-        self._measured = self._frugal = self._warned = False
+        self._measured = self._is_over_budget = self._warned = False
 
     def retire(self, segment: Segment) -> None:
         self._past[segment.folder] = segment.size
@@ -45,7 +45,7 @@ class Budget:
     def is_full(self, segment: Segment, slack: float) -> bool:
         """A new segment stores the model's state again, so a large state makes for long segments."""
         self._make_room(segment, 0)
-        state = 0 if self._frugal else self._state
+        state = 0 if self._is_over_budget else self._state
         if segment.log_bytes > slack * min(max(SEGMENT_BYTES, state // 8), self._room // 4):
             return True
         return segment.size > min(slack * max(self._room / 4, 1.5 * state), max(0.9 * self._room, state))
@@ -56,7 +56,7 @@ class Budget:
         if not self._measured and segment.value_bytes + length > min(_LOOK_AT_STATE, self._room // 8):
             self._weigh_state(segment)
         is_integer = not (dtype.is_floating_point or dtype.is_complex)
-        if self._frugal and not wanted and not (is_integer and length <= _SMALL_INTEGERS):
+        if self._is_over_budget and not wanted and not (is_integer and length <= _SMALL_INTEGERS):
             return False
         if self._make_room(segment, length):
             return True
@@ -66,8 +66,8 @@ class Budget:
     def _weigh_state(self, segment: Segment) -> None:
         self._measured, self._state = True, _state_bytes()
         self._make_room(segment, 0)
-        self._frugal = self._state > 0.9 * self._room
-        if self._frugal:
+        self._is_over_budget = self._state > 0.9 * self._room
+        if self._is_over_budget:
             what = f"the model's state ({sized(self._state)}) does not fit in the trace"
             self._warn(f"{what}, so only digests and small or integer tensors are kept", 3 * self._state)
 

@@ -70,7 +70,7 @@ class Devices:
         session, busy = self._session, []
         with session.guarded():
             gpus = PeerDevices(backend for backend in self.backends.values() if backend.marks)
-            busy = list(gpus) if self.is_capturing() else gpus.stranded()
+            busy = list(gpus) if self.is_capturing() else gpus.stuck()
         for backend in self.backends.values():
             if backend.device.type != "cpu":
                 with contextlib.suppress(OSError):

@@ -15,7 +15,7 @@ from dispatchdbg.record.core.storages import Storages, StorageState
 from dispatchdbg.record.core.tensors import TensorMetadata, is_pinned
 from dispatchdbg.store.journal import Record, shape_of_record
 
-STEERING_BYTES = 16 << 10  # integer results up to this size are stored
+SMALL_RESULT_BYTES = 16 << 10  # integer results up to this size are stored
 _CPU = torch.device("cpu")
 
 Label = tuple[str, str]  # an output's name and access
@@ -57,7 +57,7 @@ def specify(
     for at, (item, tensor, state) in enumerate(zip(described, outputs, states, strict=True)):
         is_result = item.name[0].isdigit()
         if state.id and is_result and may_steer and _is_small(tensor):
-            spec.steering.append(at)
+            spec.small_results.append(at)
         elif state.id and not is_result and (item.access == Access.UPDATE or is_dense(item.shape, item.stride)):
             spec.replayable.append((at, *item.extent))
     return spec
@@ -81,4 +81,4 @@ def _on_each_device(plan: CallPlan, outputs: list[TensorMetadata], devices: Devi
 def _is_small(tensor: torch.Tensor) -> bool:
     if tensor.dtype.is_floating_point or tensor.dtype.is_complex:
         return tensor.numel() == 1
-    return 0 < tensor.nbytes <= STEERING_BYTES
+    return 0 < tensor.nbytes <= SMALL_RESULT_BYTES

@@ -27,7 +27,7 @@ class PeerDevices(list[Backend]):
         for backend in self:
             backend.end(index, backend.stream())
 
-    def stranded(self) -> list[Backend]:
+    def stuck(self) -> list[Backend]:
         """Wait for each one's current stream, and give those that stay busy after another has died.
 
         They may be in an exchange with it, and then a wait for them would never end.

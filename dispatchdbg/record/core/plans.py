@@ -7,7 +7,6 @@ import itertools
 import json
 import math
 import struct
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dispatchdbg.model import traits
-from dispatchdbg.model.events import NATIVE_THREAD, SPARSE, Access, Kind, Role, is_floating
+from dispatchdbg.model.events import SPARSE, Access, Kind, Role, is_floating
 from dispatchdbg.ops import sparse
 from dispatchdbg.ops.arguments import encode
 from dispatchdbg.ops.operator import Operator, leaves
@@ -48,7 +47,7 @@ class Launch(NamedTuple):
     other_devices: tuple[torch.device, ...] = ()  # GPUs that it runs on too
 
     @property
-    def is_copy(self) -> bool:
+    def is_transfer(self) -> bool:
         return False
 
 
@@ -79,7 +78,7 @@ class OutputSpec:
     record: struct.Struct
     digests: list[Digests] = field(default_factory=list)
     replayable: list[tuple[int, int, int]] = field(default_factory=list)  # mutated outputs, with the bytes written
-    steering: list[int] = field(default_factory=list)  # small results that may steer the program, so are stored
+    small_results: list[int] = field(default_factory=list)  # small results that may steer the program, so are stored
 
 
 @dataclass(slots=True, eq=False)
@@ -87,7 +86,7 @@ class CallPlan:
     """One way of calling an op or a launch. It belongs to one thread, and serves every segment."""
 
     op: Operator | None  # None for a launch
-    columns: dict[str, Any]  # of the trace, apart from `args`
+    columns: dict[str, Any]  # of the trace, apart from `args` and `thread`
     inputs: list[TensorMetadata]
     role: Role
     device: torch.device
@@ -113,7 +112,7 @@ class CallPlan:
         # The parts of a mutated sparse tensor are found anew after the op, which may have replaced them.
         self.written = [at for at, item in enumerate(self.inputs) if item.access in _WRITTEN and "." not in item.name]
         self.head, self.record = shape_of_record(Record.BEGIN, Begin.REFS - 1 + 3 * len(self.inputs))
-        self.columns |= {"role": self.role, "device": str(self.device), "thread": thread_name(), "inputs": self.inputs}
+        self.columns |= {"role": self.role, "device": str(self.device), "inputs": self.inputs}
 
     def arguments_with(self, floats: list[str]) -> str | None:
         """The `args` column of a call with these floats, as `scan` gives them."""
@@ -158,7 +157,7 @@ def plan_op(
     plan.reads = _reads(inputs, states, floats_only=op.is_collective)
     plan.stores = Stores.FROM_OUTSIDE if op.is_collective else Stores.ALL
     plan.needs_keys = role == Role.OPAQUE or _needs_keys(op, arguments, tensors)
-    if op.is_copy and plan.computes and tensors:
+    if op.is_transfer and plan.computes and tensors:
         _plan_copy(plan, bool(arguments.get("non_blocking")), tensors, target)
     return plan
 
@@ -221,10 +220,3 @@ def _plan_copy(plan: CallPlan, non_blocking: bool, tensors: list[torch.Tensor], 
     plan.is_async_download = ends == ["device", "host"] and non_blocking
     if source != plan.device and source.type == plan.device.type == "cuda":
         plan.other_devices = (source,)
-
-
-def thread_name() -> str:
-    """Asking `threading` about a thread that it did not start would add one to `threading.enumerate()`."""
-    ident = threading.get_ident()
-    names = (thread.name for thread in threading.enumerate() if thread.ident == ident)
-    return next(names, f"{NATIVE_THREAD}{threading.get_native_id()}")

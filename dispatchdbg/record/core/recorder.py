@@ -23,6 +23,7 @@ from dispatchdbg.record.core.position import FORWARD, NOWHERE, Position
 from dispatchdbg.record.core.segments import Segments
 from dispatchdbg.record.core.storages import Storages, StorageState
 from dispatchdbg.record.core.tensors import is_pinned, scan
+from dispatchdbg.record.core.writer import this_thread
 from dispatchdbg.record.session import Session
 
 PATIENCE_S = 10.0  # for other threads' events, when the recording ends
@@ -42,7 +43,7 @@ class Recorder:
         self._devices = Devices(session, self._waited, self._device_opened)
         self._segments = Segments(session, self._storages, self._devices)
         self._plans: dict[tuple[Any, ...], CallPlan] = {}
-        self._current: dict[int, OpenEvent] = {}  # by thread
+        self._current: dict[int, OpenEvent | None] = {}  # by thread
         self._closed = False
         self._observers: list[Observer] = []
         self._before: list[Callable[..., None]] = []
@@ -88,10 +89,7 @@ class Recorder:
                 raise
             self._end(event, result)
         finally:
-            if event.outer is None:
-                current.pop(thread, None)
-            else:
-                current[thread] = event.outer
+            current[thread] = event.outer
         if event.index >= self._segments.check_at:
             self._check_size(between_steps=False)
         return result
@@ -138,7 +136,7 @@ class Recorder:
             key += kwargs
             scan(kwargs.values(), key, tensors, floats)
         states = event.states = self._storages.observe(tensors, key, refs, False)
-        if work.is_copy:
+        if work.is_transfer:
             key += map(is_pinned, tensors)
         if (plan := self._plans.get(whole_key := tuple(key))) is None:
             if len(self._plans) > _MOST_PLANS:
@@ -179,13 +177,16 @@ class Recorder:
     @staticmethod
     def _write_begin(event: OpenEvent, floats: list[str], settings: int, refs: list[int]) -> None:
         plan, writer, at, arguments = event.plan, event.writer, event.at, None
-        if (entry := writer.entries.get(key := (plan, *floats) if floats else plan)) is None:
+        key = (plan, this_thread.name, *floats) if floats else (plan, this_thread.name)
+        if (entry := writer.entries.get(key)) is None:
             entry, arguments = writer.define_plan(key, plan, floats)
         if (site := writer.entries.get(at.site)) is None:
             site = writer.define_site(at.site)
         index, head = writer.next_index(), plan.head
-        words = (index, entry, site, settings, at.forward, event.stream, at.step, at.phase, event.is_marked)
-        writer.segment.put(plan.record.pack(head, *words, *refs, head))
+        stream, is_marked, pack = event.stream, event.is_marked, plan.record.pack
+        writer.segment.put(
+            pack(head, index, entry, site, settings, at.forward, stream, at.step, at.phase, is_marked, *refs, head)
+        )
         event.index = index
         if arguments:
             writer.segment.amend(index, args=arguments)
@@ -197,7 +198,8 @@ class Recorder:
             plan, writer, index = event.plan, event.writer, event.index
             refs: list[int] = []
             spec, outputs, states = self._outputs(event, result, refs)
-            self._queue_end(event, spec, outputs, states)
+            if event.is_marked or (event.runs and spec.digests):
+                self._queue_end(event, spec, outputs, states)
             if (entry := writer.entries.get(spec)) is None:
                 entry = writer.define_outputs(spec)
             writer.segment.put(spec.record.pack(spec.head, index, entry, *refs, spec.head))
@@ -218,11 +220,11 @@ class Recorder:
         self, event: OpenEvent, result: Any, refs: list[int]
     ) -> tuple[OutputSpec, list[torch.Tensor], list[StorageState]]:
         plan, work, storages = event.plan, event.work, self._storages
-        if isinstance(work, Launch):
+        if type(work) is Launch:
             named = output_specs.outputs_of_launch(event, work, result, storages)
             outputs, key = list(named.values()), list[Any](named)
         else:
-            outputs, key = event.mutated + work.result_tensors(result), []
+            outputs, key = event.mutated + work.result_tensors(result), []  # type: ignore[union-attr]
         states = storages.observe(outputs, key, refs, not plan.is_view)
         if (spec := plan.outputs.get(whole_key := tuple(key))) is None:
             if len(plan.outputs) > _MOST_OUTPUT_SPECS:
@@ -236,8 +238,7 @@ class Recorder:
     ) -> None:
         """Queue the digests and the end mark. A digest on the event's own device is its end mark too."""
         own, index, is_ended = event.backend, event.index, False
-        if own is None or not event.runs:
-            return
+        assert own is not None
         if not event.plan.op:  # the parts of an exchange end apart; a copy is over when it is over on its target
             self._devices.peers(event.plan.other_devices).end(index)
         for device, prepared, members in spec.digests:
@@ -259,7 +260,7 @@ class Recorder:
     ) -> None:
         """Note which bytes a replay will get by running this event, and which it will not."""
         if event.runs and event.plan.role is _COMPUTE and event.writer is self._segments.writer:
-            self._storages.computed(states, event.newest_storage, spec.replayable, spec.steering)
+            self._storages.computed(states, event.newest_storage, spec.replayable, spec.small_results)
             return
         why = Source.UNWRITTEN if event.plan.role == Role.ALLOCATE else Source.OPAQUE
         for number in event.plan.written:
@@ -350,7 +351,7 @@ class Recorder:
 
     def _others(self) -> list[OpenEvent]:
         """The events that other threads are in."""
-        return [event for thread, event in self._current.copy().items() if thread != _get_ident()]
+        return [event for thread, event in self._current.copy().items() if event and thread != _get_ident()]
 
     def close(self) -> None:
         """Wait for the events that other threads are in, since each will still use the journal and the back ends."""

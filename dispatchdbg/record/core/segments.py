@@ -32,7 +32,7 @@ class Segments:
         self.writer = writer
 
     def store_inputs(self, event: OpenEvent, tensors: list[torch.Tensor], *, regardless: bool = False) -> None:
-        """Store the bytes that an event reads and a replay would lack. `regardless` overrides the budget's thrift."""
+        """Store the bytes that an event reads and a replay would lack. `regardless` ignores the budget."""
         plan, states = event.plan, event.states
         for number, start, stop in plan.reads:
             state = states[number]

@@ -123,7 +123,7 @@ class Storages:
 
     def __init__(self) -> None:
         self._memories: dict[torch.device, DeviceMemory] = {}
-        self.newest = 0
+        self._host, self.newest = self.memory_of(torch.device("cpu")), 0
         self._token = object()  # states may outlive the recording, and must not keep it alive
         self._next_id: Callable[[], int] = itertools.count(1).__next__
 
@@ -151,11 +151,11 @@ class Storages:
                 ):
                     state = self._adopt(tensor, storage, fresh)
                 key += (
-                    tensor.dtype,
+                    dtype := tensor.dtype,
                     tensor.shape,
                     tensor.stride(),
                     tensor.storage_offset(),
-                    tensor.is_conj(),
+                    dtype.is_complex and tensor.is_conj(),
                     tensor.is_neg(),
                     state.tag,
                 )
@@ -173,7 +173,7 @@ class Storages:
         if why := unusual(tensor):
             raise RuntimeError(why)
         self.newest = number = self._next_id()
-        memory = self._memories.get(tensor.device) or self.memory_of(tensor.device)
+        memory = self._host if tensor.is_cpu else self.memory_of(tensor.device)
         state = storage._dispatchdbg = StorageState(self._token, memory, number, _address_of(storage), storage.nbytes())
         if not fresh and is_foreign(storage):
             state.share()
@@ -182,7 +182,7 @@ class Storages:
 
     @staticmethod
     def computed(
-        states: list[StorageState], newest: int, replayable: list[tuple[int, int, int]], steering: list[int]
+        states: list[StorageState], newest: int, replayable: list[tuple[int, int, int]], small_results: list[int]
     ) -> None:
         """For the outputs of an op that a replay runs. Storages with an id above `newest` are its results."""
         for state in states:
@@ -191,16 +191,16 @@ class Storages:
         for number, start, stop in replayable:
             if (state := states[number]).all_valid_in != state.memory.epoch:
                 state.mark_valid(start, stop)
-        for number in steering:
+        for number in small_results:
             if states[number].id > newest:
                 states[number].invalidate(Source.RESULT)
 
     def written_unseen(self, tensors: list[torch.Tensor], states: list[StorageState], newest: int, why: Source) -> None:
         """For the outputs of work that a replay does not run."""
         for tensor, state in zip(tensors, states, strict=True):
+            state.invalidate(why)
             if state.id > newest and is_foreign(tensor.untyped_storage()):  # such as a mapped file
                 state.share()
-            state.invalidate(why)
             if state.tag[1] == "nested":  # its values may be a dense tensor that we know
                 self.state_of(tensor.values()).invalidate(Source.OPAQUE)
 

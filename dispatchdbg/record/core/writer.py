@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,15 +11,28 @@ import torch
 from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import NO_STREAM, Backend
 from dispatchdbg.devices.host import memory
-from dispatchdbg.model.events import Access, Kind, Source, Status
+from dispatchdbg.model.events import NATIVE_THREAD, Access, Kind, Source, Status
 from dispatchdbg.ops import flags
-from dispatchdbg.record.core.plans import CallPlan, OutputSpec, thread_name
+from dispatchdbg.record.core.plans import CallPlan, OutputSpec
 from dispatchdbg.record.core.position import Position, Site
 from dispatchdbg.record.core.storages import StorageState
 from dispatchdbg.record.core.tensors import TensorMetadata
 from dispatchdbg.store.journal import PIECE, Journal, Record, Table
 
-_MOST_VARIANTS = 8  # of one plan, with other floats, that get an entry of their own
+_MOST_VARIANTS = 256  # of one plan, with other floats, whose entries are remembered
+_FEW = 8
+
+
+class _ThisThread(threading.local):
+    """Entries go by a thread's name, since a new thread can get the id, and so the plans, of one that has ended."""
+
+    def __init__(self) -> None:
+        # Asking `threading` about a thread that it did not start would add one to `threading.enumerate()`.
+        names = (thread.name for thread in threading.enumerate() if thread.ident == threading.get_ident())
+        self.name = next(names, f"{NATIVE_THREAD}{threading.get_native_id()}")
+
+
+this_thread = _ThisThread()
 
 
 class EventCounter:
@@ -39,27 +53,29 @@ class RecordWriter:
     def __init__(self, journal: Journal, counter: EventCounter) -> None:
         self.segment, self.next_index = journal.open_segment(), counter.take
         # The hot path looks these up itself, and calls the matching `define_` method on a miss.
-        self.entries: dict[object, int] = {}  # by plan and floats, site, output spec, or values of settings
-        self._variants: dict[CallPlan, list[int]] = {}
+        self.entries: dict[object, int] = {}  # by plan, thread and floats, site, output spec, or values of settings
+        self._variants: dict[tuple[CallPlan, str], deque[object]] = {}
 
     def _define(self, key: object, table: Table, entry: object) -> int:
         number = self.entries[key] = self.segment.define(table, entry)
         return number
 
     def define_plan(self, key: object, plan: CallPlan, floats: list[str]) -> tuple[int, str | None]:
-        """Its entry, and its `args` if the entry has others. A learning rate would make entries without end."""
-        variants, arguments = self._variants.setdefault(plan, []), plan.arguments_with(floats)
+        """Its entry, and its `args` if the entry has others. A learning rate gives a plan new floats at each step."""
+        variants, arguments = self._variants.setdefault((plan, this_thread.name), deque()), plan.arguments_with(floats)
+        if min(len(variants), len(plan.inputs)) > _FEW:  # a `foreach` op's entry is too large to write at each step
+            return self.entries[variants[0]], arguments
         if len(variants) == _MOST_VARIANTS:
-            return variants[0], arguments
-        variants.append(self._define(key, Table.SIGNATURE, {**plan.columns, "args": arguments}))
-        return variants[-1], None
+            del self.entries[variants.popleft()]
+        variants.append(key)
+        return self._define(key, Table.PLAN, {**plan.columns, "args": arguments, "thread": this_thread.name}), None
 
     def define_site(self, site: Site) -> int:
         return self._define(site, Table.SITE, {"stack": site.stack, "module": site.module})
 
     def define_outputs(self, spec: OutputSpec) -> int:
         entry = {"status": Status.RETURNED, "pinned": spec.pinned, "outputs": spec.tensors}
-        return self._define(spec, Table.OUTCOME, entry)
+        return self._define(spec, Table.OUTPUTS, entry)
 
     def define_settings(self, key: object, names: Sequence[str], values: Sequence[Any]) -> int:
         return self._define(key, Table.FLAGS, flags.to_json(dict(zip(names, values, strict=True))))
@@ -69,9 +85,9 @@ class RecordWriter:
         marked: bool = False,
     ) -> int:  # fmt: skip
         """Begin an event that has no plan. `refs` has the id, address and size of each input's storage."""
-        key = (threading.get_ident(), *columns.values(), *inputs)
+        key = (this_thread.name, *columns.values(), *inputs)
         if (entry := self.entries.get(key)) is None:
-            entry = self._define(key, Table.SIGNATURE, {**columns, "thread": thread_name(), "inputs": inputs})
+            entry = self._define(key, Table.PLAN, {**columns, "thread": this_thread.name, "inputs": inputs})
         site = self.entries[at.site] if at.site in self.entries else self.define_site(at.site)
         index = self.next_index()
         self.segment.write(Record.BEGIN, (index, entry, site, -1, at.forward, stream, at.step, at.phase, marked, *refs))
@@ -80,7 +96,7 @@ class RecordWriter:
     def end(self, index: int, status: Status, outputs: Sequence[TensorMetadata] = (), refs: Sequence[int] = ()) -> None:
         """End an event that has no output spec."""
         if (entry := self.entries.get(key := (status, *outputs))) is None:
-            entry = self._define(key, Table.OUTCOME, {"status": status, "outputs": outputs})
+            entry = self._define(key, Table.OUTPUTS, {"status": status, "outputs": outputs})
         self.segment.write(Record.END, (index, entry, *refs))
 
     def instant(

@@ -11,7 +11,7 @@ import torch
 from dispatchdbg import torch_compat
 from dispatchdbg.model.identity import Identity
 from dispatchdbg.ops.operator import Operator
-from dispatchdbg.record.core import Observer, OpenEvent
+from dispatchdbg.record.core import OpenEvent
 from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
 
 # By how an op's name begins, without underscores. Ranks may reach one collective through different ops.
@@ -29,7 +29,7 @@ _FAMILIES = {
 _REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
 
 
-class CollectiveHooks(Observer):
+class CollectiveHooks:
     """Owns the count of each group's collectives. The dispatch mode records the ops themselves."""
 
     def __init__(self, mode: RecordingMode) -> None:
@@ -37,14 +37,13 @@ class CollectiveHooks(Observer):
         self._counts: Counter[tuple[Any, ...]] = Counter()
         self._lock = threading.Lock()
 
-    def begun(self, event: OpenEvent) -> None:
+    def collective_begun(self, op: Operator, event: OpenEvent) -> None:
         """Before the call, which may never return."""
-        if (op := event.plan.op) and op.is_collective:
-            arguments = op.bind(event.args, event.kwargs)
-            if detail := self._describe(op, arguments):
-                self._recorder.annotate(event, **detail)
-            if arguments.get("async_op", op.namespace == "c10d"):
-                self._recorder.memory.writes_later(event)
+        arguments = op.bind(event.args, event.kwargs)
+        if detail := self._describe(op, arguments):
+            self._recorder.annotate(event, **detail)
+        if arguments.get("async_op", op.namespace == "c10d"):
+            self._recorder.memory.writes_later(event)
 
     def waited(self, original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
         with self._mode.suspended():  # gloo finishes some with a copy from its own buffer

@@ -20,7 +20,7 @@ from dispatchdbg.record.hooks import table
 from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
 from dispatchdbg.torch_compat import hide_from_dynamo
 
-hide_from_dynamo(waits.Tap._heard)
+hide_from_dynamo(waits.SyncCallbacks._heard)
 _ON_A_STREAM = (Sync.EVENT_WAIT, Sync.STREAM_SYNCHRONIZE)
 
 
@@ -57,7 +57,7 @@ class SyncHooks(Observer):
         """On a device that is in use. Any other, even the current one, must not be given a context."""
         try:
             with own_work(), torch.cuda.device(device):
-                waits.tap().listen(self._on_wait)
+                waits.sync_callbacks().listen(self._on_wait)
         except (DriverError, RuntimeError) as error:
             self._session.warn(f"races will not be found: {error}")
             return False
@@ -66,7 +66,7 @@ class SyncHooks(Observer):
         return True
 
     def _stop_listening(self) -> None:
-        if not waits.tap().stop() and self._session.active:
+        if not waits.sync_callbacks().stop() and self._session.active:
             self._session.journal.update_metadata(unseen_waits=["torch's stream sanitizer"])
 
     def _note(self, what: Sync, device: int, stream: int = NO_STREAM, event: int | None = None) -> None:

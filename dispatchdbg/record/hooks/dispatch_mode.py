@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from dispatchdbg import torch_compat
 from dispatchdbg.model.events import Access
 from dispatchdbg.ops import dispatch
-from dispatchdbg.ops.operator import OPERATORS, leaves, operator_of
+from dispatchdbg.ops.operator import OPERATORS, Operator, leaves, operator_of
 from dispatchdbg.record.callsite import allocations
 from dispatchdbg.record.callsite.locator import Locator
 from dispatchdbg.record.core import Launch, OpenEvent, Position, Recorder, Results
@@ -31,6 +32,7 @@ class RecordingMode(TorchDispatchMode):
     supports_higher_order_operators = True  # or cond and flex_attention raise
     recorder: Recorder
     locator: Locator
+    collective_begun: Callable[[Operator, OpenEvent], None]
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -72,7 +74,9 @@ class RecordingMode(TorchDispatchMode):
         if op.is_composite and dispatch.runs_as_parts(op, args):
             return dispatch.call_parts(self, op, args, kwargs)
         run, at = _run_op, self.locator.position(caller)
-        if op.leaves_unwritten and not self.session.options.light and allocations.is_direct(caller):
+        if op.is_collective:
+            run = partial(self._run_collective, op)
+        elif op.leaves_unwritten and not self.session.options.light and allocations.is_direct(caller):
             run = self._allocate_directly
         if op.random and self.has_other_threads:  # no other may draw between the copy of the generator and the op
             with self._drawing:
@@ -81,9 +85,16 @@ class RecordingMode(TorchDispatchMode):
 
     def _allocate_directly(self, event: OpenEvent) -> Any:
         result = _run_op(event)
-        with self.session.guarded():
-            self.recorder.annotate(event, direct=True)
+        if event.index >= 0:  # or the recording has ended
+            with self.session.guarded():
+                self.recorder.annotate(event, direct=True)
         return result
+
+    def _run_collective(self, op: Operator, event: OpenEvent) -> Any:
+        if event.index >= 0:
+            with self.session.guarded():
+                self.collective_begun(op, event)
+        return _run_op(event)
 
     def launch(
         self, name: str, device: torch.device, inputs: Inputs, work: Callable[[], Any], *,

@@ -32,7 +32,7 @@ class HostAccessHooks:
             self._note(args[0], original.__name__.strip("_"))
         return original(*args, **kwargs)
 
-    def lent(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def exported(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         tensor = args[0] if args else next(filter(torch.is_tensor, kwargs.values()))
         self._note(tensor, original.__name__.strip("_"))
@@ -46,8 +46,10 @@ class HostAccessHooks:
         caller, event = (sys._getframe(1).f_back or sys._getframe()).f_code, self._recorder.current
         # torch itself only compares addresses, except where it hands one to CuPy or Numba.
         file = caller.co_filename
-        escapes = not frames.is_internal(file) or frames.is_triton(file) or caller.co_name == "__cuda_array_interface__"
-        if escapes and (event is None or event.plan.op):  # a launch's event says what it may write
+        is_exposed = (
+            not frames.is_internal(file) or frames.is_triton(file) or caller.co_name == "__cuda_array_interface__"
+        )
+        if is_exposed and (event is None or event.plan.op):  # a launch's event says what it may write
             self._share(memory)
         return original(memory)
 

@@ -202,7 +202,7 @@ class _TaintTracker:
         provenance = None
         if changed:
             ref, taint = self._responsible_input(event, call, first, sources)
-            carries = call.op.is_copy or _CARRIES.fullmatch(call.op.base.removesuffix("_"))
+            carries = call.op.is_transfer or _CARRIES.fullmatch(call.op.base.removesuffix("_"))
             combines = call.get("accumulate") or call.get("reduce") or ref.name.startswith(("ind", "mask", "cond"))
             decided = self._decides(event, first, second, changed)
             provenance = (
@@ -226,7 +226,7 @@ class _TaintTracker:
             # If it ran on what the memory held in the run, failing on both patterns is a difference too.
             differs = type(first) is not type(second) or first != second or event.status == Status.RETURNED
             return second, {"failure"} if differs else set()
-        if not (is_elementwise(call.op) or call.op.is_copy):
+        if not (is_elementwise(call.op) or call.op.is_transfer):
             second = differential.without_noise(first, second)
         changed = differential.differing(first, second) - reference.scratch_names(call)
         return second if changed else first, changed

@@ -77,9 +77,11 @@ def _search(trace: Trace, found: Conclusions, worker: Worker) -> None:
             found.findings = ranking.cause_first([*found.findings, outcome], {})
             break
         if known := next((finding for finding in found.findings if finding.index == event.index), None):
-            known.notes.append(f"it was not shown to stray: {outcome}")
+            known.notes.append(f"no out-of-bounds access was confirmed: {outcome}")
             break
-        found.inconclusive_reasons.append(f"{event.name} ({event.place}) could not be checked for strays: {outcome}")
+        found.inconclusive_reasons.append(
+            f"{event.name} ({event.place}) could not be checked with guard pages: {outcome}"
+        )
         if len(exempt) == _MOST_EXEMPT:
             break
         exempt.append(event.op or "")
@@ -165,7 +167,7 @@ class _FaultLocator:
         finding.details = [f"{block['name'] or 'temporary'}  {block['tensor']}"] if block else describe_inputs(event)
         finding.notes.append(f"with a guard page there it faults ({fault}); with padding there it runs")
         if block and block["is_view"]:
-            finding.notes.append(f"{name} is a view, so in the run the stray may have landed in the rest of its base")
+            finding.notes.append(f"{name} is a view, so in the run the access may have landed in the rest of its base")
         finding.help.append("the fault is in this op's kernel: in a run it touches whatever lies next to the tensor")
         if self._sanitizer and number is not None:
             self._worker.stop()
