@@ -202,11 +202,12 @@ def test_a_nondeterministic_kernel_does_not_hide_a_later_difference(compare):
     assert kinds == ["nondeterministic-kernel", "different-arguments"]
 
 
-def test_flags_and_other_kernels(tmp_path):
+def test_flags_and_other_kernels(tmp_path, monkeypatch):
     torch.manual_seed(0)
     job = diffing.resnet18(8)
     a = diffing.train(tmp_path / "a.arrow", job)
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.backends.mkldnn, "enabled", False)
         b = diffing.train(tmp_path / "b.arrow", job, foreach=True)
     report = dispatchdbg.diff(a, b)
     assert only(report, "different-flags", "convolution").evidence["flags"] == {"mkldnn": [True, False]}
