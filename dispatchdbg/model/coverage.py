@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 from dispatchdbg.model import traits
 from dispatchdbg.model.events import COMPILED_REGION, GRAPH_REPLAY, Event, Kind, project_frame
 
-_EXCHANGES = ("cuda.nccl_", "cuda.broadcast")  # collectives among the GPUs of one process, as in DataParallel
 _MOST_SITES = 2000  # beyond this many, unchecked ops are counted by reason alone
 
 
@@ -114,7 +113,7 @@ class Reason(Enum):
     def of_opaque(cls, event: Event) -> "Reason":
         """For work that replay does not run."""
         op = event.op or ""
-        if traits.is_collective(op) or op.startswith(_EXCHANGES):
+        if traits.is_collective(op):
             return cls.COLLECTIVE
         if "within" in event.details:
             return cls.IN_REGION

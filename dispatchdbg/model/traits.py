@@ -11,6 +11,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 COLLECTIVE_NAMESPACES = _names("c10d _c10d_functional _c10d_functional_autograd c10d_functional symm_mem _dtensor")
+_EXCHANGES = ("cuda.nccl_", "cuda.broadcast")  # collectives among the GPUs of one process, as in DataParallel
 TOUCHES_FILES = _names("from_file save _print warn")
 MEDIA_NAMESPACES = _names("image video_reader torchcodec_ns torio")  # they read, write, encode and decode files
 PACKED_NAMESPACES = _names("quantized _quantized onednn mkldnn mkl sparse prepacked")  # torch's, with opaque weights
@@ -50,12 +51,11 @@ USES_LIBRARIES = _names(
     """gelu gelu_backward _ctc_loss _ctc_loss_backward _cudnn_ctc_loss cudnn_batch_norm cudnn_batch_norm_backward
     _batch_norm_with_update _batch_norm_no_update batch_norm_backward cudnn_grid_sampler cudnn_grid_sampler_backward"""
 ).union(_PRECISION_SETTINGS)
-# Autocast passes these by, and then applies to the ops that their kernels call.
-AUTOCAST_INSIDE = _names(
-    """affine_grid_generator _trilinear _euclidean_dist linalg_pinv linalg_matrix_exp linalg_householder_product
-    _native_multi_head_attention _transformer_encoder_layer_fwd"""
-)
 CALLS_ATTENTION = _names("_native_multi_head_attention _transformer_encoder_layer_fwd")  # and picks its back end
+# Autocast passes these by, and then applies to the ops that their kernels call.
+AUTOCAST_INSIDE = CALLS_ATTENTION | _names(
+    "affine_grid_generator _trilinear _euclidean_dist linalg_pinv linalg_matrix_exp linalg_householder_product"
+)
 FOURIER_TRANSFORMS = _names("_fft_r2c _fft_c2c _fft_c2r")
 # Their results are running totals, which can stall in a narrow type and cancel late.
 LONG_SUMS = (
@@ -86,10 +86,11 @@ def _by_op(table: dict[str, Outputs]) -> dict[str, Outputs]:
 
 ATTENTION = """_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu _flash_attention_forward
     _scaled_dot_product_efficient_attention _efficient_attention_forward _scaled_dot_product_cudnn_attention"""
+_ANY_ATTENTION = f"{ATTENTION} _cudnn_attention_forward _scaled_dot_product_fused_attention_overrideable"
 # Scratch: workspace, padding or a back end's own bookkeeping, whose contents are unspecified.
 _SCRATCH = _by_op(
     {
-        f"{ATTENTION} _cudnn_attention_forward _scaled_dot_product_fused_attention_overrideable": (2, 3, 6, 7, 8),
+        _ANY_ATTENTION: (2, 3, 6, 7, 8),
         "_embedding_bag _embedding_bag_forward_only": (1, 2, 3),
         "log_sigmoid_forward _ctc_loss": (1,),
         "_linalg_solve_ex _linalg_det": (1, 2),
@@ -105,7 +106,7 @@ SCRATCH_ARGUMENTS = {name for outputs in _SCRATCH.values() for name in outputs i
 # Results that are defined, at least in part, but that only the op's own backward reads. They may hold -inf or padding.
 _SAVED_FOR_BACKWARD = _by_op(
     {
-        f"{ATTENTION} _cudnn_attention_forward _scaled_dot_product_fused_attention_overrideable": (1, 4, 5),
+        _ANY_ATTENTION: (1, 4, 5),
         "_cudnn_ctc_loss miopen_ctc_loss nll_loss2d_forward _thnn_fused_gru_cell": (1,),
         "_thnn_fused_lstm_cell": (2,),
     }
@@ -141,7 +142,7 @@ def is_copy(op: str) -> bool:
 
 
 def is_collective(op: str) -> bool:
-    return op.partition(".")[0] in COLLECTIVE_NAMESPACES
+    return op.partition(".")[0] in COLLECTIVE_NAMESPACES or op.startswith(_EXCHANGES)
 
 
 def precision_settings(op: str) -> tuple[str, ...]:

@@ -98,12 +98,13 @@ class Comparison:
         """Whether more than the general tolerance speaks against an op that has no rule."""
         if self._on_cpu and self._sides_with_the_reference(self._own):
             return True  # in its own dtype, on contiguous copies or through torch's own kernel, it is right
-        if self._own.op.role != Role.OPAQUE or reference.uses_finfo(self._call):
+        if self._own.op.role != Role.OPAQUE:
             return False
         # The user imported this op to have it checked.
         gross = max(_GROSS, 32 * max(self._units.values(), default=0.0))
         alike = (claim for claim in self._claims.values() if claim.actual.shape == claim.expected.shape)
-        return any(not repetition.relative_error(claim) <= gross for claim in alike if claim.actual.numel())
+        is_gross = any(not repetition.relative_error(claim) <= gross for claim in alike if claim.actual.numel())
+        return is_gross and not reference.uses_finfo(self._call)
 
     def _needs_another_path(self) -> bool:
         """Whether the CPU's float64 kernel is the very one under test."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from dispatchdbg.ops.arguments import dtype_name
 from dispatchdbg.ops.operator import Operator
 
 _BFLOAT16, _FLOAT16, _FLOAT32 = (torch.bfloat16,), (torch.float16,), (torch.float32,)
@@ -47,7 +48,7 @@ def known(op: Operator, device_type: str, dtypes: Collection[torch.dtype]) -> tu
     for defect in _DEFECTS if not op.is_replaced else ():
         narrow = next((dtype for dtype in defect.dtypes if dtype in dtypes), None)
         if narrow and op.family in defect.ops.split() and device_type in defect.devices.split():
-            where = f"on {device_type} in {str(narrow).removeprefix('torch.')}"
+            where = f"on {device_type} in {dtype_name(narrow)}"
             note = f"this op has a known defect {where}, seen in torch {_SEEN_IN[device_type]}: {defect.what}"
             return note, defect.workaround
     return None

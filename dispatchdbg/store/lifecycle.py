@@ -82,7 +82,7 @@ def _refuse_foreign(files: list[Path], paths: TracePaths) -> None:
 
 def _is_journal(folder: Path) -> bool:
     try:
-        if liveness.writer_of(folder) or _facts_if_any(folder):
+        if liveness.writer_of(folder) or _metadata_if_any(folder):
             return True
         return all(file.name == "alive" and not file.stat().st_size for file in folder.iterdir())
     except OSError:  # it is a file, or it was finished this instant
@@ -106,7 +106,7 @@ def create(paths: TracePaths, info: RunInfo) -> Journal:
 def _settle_earlier_journal(paths: TracePaths) -> None:
     if is_recording(paths) is not False:
         raise TraceError(f"cannot write {shown(paths.trace)}: another recording is writing it; choose another path")
-    if info := _facts_if_any(paths.journal):  # it may have died before it said anything
+    if info := _metadata_if_any(paths.journal):  # it may have died before it said anything
         with contextlib.suppress(FileNotFoundError, TraceError):
             finish(paths, info.run)
     shutil.rmtree(paths.journal, ignore_errors=True)
@@ -126,7 +126,7 @@ def is_recording(paths: TracePaths) -> bool | None:
     """None if that cannot be proven either way from here."""
     with refusing(paths.journal):
         check_journal(paths.journal)
-    info = _facts_if_any(paths.journal)
+    info = _metadata_if_any(paths.journal)
     if not (info or liveness.writer_of(paths.journal)):
         return False
     return liveness.is_written(paths.journal, info.environment.get("host") if info else None)
@@ -193,7 +193,7 @@ def read_metadata(journal: Path) -> RunInfo:
     return RunInfo.from_json(metadata)
 
 
-def _facts_if_any(journal: Path) -> RunInfo | None:
+def _metadata_if_any(journal: Path) -> RunInfo | None:
     try:
         info = read_metadata(journal)
     except (OSError, TraceError, AttributeError, LookupError, RecursionError, TypeError, ValueError):

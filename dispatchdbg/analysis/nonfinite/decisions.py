@@ -53,9 +53,11 @@ class Decisions:
 
     def visit(self, row: Row, traits: Traits, sources: Sources) -> None:
         base, output = traits.base, row.outputs[-1]
-        if base in _THRESHOLDS and row.place.phase == Phase.FORWARD and output.numel > 1:
+        if row.place.phase != Phase.FORWARD:
+            return
+        if base in _THRESHOLDS and output.numel > 1:
             self._visit_threshold(row, sources)
-        if not (base in _CASTS or base in _CHOICES or base in _SEARCHES) or row.place.phase != Phase.FORWARD:
+        if not (base in _CASTS or base in _CHOICES or base in _SEARCHES):
             return
         sources = [(ref, region) for ref, region in sources if ref.name == _CASTS.get(base, "self")]
         if is_floating(output.dtype) or output.dtype == "bool" or not (output.numel and sources):

@@ -53,6 +53,11 @@ def frame_of(code: CodeType, line: int | None) -> Frame:
     return Frame(file, line or code.co_firstlineno, code.co_name, any(part in file for part in _INSTALLED))
 
 
+def is_users_own(code: CodeType) -> bool:
+    """Neither torch's, Python's or ours, nor an installed library's."""
+    return not (is_internal(code.co_filename) or frame_of(code, None).library)
+
+
 def shorten(frames: Iterable[Frame]) -> list[Frame]:
     """The innermost few, and the innermost of the user's own project however far out it is."""
     stack = list(frames)

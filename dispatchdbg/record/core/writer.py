@@ -20,7 +20,7 @@ from dispatchdbg.record.core.tensors import TensorMetadata
 from dispatchdbg.store.journal import PIECE, Journal, Record, Table
 
 _MOST_VARIANTS = 256  # of one plan, with other floats, whose entries are remembered
-_FEW = 8
+_MOST_REPEATED = 8  # a plan with more inputs and more variants than this gets no further entries
 
 
 class _ThisThread(threading.local):
@@ -63,7 +63,7 @@ class RecordWriter:
     def define_plan(self, key: object, plan: CallPlan, floats: list[str]) -> tuple[int, str | None]:
         """Its entry, and its `args` if the entry has others. A learning rate gives a plan new floats at each step."""
         variants, arguments = self._variants.setdefault((plan, this_thread.name), deque()), plan.arguments_with(floats)
-        if min(len(variants), len(plan.inputs)) > _FEW:  # a `foreach` op's entry is too large to write at each step
+        if min(len(variants), len(plan.inputs)) > _MOST_REPEATED:  # a `foreach` op's entry is too large for each step
             return self.entries[variants[0]], arguments
         if len(variants) == _MOST_VARIANTS:
             del self.entries[variants.popleft()]

@@ -46,4 +46,4 @@ def _is_due(frame: FrameType | None) -> bool:
         frame = frame.f_back
     if frame is None or frame.f_globals.get("__name__") == "__main__":
         return True
-    return not (frames.is_internal(frame.f_code.co_filename) or frames.frame_of(frame.f_code, None).library)
+    return frames.is_users_own(frame.f_code)

@@ -73,8 +73,7 @@ def _is_own_exit(error: BaseException) -> bool:
     """A test runner exits for all its tests, and the last of them may have expected an op's error."""
     if not isinstance(error, SystemExit) or not (last := _innermost(error)):
         return False
-    code = last.tb_frame.f_code
-    return not (frames.is_internal(code.co_filename) or frames.frame_of(code, None).library)
+    return frames.is_users_own(last.tb_frame.f_code)
 
 
 def _was_raised_by_the_handler(error: BaseException) -> bool:

@@ -69,23 +69,19 @@ class Watcher:
 
     def __init__(self, paths: TracePaths, run: str, *, urgent: bool) -> None:
         self._run = run
-        shell = ["/bin/sh", "-c", _IN_BACKGROUND, "sh"]
+        command = python_command(__name__, str(paths.trace), run, "urgent" * urgent)
         with _unnoticed():
             self._starter = subprocess.Popen(
-                [*shell, *python_command(__name__, str(paths.trace), run, "urgent" * urgent)],
+                ["/bin/sh", "-c", _IN_BACKGROUND, "sh", *command],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 start_new_session=True,  # a signal to the program's group must not take it too
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
             assert self._starter.stdout is not None
-            pid = self._starter.pid
-            if shell:
-                self._starter.wait()
-                if not (line := self._starter.stdout.readline()):
-                    raise OSError(errno.EAGAIN, "the shell could not start it")
-                pid = int(line)
-        self._process = Process.of(pid)
+            self._starter.wait()
+            if not (pid := self._starter.stdout.readline()):
+                raise OSError(errno.EAGAIN, "the shell could not start it")
+        self._process = Process.of(int(pid))
 
     def dismiss(self) -> None:
         is_adopted = os.getpid() == 1 and self._process.is_running()  # a container's first process gets every orphan
