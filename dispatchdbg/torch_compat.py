@@ -12,6 +12,7 @@ from types import CodeType
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch._C import DispatchKey as DispatchKey
 from torch._C import DispatchKeySet as DispatchKeySet
 from torch._C._dynamo import eval_frame
@@ -118,6 +119,11 @@ storage_address: Callable[[torch.UntypedStorage], int] = _C.StorageBase.data_ptr
 is_zero_tensor: Callable[[torch.Tensor], bool] = _C.TensorBase._is_zerotensor
 
 
+def base_of(value: Any) -> Any:
+    """The tensor that a view was made from. None for anything else."""
+    return value._base if isinstance(value, torch.Tensor) else None
+
+
 def has_own_dispatch(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
 
@@ -149,6 +155,12 @@ current_autograd_node: Callable[[], Any] = _C._current_autograd_node
 current_backward_pass: Callable[[], int] = _C._current_graph_task_id  # -1 outside any
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 sequence_number_of: Callable[[Any], int] = operator.methodcaller("_sequence_nr")  # of an autograd node
+RecomputationEnds: type[Exception] = torch.utils.checkpoint._StopRecomputationError
+
+
+def gradient_shapes(node: Any) -> list[list[int]]:
+    """Of the gradients that an autograd node takes."""
+    return [list(one.shape) for one in node._input_metadata]
 
 
 # Settings

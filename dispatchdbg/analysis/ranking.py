@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from dispatchdbg.model.events import COMPILED_REGION
 from dispatchdbg.model.findings import Finding, FindingKind, Related
 
 _PRECEDENCE = list(FindingKind)
@@ -28,10 +29,15 @@ def cause_first(findings: list[Finding], causes: Mapping[int, int]) -> list[Find
 def _same_fault(earlier: Finding, later: Finding) -> bool:
     if earlier.index is not None and earlier.index == later.index:
         return True
+    # A kernel or a captured op is a part of another event.
+    for part, whole in ((earlier, later), (later, earlier)):
+        if any(place.role in ("region", "replay") and place.index == whole.index for place in part.related):
+            return True
     if earlier.kind == FindingKind.BAD_INPUT and later.kind == FindingKind.DEVICE_FAULT:
         return any(place.role == "candidate" and place.index == earlier.index for place in later.related)
     # A later call of a kernel that is known to be wrong.
-    return earlier.kind == FindingKind.WRONG_RESULT and later.kind == FindingKind.NON_FINITE and earlier.op == later.op
+    is_same_code = earlier.op == later.op and (earlier.op != COMPILED_REGION or earlier.line == later.line)
+    return earlier.kind == FindingKind.WRONG_RESULT and later.kind == FindingKind.NON_FINITE and is_same_code
 
 
 def _explains(earlier: Finding, later: Finding, causes: Mapping[int, int]) -> bool:

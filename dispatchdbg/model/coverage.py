@@ -24,8 +24,22 @@ class Reason(Enum):
     """Why an op was not checked."""
 
     CUSTOM_OP = _Wording("opaque", "a custom op", "pass --import with the file or module that registers it")
-    COMPILED_REGION = _Wording("opaque", "a compiled region", "record with --eager to check its ops")
-    GRAPH_REPLAY = _Wording("opaque", "a CUDA graph", "record a run with no graph to check its ops")
+    COMPILED_REGION = _Wording(
+        "opaque", "a compiled region with no stored graph", "record with --eager to check its ops"
+    )
+    GRAPH_REPLAY = _Wording(
+        "opaque", "a CUDA graph whose capture was not recorded", "record the capture too, or a run with no graph"
+    )
+    NOT_COMPILED = _Wording(
+        "that could not be compiled again",
+        "its graph could not be compiled here",
+        "bisect on the recorded machine, or record with --shadow",
+    )
+    UNMATCHED_DRAWS = _Wording(
+        "whose random numbers could not be matched to their ops",
+        "its random numbers could not be matched to its ops",
+        "record with torch._inductor.config.fallback_random = True, or with --eager",
+    )
     KERNEL = _Wording("opaque", "a kernel outside the dispatcher", _ACCEPT)
     OPAQUE = _Wording("opaque", "an op that cannot be run again", _ACCEPT)
     IN_REGION = _Wording("opaque", "a kernel of a compiled region, which is listed itself", None)
@@ -164,6 +178,8 @@ class Coverage:
     matched: int = 0  # replayed to the very bits that were recorded
     close: int = 0  # replayed to within rounding or drift of what was recorded
     unchecked_ops: list[Unchecked] = field(default_factory=list)
+    graph_nodes: int = 0  # in the calls of compiled regions that have a stored graph. Each call counts as one op above
+    graph_nodes_checked: int = 0
 
     def __post_init__(self) -> None:
         self._sites = {(one.reason, one.op, one.file, one.line): one for one in self.unchecked_ops}
@@ -205,11 +221,14 @@ class Coverage:
         self.sampled += other.sampled
         self.matched += other.matched
         self.close += other.close
+        self.graph_nodes += other.graph_nodes
+        self.graph_nodes_checked += other.graph_nodes_checked
         for one in other.unchecked_ops:
             self._add(replace(one))
 
     def counts(self) -> dict[str, Any]:
-        counts = {name: getattr(self, name) for name in ("checked", "sampled", "unchecked", "matched", "close")}
+        names = ("checked", "sampled", "unchecked", "matched", "close", "graph_nodes", "graph_nodes_checked")
+        counts = {name: getattr(self, name) for name in names}
         return counts | {"unchecked": dict(self.unchecked)}
 
     def to_json(self) -> dict[str, Any]:

@@ -15,6 +15,9 @@ START = "at the start"  # the reason of a wait after which nothing is queued, an
 SPARSE = "sparse"  # the trait of a tensor whose memory is that of its parts, which follow it
 COMPILED_REGION = "inductor.compiled_region"  # the `op` of a call of what torch.compile generated
 GRAPH_REPLAY = "cuda.graph_replay"
+GRAPH = "graph"  # in the `detail` of a compiled region: the index of the value event that holds its graph
+NO_GRAPH = "no_graph"  # in its place: why none was stored
+CAPTURE = "capture"  # in the `detail` of a CUDA graph's replay: the first and last index of its capture
 NATIVE_THREAD = "native-"  # how the name of a thread begins that Python did not start
 OTHER_STREAMS = "other_streams"  # in the `detail` of work that spans GPUs: its stream on each of the others
 WAITS_FOR = "waits_for"  # in the `detail` of such work while it is queued: the GPUs that have not reached it
@@ -87,6 +90,7 @@ class Source(StrEnum):
     SHARED = "shared"  # code outside the dispatcher holds its address
     RESULT = "result"  # a small result that may steer the program
     GENERATOR = "generator"
+    GRAPH = "graph"  # the definition of a compiled region
 
 
 class Frame(NamedTuple):

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any, Self
 
 from dispatchdbg.model.coverage import Coverage
-from dispatchdbg.model.events import COMPILED_REGION, Event, project_frame
+from dispatchdbg.model.events import COMPILED_REGION, GRAPH, GRAPH_REPLAY, Event, project_frame
 
 
 class FindingKind(StrEnum):
@@ -74,7 +74,9 @@ class Finding:
         if caller := project_frame(event.stack):
             called = Related("caller", "called from your code", event.index, event.op, caller.file, caller.line)
             finding.related.insert(0, called)
-        if event.op == COMPILED_REGION:
+        if "replay" in event.details:
+            finding.related.append(Related("replay", "it ran in a CUDA graph", event.details["replay"], GRAPH_REPLAY))
+        if event.op == COMPILED_REGION and GRAPH not in event.details:
             finding.help.append("record again with --eager to check each op inside this compiled function")
         return finding
 
@@ -133,6 +135,6 @@ def add_once(findings: list[Finding], finding: Finding) -> bool:
 
 def _fault(finding: Finding) -> Iterable[object]:
     # A faulty kernel is one fault, from however many lines it is called.
-    if finding.kind == FindingKind.WRONG_RESULT:
+    if finding.kind == FindingKind.WRONG_RESULT and finding.op not in (COMPILED_REGION, GRAPH_REPLAY):
         return finding.kind, finding.op, finding.rank
     return finding.kind, finding.op, finding.file, finding.line, finding.rank

@@ -1,7 +1,7 @@
 """Versions of the package, of its file format, and of the torch builds it is tested on."""
 
 VERSION = "0.1.0"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 OLDEST_EAGER_TORCH = (2, 6)  # before OLDEST_TORCH, compiled code runs eager while it is recorded
 OLDEST_TORCH = (2, 9)
 NEWEST_TORCH = (2, 14)

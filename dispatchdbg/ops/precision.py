@@ -50,6 +50,11 @@ class Precision:
         half_sums = bool(names and (flags.get("fp16_accumulation") or flags.get("fp16_reduction_cpu")))
         return cls(float32, half_sums=half_sums, autocast=bool(flags.get("autocast")))
 
+    @classmethod
+    def of_any_op(cls, flags: Mapping[str, Any]) -> "Precision":
+        """For work whose ops are not known."""
+        return cls(max(_REDUCED.get(str(flags.get(name)), _FLOAT32) for name in traits.settings_named(("matmul",))))
+
     def unit(self, dtype: torch.dtype) -> float:
         if dtype in (torch.float64, torch.complex128):
             return self.float64

@@ -25,6 +25,7 @@ from dispatchdbg.record.hooks.host_access import HostAccessHooks
 from dispatchdbg.record.hooks.imports import when_imported
 from dispatchdbg.record.hooks.inductor import InductorHooks
 from dispatchdbg.record.hooks.nccl import NcclHooks
+from dispatchdbg.record.hooks.regions import RegionHooks
 from dispatchdbg.record.hooks.steps import StepHooks
 from dispatchdbg.record.hooks.table import Group
 from dispatchdbg.record.hooks.threads import ThreadHooks
@@ -83,8 +84,8 @@ class Attachment:
     def attach(self) -> None:
         mode, recorder, options = self._mode, self._recorder, self._session.options
         collectives, host_access, inductor = CollectiveHooks(mode), HostAccessHooks(mode), InductorHooks(mode)
-        threads = ThreadHooks(mode, self._thread_died)
-        mode.collective_begun = collectives.collective_begun
+        threads, regions = ThreadHooks(mode, self._thread_died), RegionHooks(mode)
+        mode.collective_begun, mode.region_called = collectives.collective_begun, regions.forward_called
         for observer in (SyncHooks(mode, self._undo), self._errors, *_optional_observers(recorder)):
             recorder.add_observer(observer)
         recorder.open_devices([torch.device("cpu"), *_devices_in_use()])
@@ -96,6 +97,7 @@ class Attachment:
             self._install(Group.STORAGE_ADDRESS, host_access)
         self._install(Group.GRAPHS, GraphHooks(mode, self.steps.switch_mode))
         self._install(Group.INDUCTOR, inductor)
+        self._install(Group.REGIONS, regions)
         self._install(Group.TRITON, TritonHooks(mode))
         self._install(Group.NCCL, NcclHooks(mode))
         self._install(Group.C10D, collectives)

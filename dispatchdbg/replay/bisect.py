@@ -15,6 +15,7 @@ from dispatchdbg.replay.initcheck import client as initcheck
 from dispatchdbg.replay.ipc.client import Worker, WorkerDied
 from dispatchdbg.replay.ipc.messages import Message, Replayed
 from dispatchdbg.replay.memcheck import client as memcheck
+from dispatchdbg.replay.narrow import explain
 from dispatchdbg.report.progress import progress_bar
 from dispatchdbg.report.report import Report
 from dispatchdbg.store.paths import shown
@@ -43,6 +44,8 @@ def bisect(
             initcheck.add_to(found, worker, replayed)
         capturing.advise(trace, muting.apply(found, trace.info))
         if replayed and not replayed.interrupted:
+            explain.add_to(trace, found, worker)
+            muting.apply(found, trace.info)  # a finding may have moved to a muted line
             workarounds.add_to(found.findings, worker)
     if memory and replayed and not replayed.interrupted:
         with trace.on_trust(), Worker(trace.files.trace, device, imports, guarded=True) as worker:

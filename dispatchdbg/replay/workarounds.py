@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 from dispatchdbg.model.errors import DispatchdbgError
+from dispatchdbg.model.events import COMPILED_REGION, GRAPH_REPLAY
 from dispatchdbg.model.findings import Finding, FindingKind
 from dispatchdbg.replay.ipc.client import OutOfTime, Worker
 from dispatchdbg.replay.isolate.client import IsolatedOp
@@ -37,6 +38,8 @@ def add_to(findings: Sequence[Finding], worker: Worker, seconds: float = SECONDS
 
 
 def _fails_alone(finding: Finding) -> bool:
+    if finding.op in (COMPILED_REGION, GRAPH_REPLAY) or any(place.role == "region" for place in finding.related):
+        return False
     if finding.kind == FindingKind.WRONG_RESULT:
         return finding.index is not None and "recorded" not in finding.evidence
     return finding.kind in (*_FATAL, FindingKind.OP_ERROR) and bool(finding.evidence.get("reproduced"))

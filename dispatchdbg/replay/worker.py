@@ -11,7 +11,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from dispatchdbg.model.children import keep_pandas_out
@@ -52,6 +52,7 @@ def _serve(requests: Iterable[str], send: Send, config: WorkerConfig) -> None:
     from dispatchdbg.analysis import muting
     from dispatchdbg.replay.isolate.worker import IsolateWorker
     from dispatchdbg.replay.memcheck.worker import MemcheckWorker
+    from dispatchdbg.replay.narrow import nonfinite
     from dispatchdbg.replay.repro import script
     from dispatchdbg.replay.runtime.setup import Setup
     from dispatchdbg.store.reader import Trace
@@ -70,6 +71,8 @@ def _serve(requests: Iterable[str], send: Send, config: WorkerConfig) -> None:
         "attempt": isolated.attempt,
         "write": partial(script.write, isolated),
     }
+    regions = _RegionRequests(trace, setup, send, isolated.default_flags)
+    handlers |= {"region": regions.serve, "nonfinite": partial(nonfinite.locate, trace, setup)}
     if memcheck:
         setup.forced_flags = memcheck.forced_flags
         handlers["sweep"] = partial(memcheck.sweep, setup)
@@ -77,6 +80,28 @@ def _serve(requests: Iterable[str], send: Send, config: WorkerConfig) -> None:
     for line in requests:
         arguments = json.loads(line)
         send(answer=handlers[arguments.pop("request")](**arguments))
+
+
+class _RegionRequests:
+    """Its handlers import torch's compiler, which takes seconds, so that waits for the first request."""
+
+    def __init__(self, trace: "Trace", setup: "Setup", send: Send, defaults: dict[str, Any]) -> None:
+        self._arguments, self._defaults = (trace, setup, send), defaults
+
+    @cached_property
+    def _handlers(self) -> dict[str, Callable[..., Any]]:
+        from dispatchdbg.replay.narrow.worker import RegionWorker
+        from dispatchdbg.replay.repro import region_script
+
+        worker = RegionWorker(*self._arguments)
+        handlers = {
+            method.__name__: method
+            for method in (worker.load, worker.attempt, worker.outputs, worker.place, worker.suspects)
+        }
+        return handlers | {"write": partial(region_script.write, worker, self._defaults)}
+
+    def serve(self, method: str, **arguments: Any) -> Any:
+        return self._handlers[method](**arguments)
 
 
 def _initcheck(trace: "Trace", setup: "Setup", send: Send, symptoms: list[int], stop: int) -> None:

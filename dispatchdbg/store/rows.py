@@ -31,6 +31,7 @@ from dispatchdbg.store.limits import Malformed
 _REQUIRED = frozenset({"index", "kind", "step", "segment", "inputs", "outputs", "status"})
 _LARGEST = 1 << 56  # leaves room for sums in 64 bits
 _CACHED_TEXT = 2000
+_OF_NO_STORAGE = (Source.GENERATOR, Source.GRAPH)
 
 
 def check_column(name: str, column: pa.Array) -> None:
@@ -192,7 +193,7 @@ def check_event(event: Event) -> None:
     elif event.kind == Kind.VALUE and event.status == Status.RETURNED:
         match event.details:
             case {"source": str(source), "start": int(start), "stop": int(stop)} if 0 <= start <= stop:
-                if source != Source.GENERATOR and not (event.inputs and stop <= event.inputs[0].nbytes):
+                if source not in _OF_NO_STORAGE and not (event.inputs and stop <= event.inputs[0].nbytes):
                     raise Malformed(f"the value of event {event.index} lies outside its storage")
             case _:
                 raise Malformed(f"event {event.index} does not say which bytes it stored")

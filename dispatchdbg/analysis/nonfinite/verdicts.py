@@ -8,7 +8,7 @@ from dispatchdbg.analysis.nonfinite.scaling import Scaling
 from dispatchdbg.analysis.nonfinite.stored import Contents
 from dispatchdbg.analysis.nonfinite.sweep import Sweep
 from dispatchdbg.analysis.nonfinite.trail import Cause, Origin, Sink
-from dispatchdbg.model.events import COMPILED_REGION, Event, Phase, short_name
+from dispatchdbg.model.events import COMPILED_REGION, GRAPH_REPLAY, Event, Phase, short_name
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Related
 from dispatchdbg.store.reader import Trace
 
@@ -159,8 +159,8 @@ class _Writer:
         refs = event.inputs if origin.cause in (Cause.OUTSIDE, Cause.OPAQUE) else event.outputs
         tensor = next((ref for ref in refs if ref.name == origin.tensor), (refs or event.inputs)[0])
         case = Case(event, tensor, operands_of(self._trace, self._stored, event, origin.tensor), origin.is_nan)
-        if event.op == COMPILED_REGION and origin.cause is Cause.COMPUTED:
-            return case, Reason(Why.OPEN, "it began in one of the kernels that torch.compile generated")
+        if event.op in (COMPILED_REGION, GRAPH_REPLAY) and origin.cause is Cause.COMPUTED:
+            return case, Reason(Why.OPEN, "it began in one of its ops")
         return case, _ELSEWHERE.get(origin.cause) or (reasons.explain_mask if origin.mask else reasons.explain)(case)
 
     def is_singular(self, origin: Origin) -> bool:
@@ -181,7 +181,7 @@ class _Writer:
         )
         finding = Finding.at(event, FindingKind.NON_FINITE, f"{name} {verb} {value}: {reason.text}")
         finding.count = len({one.place.at for one in origins})
-        finding.details = _details(case)
+        finding.details = details_of(case, Contents(*digest[1:5]) if (digest := case.output.digest) else None)
         finding.related += self._chain(origins)
         finding.evidence = {
             "value": value,
@@ -225,14 +225,14 @@ class _Writer:
         return chain
 
 
-def _details(case: Case) -> list[str]:
+def details_of(case: Case, result: Contents | None) -> list[str]:
     lines = [(name, f"{operand.ref}  {operand}") for name, operand in case.operands.items() if operand.ref]
     lines += [
         (name, str(operand))
         for name, operand in case.operands.items()
         if not operand.ref and name in ("other", "exponent", "scalar", "scalars", "ignore_index")
     ]
-    if digest := case.output.digest:
-        lines.append(("result", f"{case.output}  {summary(Contents(*digest[1:5]))}"))
+    if result:
+        lines.append(("result", f"{case.output}  {summary(result)}"))
     width = max((len(name) for name, _ in lines), default=0)
     return [f"{name:<{width}}  {text}" for name, text in lines]

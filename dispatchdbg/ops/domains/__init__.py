@@ -13,14 +13,18 @@ from dispatchdbg.ops.arguments import dtype_name
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.domains.values import breach
 
-__all__ = ["Violation", "violation"]
+__all__ = ["Violation", "out_of_range", "violation"]
 
 
 def violation(call: Call) -> Violation | None:
     """Values are read on the host, so this launches nothing that could assert."""
+    return out_of_range(call) or (_overlap(call) if call.op.schema.is_mutable else None)
+
+
+def out_of_range(call: Call) -> Violation | None:
+    """The part of `violation` that is a fault in compiled code too, where arguments may overlap."""
     domain = domain_of(call.op.name)
-    found = _outside(domain, call) if domain else None
-    return found or (_overlap(call) if call.op.schema.is_mutable else None)
+    return _outside(domain, call) if domain else None
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

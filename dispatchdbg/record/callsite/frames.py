@@ -49,8 +49,12 @@ def is_internal(file: str) -> bool:
 
 
 def frame_of(code: CodeType, line: int | None) -> Frame:
-    file = cells.readable_name(code.co_filename)
-    return Frame(file, line or code.co_firstlineno, code.co_name, any(part in file for part in _INSTALLED))
+    return frame_at(code.co_filename, line or code.co_firstlineno, code.co_name)
+
+
+def frame_at(file: str, line: int, function: str) -> Frame:
+    file = cells.readable_name(file)
+    return Frame(file, line, function, any(part in file for part in _INSTALLED))
 
 
 def is_users_own(code: CodeType) -> bool:

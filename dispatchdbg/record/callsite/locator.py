@@ -20,6 +20,7 @@ class Locator:
         self._recorder, self._origins = recorder, Origins()
         self.sites = Sites(lambda stack: recorder.session.add_sources(frames.sources_of(stack)))
         self.optimizer_step: int | None = None  # identifies the call of `step` that is running
+        self.nodes_made = self._origins.made_inside
         recorder.add_observer(self._origins)
 
     def position(self, frame: FrameType | None) -> Position:

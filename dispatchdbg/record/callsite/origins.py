@@ -44,6 +44,11 @@ class Origins(Observer):
             elif work.results != Results.UNKNOWN:
                 self._add(thread, upcoming, event, "")
 
+    def made_inside(self, event: OpenEvent, first: int) -> None:
+        """A compiled region has made the nodes from this number on, during its call."""
+        self._add(threading.get_ident(), first + 1, event, "")
+        self._seen[threading.get_ident()] = next_sequence_number()
+
     def _add(self, thread: int, upcoming: int, event: OpenEvent, op: str) -> None:
         self._seen[thread] = upcoming
         origins = self._by_thread.setdefault(thread, [])

@@ -26,10 +26,13 @@ def outputs_of_launch(event: OpenEvent, launch: Launch, result: Any, storages: S
         return {}
     inputs = event.plan.inputs
     named = {inputs[at][:2]: tensor for at, tensor in zip(event.plan.written, event.mutated, strict=True)}
-    named |= {(name, Access.WRITE): value for name, value in leaves("0", result) if torch.is_tensor(value)}
-    read = (state.id for item, state in zip(inputs, event.states, strict=True) if item.access == Access.READ)
-    left_out = {0, *(read if launch.results == Results.NEW else ())}  # a tensor with no plain memory has the id 0
-    return {label: tensor for label, tensor in named.items() if storages.state_of(tensor).id not in left_out}
+    read = {state.id for item, state in zip(inputs, event.states, strict=True) if item.access == Access.READ}
+    for name, value in leaves("0", result):
+        if torch.is_tensor(value):
+            is_view = launch.results != Results.ANYWHERE and storages.state_of(value).id in read
+            if not (is_view and launch.results == Results.NEW):
+                named[name, Access.NONE if is_view else Access.WRITE] = value
+    return {label: tensor for label, tensor in named.items() if storages.state_of(tensor).id}  # 0 is no plain memory
 
 
 def labels_of_op(plan: CallPlan, result: Any, outputs: list[torch.Tensor]) -> list[Label]:
@@ -58,7 +61,9 @@ def specify(
         is_result = item.name[0].isdigit()
         if state.id and is_result and may_steer and _is_small(tensor):
             spec.small_results.append(at)
-        elif state.id and not is_result and (item.access == Access.UPDATE or is_dense(item.shape, item.stride)):
+        # A launch may put its results in memory that it keeps from call to call.
+        is_placed = state.id and item.access != Access.NONE and not (is_result and plan.op)
+        if is_placed and (item.access == Access.UPDATE or is_result or is_dense(item.shape, item.stride)):
             spec.replayable.append((at, *item.extent))
     return spec
 

@@ -32,9 +32,19 @@ _CPU = torch.device("cpu")
 class Results(Enum):
     """What is known of the tensors that a launch returns."""
 
-    UNKNOWN = auto()  # it has no outputs in the trace, as a kernel or a graph
+    UNKNOWN = auto()  # it has no outputs in the trace
+    ALL = auto()  # a result in the memory of an input that it only reads is a view, and is listed as one
     NEW = auto()  # a returned tensor that it was given only to read is no output: forward hands its weights on
     ANYWHERE = auto()  # it may put a result in an input's memory, as a backward region does
+
+
+class Stores(Enum):
+    """Which of an event's inputs are stored, if the trace lacks them."""
+
+    ALL = auto()  # replay runs the work on them
+    # Replay runs neither of the others, but a NaN must not enter them unseen.
+    FROM_OUTSIDE = auto()  # what a collective sends, but not another collective's result, which may be on its way
+    UNDIGESTED = auto()  # what a region with no graph reads, but not the activations from another such region
 
 
 class Launch(NamedTuple):
@@ -45,19 +55,15 @@ class Launch(NamedTuple):
     inputs: tuple[tuple[str, Access], ...] = ()  # the name of each of the event's tensors, and what is done to it
     results: Results = Results.UNKNOWN
     other_devices: tuple[torch.device, ...] = ()  # GPUs that it runs on too
+    stores: Stores = Stores.UNDIGESTED
+    unneeded: int = 0  # how many of its first inputs are never stored
+    is_replayed: bool = False  # any replay can run it, so its results need no storing
+    draws: bool = False  # from its device's default generator
+    subject: Any = None  # for observers: the region or the kernel
 
     @property
     def is_transfer(self) -> bool:
         return False
-
-
-class Stores(Enum):
-    """Which of an event's inputs are stored, if the trace lacks them."""
-
-    ALL = auto()  # replay runs the op on them
-    # Replay runs neither of the others, but a NaN must not enter them unseen.
-    FROM_OUTSIDE = auto()  # what a collective sends, but not another collective's result, which may be on its way
-    UNDIGESTED = auto()  # what a region reads, but not the activations from another region
 
 
 class Digests(NamedTuple):
@@ -94,6 +100,7 @@ class CallPlan:
     other_devices: tuple[torch.device, ...] = ()
     reads: list[tuple[int, int, int]] = field(default_factory=list)  # inputs to store, with their bytes
     stores: Stores = Stores.ALL
+    is_replayed: bool = False
     needs_keys: bool = False  # whether to restore the caller's dispatch keys around the call
     blocks: bool = False  # it is a copy that itself waits for its stream
     is_async_download: bool = False
@@ -124,16 +131,19 @@ class CallPlan:
 
 
 def plan_launch(
-    launch: Launch, given: list[torch.Tensor], tensors: list[torch.Tensor], states: list[StorageState]
-) -> CallPlan:
-    """`tensors` are the given ones, each followed by its parts if it is sparse."""
+    launch: Launch, given: list[torch.Tensor], others: dict[str, Any], tensors: list[torch.Tensor],
+    states: list[StorageState],
+) -> CallPlan:  # fmt: skip
+    """`tensors` are the given ones, each followed by its parts if it is sparse. `others` are its other arguments."""
     inputs = describe(
         ((name, access, tensor) for (name, access), tensor in zip(launch.inputs, given, strict=True)), tensors, states
     )
     plan = CallPlan(None, {"kind": Kind.LAUNCH, "op": launch.name}, inputs, Role.OPAQUE, launch.device)
-    plan.other_devices, plan.stores = launch.other_devices, Stores.UNDIGESTED
+    plan.other_devices, plan.stores, plan.is_replayed = launch.other_devices, launch.stores, launch.is_replayed
+    plan.arguments = _arguments(others) if others else []
     if launch.results != Results.UNKNOWN:
-        plan.reads = _reads(inputs, states, floats_only=True)
+        reads = _reads(inputs, states, floats_only=launch.stores is not Stores.ALL)
+        plan.reads = [read for read in reads if read[0] >= launch.unneeded]
     return plan
 
 
@@ -156,6 +166,7 @@ def plan_op(
     plan = CallPlan(op, {"kind": Kind.OP, "op": op.name}, inputs, role, device, _arguments(arguments))
     plan.reads = _reads(inputs, states, floats_only=op.is_collective)
     plan.stores = Stores.FROM_OUTSIDE if op.is_collective else Stores.ALL
+    plan.is_replayed = role == Role.COMPUTE
     plan.needs_keys = role == Role.OPAQUE or _needs_keys(op, arguments, tensors)
     if op.is_transfer and plan.computes and tensors:
         _plan_copy(plan, bool(arguments.get("non_blocking")), tensors, target)

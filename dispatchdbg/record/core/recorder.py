@@ -11,7 +11,7 @@ import torch
 from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import NO_STREAM, Backend
 from dispatchdbg.model.errors import describe
-from dispatchdbg.model.events import Kind, Role, Source, Status, Sync
+from dispatchdbg.model.events import Access, Kind, Role, Source, Status, Sync
 from dispatchdbg.ops import flags
 from dispatchdbg.ops.operator import Operator
 from dispatchdbg.record.core import outputs as output_specs
@@ -29,7 +29,6 @@ from dispatchdbg.record.session import Session
 PATIENCE_S = 10.0  # for other threads' events, when the recording ends
 _MOST_PLANS = 20_000  # dynamic shapes make plans without end
 _MOST_OUTPUT_SPECS = 64  # of one plan, whose shapes depend on its data
-_COMPUTE = Role.COMPUTE  # looking up an enum's member is slow
 _get_ident = threading.get_ident
 
 
@@ -105,7 +104,9 @@ class Recorder:
             refs: list[int] = []
             plan = event.plan = self._plan(event, thread, tensors, floats, refs)
             self._place_on_stream(event)
-            settings = self._prepare_to_run(event, tensors) if event.runs else -1
+            if event.runs:
+                self._prepare_to_run(event, tensors)
+            settings = self._settings(event) if plan.computes and plan.op and event.backend else -1
             event.needs_keys, event.newest_storage = plan.needs_keys, self._storages.newest
             event.mutated = [tensors[number] for number in plan.written] if plan.written else []
             if plan.is_async_download:
@@ -142,7 +143,7 @@ class Recorder:
             if len(self._plans) > _MOST_PLANS:
                 self._plans.clear()
             plan = self._plans[whole_key] = (
-                plan_launch(work, event.args, tensors, states)
+                plan_launch(work, event.args, kwargs, tensors, states)
                 if isinstance(work, Launch)
                 else plan_op(work, work.bind(event.args, kwargs), tensors, states)
             )
@@ -158,18 +159,22 @@ class Recorder:
             runs = False
         event.runs, event.is_marked = runs, runs and backend.marks  # type: ignore[union-attr]
 
-    def _prepare_to_run(self, event: OpenEvent, tensors: list[torch.Tensor]) -> int:
-        """Store what a replay of the event needs. Gives the entry of the settings that it runs under, or -1."""
+    def _prepare_to_run(self, event: OpenEvent, tensors: list[torch.Tensor]) -> None:
+        """Store what a replay of the event needs."""
         plan, op, writer = event.plan, event.plan.op, event.writer
         if not self._light:
             self._segments.store_inputs(event, tensors)
             if op and op.random:
                 writer.store_generator(plan.device, op.bind(event.args, event.kwargs).get("generator"), event.at)
+            elif op is None and event.work.draws:  # type: ignore[union-attr]
+                writer.store_generator(plan.device, None, event.at)
         for before in self._before:
             before(event, tensors)
-        if op is None:
-            return -1
-        readers = flags.readers_in_handler(plan.device_type, op)
+
+    @staticmethod
+    def _settings(event: OpenEvent) -> int:
+        """The entry of those that an op runs under."""
+        readers, writer = flags.readers_in_handler(event.plan.device_type, event.plan.op), event.writer
         key = (readers, *map(call, readers.getters))
         settings = writer.entries.get(key)
         return writer.define_settings(key, readers.names, key[1:]) if settings is None else settings
@@ -259,13 +264,19 @@ class Recorder:
         self, event: OpenEvent, spec: OutputSpec, outputs: list[torch.Tensor], states: list[StorageState]
     ) -> None:
         """Note which bytes a replay will get by running this event, and which it will not."""
-        if event.runs and event.plan.role is _COMPUTE and event.writer is self._segments.writer:
+        if event.runs and event.plan.is_replayed and event.writer is self._segments.writer:
             self._storages.computed(states, event.newest_storage, spec.replayable, spec.small_results)
             return
         why = Source.UNWRITTEN if event.plan.role == Role.ALLOCATE else Source.OPAQUE
         for number in event.plan.written:
             event.states[number].invalidate(why)
-        self._storages.written_unseen(outputs, states, event.newest_storage, why)
+        if not event.plan.op:  # a view of what it only read is as it was
+            written = [at for at, item in enumerate(spec.tensors) if item.access != Access.NONE]
+            self._storages.written_unseen(
+                [outputs[at] for at in written], [states[at] for at in written], event.newest_storage, why
+            )
+        else:
+            self._storages.written_unseen(outputs, states, event.newest_storage, why)
         if event.runs and not event.plan.op:
             for number in (number for digests in spec.digests for number in digests.outputs or ()):
                 states[number].is_digested = True
@@ -290,6 +301,17 @@ class Recorder:
     def annotate(self, event: OpenEvent, **detail: object) -> None:
         """Add to the `detail` of an event that has begun."""
         event.writer.segment.amend(event.index, **detail)
+
+    def store_graph(self, region: object, data: bytes, at: Position) -> int:
+        """Once in each segment. Gives the index of its event."""
+        writer = self._segments.writer
+        if region not in writer.entries:
+            writer.entries[region] = writer.store_bytes(data, Source.GRAPH, "cpu", at)
+        return writer.entries[region]
+
+    def is_in_segment(self, writer: object) -> bool:
+        """Whether an event's writer is still the current one, so that a replay from here has that event too."""
+        return writer is self._segments.writer
 
     def note_sync(self, what: Sync, device: str, stream: int, at: Position, **detail: object) -> None:
         """The program ordered one thing after another."""

@@ -13,6 +13,7 @@ from dispatchdbg.devices.base import NO_STREAM, Backend
 from dispatchdbg.devices.host import memory
 from dispatchdbg.model.events import NATIVE_THREAD, Access, Kind, Source, Status
 from dispatchdbg.ops import flags
+from dispatchdbg.ops.generators import random_state
 from dispatchdbg.record.core.plans import CallPlan, OutputSpec
 from dispatchdbg.record.core.position import Position, Site
 from dispatchdbg.record.core.storages import StorageState
@@ -134,19 +135,17 @@ class RecordWriter:
 
     def store_generator(self, device: torch.device, generator: Any, at: Position) -> None:
         """The state that the next random op on this thread starts from."""
-        if generator is not None:
-            state = generator.get_state()
-        elif device.type == "cpu":
-            state = torch.default_generator.get_state()
-        elif get_state := getattr(torch.get_device_module(device.type), "get_rng_state", None):
-            state = get_state(device)
-        else:
-            return
-        index = self._value(str(device), at, NO_STREAM, [], source=Source.GENERATOR, start=0, stop=state.numel())
-        self.segment.append_value(
-            index, 0, memory(torch_compat.storage_address(state.untyped_storage()), state.numel())
-        )
-        self.segment.value_bytes += state.numel()
+        state = random_state(device) if generator is None else generator.get_state()
+        if state is not None:
+            data = memory(torch_compat.storage_address(state.untyped_storage()), state.numel())
+            self.store_bytes(data, Source.GENERATOR, str(device), at)
+
+    def store_bytes(self, data: bytes | memoryview, source: Source, device: str, at: Position) -> int:
+        """A value that belongs to no storage. Gives the index of its event."""
+        index = self._value(device, at, NO_STREAM, [], source=source, start=0, stop=len(data))
+        self.segment.append_value(index, 0, data)
+        self.segment.value_bytes += len(data)
+        return index
 
     def store_number(self, index: int, value: complex) -> None:
         """A Python result, as strict JSON."""

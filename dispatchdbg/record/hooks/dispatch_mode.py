@@ -33,6 +33,7 @@ class RecordingMode(TorchDispatchMode):
     recorder: Recorder
     locator: Locator
     collective_begun: Callable[[Operator, OpenEvent], None]
+    region_called: Callable[..., Any]
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -1,5 +1,6 @@
-"""Compiled regions, each as one event, and the option `eager`, which turns compilation off."""
+"""Compilation: keeping each graph that Inductor is given, and the option `eager`, which turns compilation off."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -7,32 +8,34 @@ from typing import Any
 import torch
 
 from dispatchdbg import torch_compat
-from dispatchdbg.model.events import COMPILED_REGION, Access
-from dispatchdbg.record.core import Results
-from dispatchdbg.record.hooks.dispatch_mode import RecordingMode, device_of
+from dispatchdbg.model.errors import describe
+from dispatchdbg.ops.arguments import Undecodable
+from dispatchdbg.record.callsite import frames, graph_nodes
+from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
+from dispatchdbg.regions.region import Region
 
 
 class InductorHooks:
-    """A region's results get digests, so that a NaN can be followed into it and out again."""
+    """Inductor's caches lie inside the function that this hooks, so a warm one makes no difference."""
 
     def __init__(self, mode: RecordingMode) -> None:
         self._mode, self._has_warned = mode, False
         self._compiles_under_mode = False  # dynamo holds a lock while it compiles
+        self._is_compiling = False
 
-    def region_called(self, original: Callable[..., Any], graph: Any, arguments: list[Any]) -> Any:
-        if not self._mode.is_recording_here():
-            return original(graph, arguments)
-        mutated = getattr(graph, "mutated_input_idxs", range(len(arguments)))
-        inputs = {
-            f"input[{number}]": (value, Access.UPDATE if number in mutated else Access.READ)
-            for number, value in enumerate(arguments)
-            if torch.is_tensor(value)
-        }
-        results = Results.ANYWHERE if getattr(graph, "fx_kwargs", {}).get("is_backward", True) else Results.NEW
-        with self._mode.suspended():
-            return self._mode.launch(
-                COMPILED_REGION, device_of(inputs), inputs, lambda: original(graph, arguments), results=results
-            )
+    def graph_compiled(self, original: Callable[..., Any], module: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """The graph is worked out afterwards, so that doing so cannot change what is generated."""
+        from dispatchdbg.compiler_compat import is_compiling_a_frame
+
+        session = self._mode.session
+        if self._is_compiling or not session.active or session.options.light or not is_compiling_a_frame():
+            return original(module, inputs, *args, **kwargs)
+        pristine, self._is_compiling = copy.deepcopy(module.graph), True  # Inductor's passes change it
+        try:
+            compiled = original(module, inputs, *args, **kwargs)
+        finally:
+            self._is_compiling = False
+        return _announcing(_captured(module, pristine, inputs, kwargs.get("config_patches") or {}), compiled)
 
     @contextmanager
     def compilation_began(self, original: Callable[[], Any]) -> Iterator[None]:
@@ -67,3 +70,34 @@ class InductorHooks:
         """`cond` and its like need dynamo to find what their functions close over. It generates no kernels for them."""
         with torch.compiler.set_stance("default"), original():
             yield
+
+
+def _captured(module: Any, pristine: Any, inputs: Any, options: dict[str, Any]) -> Region:
+    from dispatchdbg import compiler_compat
+    from dispatchdbg.regions import capture, settings
+
+    region = Region()
+    try:
+        region.graph, region.captured = capture.from_dynamo(module, pristine, inputs, graph_nodes.site_of)
+        region.graph.compiler, region.graph.custom_passes = settings.compiler_options(options)
+        region.sources = frames.sources_of(frame for site in region.graph.sites for frame in site.stack)
+        region.code, region.impurity = compiler_compat.frame_being_compiled()
+        region.check_size()
+    except Exception as error:  # the region is then recorded with no graph
+        return Region(refusal=str(error) if isinstance(error, Undecodable) else f"tracing it raised {describe(error)}")
+    return region
+
+
+def _announcing(region: Region, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """It outlives the recording, so at each call it looks for one."""
+
+    def call(*args: Any) -> Any:
+        for mode in torch_compat.mode_stack():
+            if isinstance(mode, RecordingMode) and mode.is_recording_here() and not mode.session.options.light:
+                return mode.region_called(region, compiled, args)
+        return compiled(*args)
+
+    # Dynamo's own marks would have it call the wrapped function in this one's place.
+    vars(call).update({name: value for name, value in getattr(compiled, "__dict__", {}).items() if name[0] != "_"})
+    torch_compat.hide_from_dynamo(call)
+    return call

@@ -27,7 +27,8 @@ class Group(Enum):
     STORAGE_ADDRESS = "writes through a storage's address are not seen"
     CUDA_SYNC = "some waits for the GPU are not seen, and a race may be reported wrongly"
     GRAPHS = "CUDA graphs are not recorded"
-    INDUCTOR = "compiled regions are not recorded"
+    INDUCTOR = "the graphs of compiled regions are not stored"
+    REGIONS = "compiled regions are not recorded"
     EAGER = "`cond` and its like may fail under `eager`"
     GUARDS = "a compiled function is compiled again on each call, and then runs eager"
     NO_COMPILER = "compiled functions run eager with no warning, and stay eager after the recording"
@@ -80,7 +81,8 @@ PATCHES: dict[Group, list[Patch]] = {
         Patch("torch", "cuda.CUDAGraph.capture_end", "end_capture"),
         Patch("torch", "cuda.CUDAGraph.replay", "replay"),
     ],
-    Group.INDUCTOR: [Patch("torch._inductor.output_code", "CompiledFxGraph.__call__", "region_called")],
+    Group.INDUCTOR: [Patch("torch._inductor.compile_fx", "compile_fx", "graph_compiled")],
+    Group.REGIONS: [Patch("torch._inductor.output_code", "CompiledFxGraph.__call__", "graph_called")],
     Group.EAGER: [
         Patch("torch._higher_order_ops.utils", "_set_compilation_env", "with_dynamo"),
         # These import it by name.

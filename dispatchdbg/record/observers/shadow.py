@@ -1,14 +1,15 @@
 """The option `shadow`: checking each op against the reference as it runs."""
 
 import json
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from dispatchdbg.devices.base import own_work
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.domains import domain_of
-from dispatchdbg.model.events import Event, Phase, Role
+from dispatchdbg.model.events import GRAPH, Event, Phase, Role
 from dispatchdbg.model.findings import Conclusions, Finding, add_once
 from dispatchdbg.model.patterns import names_module, names_op, words
 from dispatchdbg.model.violation import Violation, is_echo
@@ -17,6 +18,10 @@ from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.check import Check
 from dispatchdbg.ops.tally import tally
 from dispatchdbg.record.core import Observer, OpenEvent, Recorder
+from dispatchdbg.regions.region import Region
+
+if TYPE_CHECKING:
+    from dispatchdbg.record.observers.region_shadow import RegionShadow
 
 
 class Shadow(Observer):
@@ -27,15 +32,24 @@ class Shadow(Observer):
         self._recorder, self._session, self._conclusions = recorder, recorder.session, Conclusions()
         self._pending: dict[OpenEvent, tuple[Call, Check] | Violation | Reason] = {}
 
-    def before(self, event: OpenEvent, inputs: list[torch.Tensor]) -> None:
-        self._pending[event] = self._prepare(event)
+    @cached_property
+    def _regions(self) -> "RegionShadow":
+        from dispatchdbg.record.observers.region_shadow import RegionShadow
 
-    def _prepare(self, event: OpenEvent) -> tuple[Call, Check] | Violation | Reason:
+        return RegionShadow(self._recorder, self._conclusions)
+
+    def before(self, event: OpenEvent, inputs: list[torch.Tensor]) -> None:
+        if pending := self._prepare(event, inputs):
+            self._pending[event] = pending
+
+    def _prepare(self, event: OpenEvent, inputs: list[torch.Tensor]) -> tuple[Call, Check] | Violation | Reason | None:
         op, device, only = event.plan.op, event.plan.device_type, words(self._session.options.only)
         if only and not any(
             names_op(word, event.work.name) or names_module(word, event.at.site.module) for word in only
         ):
             return Reason.LEFT_OUT
+        if _is_region(event):
+            return self._regions.prepare(event, inputs)
         if op is None or event.plan.role != Role.COMPUTE:
             return Reason.of_opaque(_as_row(event))
         call, settings = Call(op, op.bind(event.args, event.kwargs)), flags.readers_in_handler(device, op).read()
@@ -48,11 +62,16 @@ class Shadow(Observer):
 
     def begun(self, event: OpenEvent) -> None:
         """A bad input is reported before the op runs, since the op may kill the context or the process."""
+        if _is_region(event) and self._regions.start(event):
+            return
         pending = self._pending.get(event, Reason.NEVER_RAN)
         if not event.plan.computes or isinstance(pending, tuple):
             return
         self._pending.pop(event, None)
         row = _as_row(event)
+        if pending == Reason.IN_REGION and event.outer and _is_region(event.outer):  # it is checked with its region
+            self._conclusions.coverage.checked += 1
+            return
         self._conclusions.coverage.skip(pending if isinstance(pending, Reason) else Reason.BAD_INPUT, row)
         if isinstance(pending, Violation):
             finding = pending.finding_at(row)
@@ -62,6 +81,10 @@ class Shadow(Observer):
                 self._report(finding, aloud=not (domain and domain.enforced and event.plan.device_type == "cpu"))
 
     def ended(self, event: OpenEvent, result: Any, outputs: list[torch.Tensor]) -> None:
+        if _is_region(event) and (region := self._regions.stop(event)):
+            if finding := self._regions.judge(region, result, _as_row(event)):
+                self._report(finding)
+            return
         if not isinstance(pending := self._pending.pop(event, None), tuple):
             return
         call, check = pending
@@ -73,7 +96,7 @@ class Shadow(Observer):
             self._report(finding)
 
     def failed(self, event: OpenEvent, error: BaseException) -> None:
-        if self._pending.pop(event, None):
+        if self._pending.pop(event, None) or (_is_region(event) and self._regions.stop(event)):
             self._conclusions.coverage.skip(Reason.RAISED, _as_row(event))
 
     def _report(self, finding: Finding, *, aloud: bool = True) -> None:
@@ -89,11 +112,16 @@ class Shadow(Observer):
         self._session.journal.update_metadata(shadow=self._conclusions.to_json())
 
 
+def _is_region(event: OpenEvent) -> bool:
+    return isinstance(getattr(event.work, "subject", None), Region)
+
+
 def _as_row(event: OpenEvent) -> Event:
     """As much of its row in the trace as a finding needs."""
     at, stack = event.at, event.at.site.stack
     row = Event(event.index, event.plan.columns["kind"], event.work.name, device=str(event.plan.device), stack=stack)
     row.file, row.line = stack[0][:2] if stack else (None, None)
     row.module, row.phase, row.step = at.site.module, list(Phase)[at.phase].value, at.step
-    row.detail = json.dumps({"within": event.outer.index}) if event.outer and not event.plan.op else None
+    detail = {"within": event.outer.index} if event.outer and not event.plan.op else {}
+    row.detail = json.dumps(detail | ({GRAPH: -1} if _is_region(event) else {}))
     return row

@@ -69,7 +69,7 @@ class _TaintTracker:
             if event.index >= stop or not (self._pending or self._taints):
                 return
             self._step(event)
-            self._replayer.memory.free(self._freed_after.get(event.index, []))
+            self._replayer.free(self._freed_after.get(event.index, []))
 
     def _step(self, event: Event) -> None:
         allocated = []
@@ -185,7 +185,7 @@ class _TaintTracker:
                 self._replayer.keep(event, self._replayer.execute_with_fallback(event, call))
         except Skipped:
             self._untrack(event, event.inputs)
-            self._replayer.keep(event, {})
+            self._replayer.pass_over(event)
             return
         for allocation, unwritten in parts:
             if unwritten is not None and unwritten.shape == allocation.ref.shape and unwritten.any():

@@ -13,12 +13,12 @@ from dispatchdbg.model.findings import FindingKind
 from dispatchdbg.ops import domains, flags, reference
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.check import Check
+from dispatchdbg.ops.generators import set_random_state
 from dispatchdbg.ops.mismatch import Mismatch, output_label
 from dispatchdbg.ops.operator import leaves
 from dispatchdbg.ops.precision import is_inexact
 from dispatchdbg.replay.isolate.case import Case
 from dispatchdbg.replay.isolate.messages import Symptom
-from dispatchdbg.replay.runtime.replayer import set_random_state
 from dispatchdbg.replay.runtime.setup import Setup
 
 _SPECIAL = {"NaN": torch.isnan, "Inf": torch.isinf}

@@ -46,3 +46,4 @@ class LoadedOp(NamedTuple):
     cpu_fallback: bool  # the CPU runs it for a device that is not here
     axes: list[Axis]
     workarounds: dict[str, str | None]  # those that apply, each with the reason if it cannot be tried
+    subject: str  # the op and its place. For a region or a CUDA graph, that of the op in it which fails

@@ -12,11 +12,11 @@ from dispatchdbg.analysis import capturing
 from dispatchdbg.devices.base import as_bytes
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import UsageError, describe
-from dispatchdbg.model.events import Access, Event
+from dispatchdbg.model.events import CAPTURE, GRAPH, Access, Event
 from dispatchdbg.ops import domains, flags
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.replay.ipc.messages import Send
-from dispatchdbg.replay.isolate import resize, variants
+from dispatchdbg.replay.isolate import inside, resize, variants
 from dispatchdbg.replay.isolate.attempt import Attempt, run_once
 from dispatchdbg.replay.isolate.case import Case
 from dispatchdbg.replay.isolate.messages import LoadedOp, Symptom, Window, Workaround
@@ -41,7 +41,7 @@ class IsolateWorker:
         op = setup.operator(event.op or "")
         case = Case.load(Path(folder), op) if folder and op else None
         if case is None:
-            case = self._advance(setup, event)
+            event, case = self._advance(setup, event)
             if folder and case.is_dense and sum(ref.nbytes for ref in event.inputs) <= _MOST_SAVED:
                 with contextlib.suppress(OSError):  # it only saves time
                     case.save(Path(folder))
@@ -49,13 +49,18 @@ class IsolateWorker:
         self._axes = resize.axes_of(case.call) if case.is_dense else []
         self._has_meta_kernel: bool | None = None
         workarounds = variants.applicable(case, sum(ref.numel for ref in event.outputs))
-        return LoadedOp(event.device in setup.cpu_fallback, self._axes, workarounds)
+        return LoadedOp(event.device in setup.cpu_fallback, self._axes, workarounds, f"{event.name} ({event.place})")
 
-    def _advance(self, setup: Setup, event: Event) -> Case:
+    def _advance(self, setup: Setup, event: Event) -> tuple[Event, Case]:
         gc.collect()  # a finished replay still holds its tensors, in cycles
         replayer = Replayer(self.trace, setup)
         try:
-            call = replayer.advance_to(event)
+            event = replayer.advance_to(event)
+            event, call = (
+                inside.failing_op(replayer, event)
+                if {GRAPH, CAPTURE} & event.details.keys()
+                else (event, replayer.prepare(event))
+            )
         except Skipped as skip:
             reason = skip.reason
             hint = "; if the program defines it, pass that code with --import" if reason == Reason.CUSTOM_OP else ""
@@ -69,7 +74,7 @@ class IsolateWorker:
         _blank_unread(call)
         device = replayer.device_of(event)
         generator = replayer.generator_state(event) if call.op.random else None
-        return Case(call, device, flags.current(device.type, call.op), generator)
+        return event, Case(call, device, flags.current(device.type, call.op), generator)
 
     def resized(self, windows: list[Window] | None) -> Case | None:
         """The case cut to a window on each axis. None if the sizes do not fit together."""

@@ -15,10 +15,11 @@ from dispatchdbg.model.errors import UsageError, describe
 from dispatchdbg.model.events import Event, Progress, Status
 from dispatchdbg.ops import domains, flags
 from dispatchdbg.ops.call import Call, Outputs
+from dispatchdbg.ops.generators import set_random_state
 from dispatchdbg.replay.ipc.messages import Send
 from dispatchdbg.replay.isolate.case import Case
 from dispatchdbg.replay.memcheck.guard_pages import GuardedCall
-from dispatchdbg.replay.runtime.replayer import DeviceDied, Replayer, Skipped, set_random_state
+from dispatchdbg.replay.runtime.replayer import DeviceDied, Replayer, Skipped
 from dispatchdbg.replay.runtime.setup import Setup
 from dispatchdbg.store.reader import Trace
 

@@ -1,39 +1,32 @@
 """Comparing three results for each op of a trace: recorded, replayed, and the reference's."""
 
-from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import torch
 
 from dispatchdbg.analysis import inputs, muting
 from dispatchdbg.devices.layout import layout_of
 from dispatchdbg.model.coverage import Reason
-from dispatchdbg.model.digest import Digest
 from dispatchdbg.model.errors import describe
-from dispatchdbg.model.events import Access, Event, Progress, Role, Status, TensorRef
+from dispatchdbg.model.events import GRAPH, NO_GRAPH, Access, Event, Phase, Progress, Role, Status
 from dispatchdbg.model.findings import Conclusions, Finding, add_once
 from dispatchdbg.ops import domains, flags, reference
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.check import Check, Judgement
 from dispatchdbg.ops.registry import is_classified, rule_for
 from dispatchdbg.ops.tally import tally
-from dispatchdbg.replay.numerics.digests import are_close
+from dispatchdbg.replay.numerics.digests import Digests, are_close
 from dispatchdbg.replay.numerics.mismatch import DigestMismatch, MismatchClassifier
 from dispatchdbg.replay.runtime.memory import Trust
 from dispatchdbg.replay.runtime.replayer import DeviceDied, OnProgress, Replayer, Skipped
 from dispatchdbg.replay.runtime.setup import Setup
 from dispatchdbg.store.reader import Trace
 
+if TYPE_CHECKING:
+    from dispatchdbg.replay.numerics.regions import RegionChecker
+
 _MOST_CAUSES = 1000
-
-
-@dataclass
-class _Digests:
-    """The digests of one op's replayed outputs, by name. An output with another shape or dtype has none."""
-
-    replayed: dict[str, Digest]
-    matching: list[TensorRef]
-    differing: list[TensorRef]
 
 
 class Checker:
@@ -49,27 +42,82 @@ class Checker:
         self._memory = self._replayer.memory
         self._classifier = MismatchClassifier(trace, setup, self._memory)
         self._drift_noted = False
+        self._checked_region = -1  # the last one. Its kernels follow it, and are checked with it
+        self._skipped_in_graph: list[tuple[Reason, Event]] = []
 
     def run(self, start: int = 0, stop: int = 2**62) -> None:
-        self._replayer.replay(self._visit, self._skip, start, stop)
+        self._replayer.replay(self._visit, self._skip, start, stop, self._after_graph)
 
     def _skip(self, reason: Reason, event: Event) -> None:
-        self.conclusions.coverage.skip(reason, event)
-        if event.role == Role.OPAQUE:
+        if "replay" in event.details:  # it is counted with its graph's replay
+            self._skipped_in_graph.append((reason, event))
+        elif event.details.get("within") == self._checked_region or self._is_capture(reason, event):
+            self.conclusions.coverage.checked += 1
+        else:
+            self.conclusions.coverage.skip(reason, event)
+        if (why := event.details.get(NO_GRAPH)) and event.phase != Phase.BACKWARD:
+            self._note(event, f"has no stored graph: {why}")
+        if event.role == Role.OPAQUE and reason != Reason.NEVER_RAN:
             self._memory.mark_escaped(event)
 
     def _visit(self, event: Event) -> None:
         failure, killed = self._trace.info.failure, event.progress == Progress.STARTED
         if event.status == Status.RAISED and not killed and not (failure and failure.index == event.index):
             raise Skipped(Reason.NEVER_RAN if event.progress == Progress.QUEUED else Reason.RAISED)
-        call = self._replayer.prepare(event)
         failed = killed or event.status != Status.RETURNED
+        if GRAPH in event.details:
+            self._visit_region(event, failed)
+            return
+        call = self._replayer.prepare(event)
         if violation := domains.violation(call):
             self._outside_domain(event, call, violation, failed)
         elif failed:
             self._rerun_failed(event, call)
         else:
             self._compare(event, call)
+
+    def _note(self, event: Event, text: str) -> None:
+        if not any(note.startswith(f"{event.name} {text}") for note in self.conclusions.notes):
+            self.conclusions.notes.append(f"{event.name} {text} ({event.place})")
+
+    @cached_property
+    def _regions(self) -> "RegionChecker":
+        from dispatchdbg.replay.numerics.regions import RegionChecker
+
+        return RegionChecker(self._trace, self._setup, self._classifier.other_inputs)
+
+    def _visit_region(self, event: Event, failed: bool) -> None:
+        nodes, coverage = (
+            sum(1 for _ in self._replayer.regions.program(event).graph.all_nodes()),
+            self.conclusions.coverage,
+        )
+        coverage.graph_nodes += nodes * (event.progress != Progress.QUEUED and not event.details.get("captured"))
+        prepared = self._replayer.prepare_region(event)
+        if failed:
+            self._note_cause(event)
+            verdict = self._regions.of_failed(event, prepared, self._replayer, self.outcomes)
+            self._replayer.keep(event, {})
+        else:
+            verdict, outputs = self._regions.run_and_judge(event, prepared, self._replayer, self._bind)
+            digests = outputs or Digests({}, [], [])
+            self._count(event, digests, prepared.trust, verdict.finding)
+            self._propagate(event, digests, prepared.trust, verdict.finding)
+        if verdict.note:
+            self._note(event, verdict.note)
+        if verdict.finding:
+            add_once(self.conclusions.findings, verdict.finding)
+        if verdict.unchecked:
+            self._skip(verdict.unchecked, event)
+        else:
+            self._checked_region, self.divergences[event.index] = event.index, verdict.divergence
+            coverage.checked += 1
+            coverage.graph_nodes_checked += nodes
+
+    def _after_graph(self, event: Event) -> None:
+        pass
+
+    def _is_capture(self, reason: Reason, event: Event) -> bool:
+        return False
 
     def _cause_of(self, event: Event) -> int | None:
         causes = (self._memory.slot(ref).cause for ref in event.inputs if ref.is_read)
@@ -173,8 +221,8 @@ class Checker:
                 return False
         return True
 
-    def _bind(self, event: Event, outputs: Outputs, scratch: set[str]) -> _Digests:
-        digests = _Digests({}, [], [])
+    def _bind(self, event: Event, outputs: Outputs, scratch: set[str]) -> Digests:
+        digests = Digests({}, [], [])
         for ref in event.outputs:
             placed = self._memory.bind(ref, outputs) if ref.storage else None
             if placed is not None:
@@ -184,7 +232,7 @@ class Checker:
                     (digests.matching if ref.digest.hash == digest.hash else digests.differing).append(ref)
         return digests
 
-    def _count(self, event: Event, digests: _Digests, trust: Trust, finding: Finding | None) -> None:
+    def _count(self, event: Event, digests: Digests, trust: Trust, finding: Finding | None) -> None:
         coverage = self.conclusions.coverage
         if not digests.differing:
             coverage.matched += bool(digests.matching) or (not event.outputs and trust == Trust.EXACT)
@@ -204,7 +252,7 @@ class Checker:
                 "ops that depend on it are still checked, but on the replay's values"
             )
 
-    def _propagate(self, event: Event, digests: _Digests, trust: Trust, finding: Finding | None) -> None:
+    def _propagate(self, event: Event, digests: Digests, trust: Trust, finding: Finding | None) -> None:
         """Set the trust and the cause of an op's outputs, for the ops that read them."""
         cause = self._cause_of(event)
         if finding or any(ref.digest and not ref.digest.finite for ref in event.outputs):

@@ -1,17 +1,33 @@
 """Comparing a recorded digest with a replayed tensor."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 
 from dispatchdbg.model.digest import Digest
+from dispatchdbg.model.events import TensorRef
 
 _SUMMING = 2.0**-18  # the relative error of a digest's own sums
 _DRIFT = 0.02
 
 
-def beyond_rounding(recorded: Digest, replayed: Digest, expected: torch.Tensor, allowed: torch.Tensor) -> bool:
-    """Whether no tensor within rounding of the expected one could have the recorded digest."""
+@dataclass
+class Digests:
+    """The digests of one event's replayed outputs, by name. An output with another shape or dtype has none."""
+
+    replayed: dict[str, Digest]
+    matching: list[TensorRef]
+    differing: list[TensorRef]
+
+
+def beyond_rounding(
+    recorded: Digest, replayed: Digest, expected: torch.Tensor, allowed: torch.Tensor, allowed_norm: float = math.inf
+) -> bool:
+    """Whether no tensor within rounding of the expected one could have the recorded digest.
+
+    `allowed_norm` bounds the errors of all elements together, where that is known.
+    """
     if (recorded.nan, recorded.inf) != (replayed.nan, replayed.inf):
         # Where the replay overflows too, another order of summing may overflow elsewhere.
         return replayed.finite and bool(allowed.isfinite().all())
@@ -24,6 +40,8 @@ def beyond_rounding(recorded: Digest, replayed: Digest, expected: torch.Tensor, 
     scale = float(summed.max())
     norm = scale * float((summed / scale).square().sum().sqrt()) if 0 < scale < math.inf else scale
     extreme, total = float(slack.max()), float(summed.sum())
+    if norm < math.inf:
+        norm = min(norm, 2 * allowed_norm + _SUMMING * float(size.norm()))
     limits = {"min": extreme, "max": extreme, "sum": total, "abs_sum": total, "probe_a": norm, "probe_b": norm}
     return any(abs(getattr(recorded, name) - getattr(replayed, name)) > limit for name, limit in limits.items())
 

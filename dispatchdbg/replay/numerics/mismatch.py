@@ -100,6 +100,14 @@ class MismatchClassifier:
         missing = [name for name in wanted if name not in case.event.settings]
         return f"it obeys the setting {missing[0]}, which this trace lacks" if missing else None
 
+    def other_inputs(self, event: Event) -> str | None:
+        """Why an event's inputs in the run may not have been those that the replay has."""
+        return (
+            "a race or a stray write came before it"
+            if event.index >= self._corrupted_from
+            else self._other_inputs(event)
+        )
+
     def _other_inputs(self, event: Event) -> str | None:
         for ref in (*event.inputs, *event.outputs):
             if ref.storage in self._shared_by_streams:

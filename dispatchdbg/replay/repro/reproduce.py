@@ -1,16 +1,21 @@
 """From a trace to a script: choose the op, see how it fails, shrink it, write it, and run what was written."""
 
+import math
 import time
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from dispatchdbg.model.errors import UsageError
-from dispatchdbg.model.events import Event, Kind
+from dispatchdbg.model.events import CAPTURE, GRAPH, Event, Kind
 from dispatchdbg.model.findings import FindingKind
 from dispatchdbg.replay.bisect import investigate
 from dispatchdbg.replay.ipc.client import OutOfTime, Worker
 from dispatchdbg.replay.isolate.client import IsolatedOp
 from dispatchdbg.replay.isolate.messages import Axis, Symptom, Window
+from dispatchdbg.replay.narrow.client import IsolatedRegion
+from dispatchdbg.replay.narrow.messages import Variant
+from dispatchdbg.replay.narrow.search import Narrowing
 from dispatchdbg.replay.repro import folder as output
 from dispatchdbg.replay.repro.outcome import Outcome, run_script
 from dispatchdbg.replay.repro.shrink import Shrinker
@@ -37,11 +42,18 @@ def reproduce(
     output.check(folder)
     with trace.on_trust(), Worker(trace.files.trace, device, imports, exhaustive) as worker:
         event = _first_finding(trace, worker) if index is None else trace.event(index)
-        if event.kind != Kind.OP or not event.computes:
+        if event.kind == Kind.LAUNCH and type(region := event.details.get("within")) is int:
+            event = trace.event(region)
+        if not (event.kind == Kind.OP and event.computes) and not {GRAPH, CAPTURE} & event.details.keys():
             raise UsageError(f"event {event.index} ({event.name}) is not an op that computes, so it has no repro")
         outcome = Outcome(f"{event.name} ({event.place})", folder / output.SCRIPT, imports)
+        if GRAPH in event.details and _reproduce_miscompile(
+            IsolatedRegion(worker, event.index, math.inf), budget, worker, outcome
+        ):
+            return outcome
         with IsolatedOp(worker, event.index, may_be_fatal=True) as isolated:
             loaded = isolated.load()
+            outcome.subject = loaded.subject
             _observe(isolated, outcome)
             steady = outcome.symptom.kind and not outcome.flaky
             windows = _shrink(isolated, loaded.axes, budget, outcome) if steady and budget else None
@@ -59,6 +71,38 @@ def reproduce(
             "or a kernel that the program replaces (pass that code with --import)"
         )
     return outcome
+
+
+def _reproduce_miscompile(region: IsolatedRegion, budget: int, worker: Worker, outcome: Outcome) -> bool:
+    """False if the compiled code does what its ops do. One of those may still fail by itself."""
+    outcome.symptom = whole = region.attempt(Variant())
+    if not whole.kind:
+        return False
+    search, start = Narrowing(region, whole), time.monotonic()
+    region.deadline = start + budget
+    with progress_bar("narrowing", None):
+        search.run()
+    effort = f"{counted(region.attempts, 'attempt')}, {time.monotonic() - start:.0f} s of a budget of {budget} s"
+    narrowed = f"narrowed to {len(search.kept):,} of the region's {counted(region.loaded.nodes, 'op')} ({effort})"
+    whole_region = Variant(static=not region.loaded.is_dynamic)
+    for variant, symptom, note in (
+        (search.variant, search.symptom, narrowed + ": raise --budget to go on" * (not search.finished)),
+        (whole_region, whole, "fewer ops failed too, but not in a fresh process, so this is the whole region"),
+    ):
+        with output.replacing(outcome.script.parent) as stage:
+            request = {
+                "variant": variant,
+                "symptom": asdict(symptom),
+                "folder": str(stage),
+                "imports": list(outcome.imports),
+            }
+            outcome.inputs = region.ask("write", **request)
+        worker.stop()  # the script needs the device's memory
+        outcome.symptom, outcome.notes = symptom, [note]
+        outcome.reproduced, outcome.ending = run_script(outcome.script, outcome.imports, symptom)
+        if outcome.reproduced or variant.kept is None:
+            break
+    return True
 
 
 def _first_finding(trace: Trace, worker: Worker) -> Event:

@@ -33,6 +33,7 @@ def register(target):
     sys.path.insert(0, str(path.resolve().parent))
     sys.argv = [target]
     return runpy.run_path(target) if path.is_file() else importlib.import_module(target)'''
+REGISTERED = "registered = [register(target) for target in sys.argv[1:]]  # kernels last as long as these do"
 _MODULES = ("faulthandler", "importlib", "platform", "runpy", "sys", "traceback")
 
 
@@ -57,24 +58,29 @@ def write(
 def _source(
     isolated: IsolateWorker, case: Case, symptom: Symptom, attempt: Attempt, data: literals.Data, imports: list[str]
 ) -> str:
-    setup = [f"DEVICE = {literals.string(str(case.device))}", *_versions(case.device)]
-    if imports:
-        setup.append("registered = [register(target) for target in sys.argv[1:]]  # kernels last as long as these do")
-    setup += settings.lines(case, isolated.default_flags)
-    inputs = _Inputs(case, data).lines()
+    setup = [f"DEVICE = {literals.string(str(case.device))}", *versions(case.device)]
+    setup += [REGISTERED] * bool(imports)
+    setup += settings.lines_for(case.settings, case.device.type, case.call.op, isolated.default_flags)
+    inputs = _call_lines(case, data)
     if case.generator is not None:
         state = data.storage("generator", case.generator.untyped_storage(), torch.uint8)
         inputs.append(settings.generator_line(case.device, state))
     epilogue = assertions.epilogue(case, symptom, attempt, data)
-    helpers = [*[_REGISTER] * bool(imports), *[literals.LOAD] * bool(data.files), *epilogue.helpers]
-    body = "\n\n\n".join([*helpers, "\n\n".join("\n".join(part) for part in (setup, inputs, epilogue.lines))])
+    parts = [*epilogue.helpers, "\n\n".join("\n".join(part) for part in (setup, inputs, epilogue.lines))]
+    return assembled(_TITLE, header(isolated.event, isolated.trace.info, symptom, imports), parts, data, imports)
+
+
+def assembled(title: str, comments: list[str], parts: list[str], data: literals.Data, imports: list[str]) -> str:
+    """The whole script, with the imports and helpers that its parts need."""
+    body = "\n\n\n".join([*[_REGISTER] * bool(imports), *[literals.LOAD] * bool(data.files), *parts])
     modules = [f"import {module}" for module in _MODULES if re.search(rf"\b{module}\.", body)]
     modules += ["from pathlib import Path"] * ("Path(" in body)
-    header = _header(isolated.event, isolated.trace.info, symptom, imports)
-    return "\n".join([_TITLE, *header, "", *modules, "", "import torch", "", *[""] * bool(helpers), body, ""])
+    return "\n".join(
+        [title, *comments, "", *modules, "", "import torch", "", *[""] * body.startswith("def "), body, ""]
+    )
 
 
-def _header(event: Event, info: RunInfo, symptom: Symptom, imports: list[str]) -> list[str]:
+def header(event: Event, info: RunInfo, symptom: Symptom, imports: list[str]) -> list[str]:
     source = (info.source(event.file, event.line) or "").strip()
     machine = info.devices.get(event.device or "", {}).get("name")
     lines = [
@@ -87,7 +93,7 @@ def _header(event: Event, info: RunInfo, symptom: Symptom, imports: list[str]) -
     return [literals.comment(line) for line in lines]
 
 
-def _versions(device: torch.device) -> list[str]:
+def versions(device: torch.device) -> list[str]:
     lines = ['print("torch", torch.__version__, "| Python", platform.python_version(), "|", platform.platform())']
     if device.type == "cuda":
         lines.append(
@@ -99,35 +105,40 @@ def _versions(device: torch.device) -> list[str]:
     return [*lines, "sys.stdout.flush()"]
 
 
-class _Inputs:
-    """The lines that rebuild a call. A storage that several tensors share gets a variable."""
+def _call_lines(case: Case, data: literals.Data) -> list[str]:
+    call, tensors, op = case.call, Tensors(dict(case.call.tensors()), case.device, data), "torch.ops"
+    for part in call.op.name.split("."):
+        op = literals.attribute(op, part)
+    lines = [*tensors.shared_lines(), f"op = {op}", "arguments = {"]
+    for name, value in call.arguments.items():
+        lines.append(f"    {literals.string(name)}: {literals.value(value, tensors.device, tensors.source)},")
+    return [*lines, "}"]
 
-    def __init__(self, case: Case, data: literals.Data) -> None:
-        self._case, self._data = case, data
+
+class Tensors:
+    """The source that rebuilds some tensors. A storage that several of them share gets a variable."""
+
+    def __init__(self, tensors: dict[str, torch.Tensor], device: torch.device, data: literals.Data) -> None:
+        self._main_device, self._data = device, data
         self._users: dict[torch.UntypedStorage, list[tuple[str, torch.Tensor]]] = defaultdict(list)
-        for name, tensor in case.call.tensors():
+        for name, tensor in tensors.items():
             for label, part in sparse.with_parts(name, tensor):
                 if part.layout == torch.strided:
                     self._users[part.untyped_storage()].append((label, part))
         self._shared: dict[torch.UntypedStorage, str] = {}
 
-    def lines(self) -> list[str]:
-        call, lines = self._case.call, []
+    def shared_lines(self) -> list[str]:
+        """These come first."""
+        lines = []
         for storage, users in self._users.items():
             if len(users) > 1:
                 flat = self._flat(storage)
                 self._shared[storage] = f"shared{len(self._shared) + 1}"
                 lines.append(f"{self._shared[storage]} = {flat}")
-        op = "torch.ops"
-        for part in call.op.name.split("."):
-            op = literals.attribute(op, part)
-        lines += [f"op = {op}", "arguments = {"]
-        for name, value in call.arguments.items():
-            lines.append(f"    {literals.string(name)}: {literals.value(value, self._device, self._tensor)},")
-        return [*lines, "}"]
+        return lines
 
-    def _device(self, device: torch.device) -> str:
-        return "DEVICE" if device == self._case.device else literals.string(str(device))
+    def device(self, device: torch.device) -> str:
+        return "DEVICE" if device == self._main_device else literals.string(str(device))
 
     def _dtype(self, storage: torch.UntypedStorage) -> torch.dtype:
         dtypes = {tensor.dtype for _, tensor in self._users[storage]}
@@ -135,19 +146,19 @@ class _Inputs:
 
     def _flat(self, storage: torch.UntypedStorage) -> str:
         values = self._data.storage(self._users[storage][0][0], storage, self._dtype(storage))
-        stays = storage.device.type == "cpu" and self._case.device.type != "cpu"
-        return values if stays else f"{values}.to({self._device(storage.device)})"
+        stays = storage.device.type == "cpu" and self._main_device.type != "cpu"
+        return values if stays else f"{values}.to({self.device(storage.device)})"
 
     def _sparse(self, tensor: torch.Tensor) -> str:
-        parts = ", ".join(map(self._tensor, sparse.parts(tensor).values()))
+        parts = ", ".join(map(self.source, sparse.parts(tensor).values()))
         if tensor.layout == torch.sparse_coo:
             maker, option = "sparse_coo_tensor", f"is_coalesced={tensor.is_coalesced()}"
         else:
             maker, option = "sparse_compressed_tensor", f"layout={tensor.layout}"
-        device = self._device(tensor.device)
+        device = self.device(tensor.device)
         return f"torch.{maker}({parts}, {list(tensor.shape)}, {option}, device={device}, check_invariants=False)"
 
-    def _tensor(self, tensor: torch.Tensor) -> str:
+    def source(self, tensor: torch.Tensor) -> str:
         if sparse.is_sparse(tensor):
             return self._sparse(tensor)
         storage = tensor.untyped_storage()

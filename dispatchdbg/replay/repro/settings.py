@@ -7,7 +7,7 @@ import torch
 
 from dispatchdbg import torch_compat
 from dispatchdbg.ops import flags
-from dispatchdbg.replay.isolate.case import Case
+from dispatchdbg.ops.operator import Operator
 from dispatchdbg.replay.repro import literals
 
 _MATMUL = "torch.backends.cuda.matmul"
@@ -48,11 +48,13 @@ _MEMBERS = {
 _MACHINE_SPECIFIC = {"threads"}
 
 
-def lines(case: Case, defaults: Mapping[str, Any]) -> list[str]:
+def lines_for(
+    settings: Mapping[str, Any], device_type: str, op: Operator | None, defaults: Mapping[str, Any]
+) -> list[str]:
     """Only what differs from a fresh torch. Values are read back from torch, so none is the trace's own text."""
-    flags.apply(case.settings)
+    flags.apply(settings)
     found = []
-    for name, value in flags.current(case.device.type, case.call.op).items():
+    for name, value in flags.current(device_type, op).items():
         if value == defaults.get(name) and name not in _MACHINE_SPECIFIC:
             continue
         if name in _MEMBERS:

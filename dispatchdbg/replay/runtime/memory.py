@@ -9,6 +9,7 @@ import torch
 from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import as_bytes
 from dispatchdbg.devices.host import memory
+from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Event, Source, TensorRef
 from dispatchdbg.ops import sparse
 from dispatchdbg.ops.arguments import DTYPES, Undecodable
@@ -16,6 +17,14 @@ from dispatchdbg.ops.call import Outputs
 
 POISON = 0xFF  # NaN in every float type, and -1 in signed integers
 _ALIGNMENTS = {"cpu": 64, "cuda": 256}  # that torch's allocators give at least
+
+
+class Skipped(Exception):
+    """An event cannot be run."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason.summary)
+        self.reason = reason
 
 
 class Trust(IntEnum):

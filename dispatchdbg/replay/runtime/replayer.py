@@ -2,34 +2,41 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
 from dispatchdbg.analysis import flow
 from dispatchdbg.devices.host import memory
 from dispatchdbg.model.coverage import Reason
-from dispatchdbg.model.events import Event, Kind, Progress, Role, Source, Status
-from dispatchdbg.ops import arguments, flags, reference
+from dispatchdbg.model.events import CAPTURE, GRAPH, Event, Kind, Progress, Role, Source, Status
+from dispatchdbg.ops import arguments, domains, flags, reference
 from dispatchdbg.ops.call import Call, Outputs
+from dispatchdbg.ops.generators import random_state, set_random_state
 from dispatchdbg.replay.runtime.allowlist import is_plausible
-from dispatchdbg.replay.runtime.memory import Memory, Trust
+from dispatchdbg.replay.runtime.cuda_graphs import Captures
+from dispatchdbg.replay.runtime.memory import Memory, Skipped, Trust
 from dispatchdbg.replay.runtime.setup import Setup
 from dispatchdbg.store.reader import Trace
 
+if TYPE_CHECKING:
+    from dispatchdbg.replay.runtime.regions import Prepared, Ran, Regions
+
+__all__ = ["DeviceDied", "OnProgress", "Replayer", "Skipped"]
+
 OnProgress = Callable[[Event, bool], None]
+Visit = Callable[[Event], None]
+OnSkip = Callable[[Reason, Event], None]
+_T = TypeVar("_T")
 
 
 class DeviceDied(Exception):
     """The op that was being replayed killed the context."""
 
 
-class Skipped(Exception):
-    """The op cannot be run."""
-
-    def __init__(self, reason: Reason) -> None:
-        super().__init__(reason.summary)
-        self.reason = reason
+class _Reached(Exception):
+    """Ends a replay at an op inside a CUDA graph."""
 
 
 class Replayer:
@@ -44,15 +51,21 @@ class Replayer:
         self._values = trace.values()
         self._generators: dict[str | None, list[memoryview] | None] = {}
         self._flags: str | None = None
+        self._captures = Captures(trace)
+
+    @cached_property
+    def regions(self) -> "Regions":
+        from dispatchdbg.replay.runtime.regions import Regions
+
+        return Regions(self._trace, self._setup, self.memory)
 
     def replay(
-        self,
-        visit: Callable[[Event], None],
-        skipped: Callable[[Reason, Event], None],
-        start: int = 0,
-        stop: int = 2**62,
+        self, visit: Visit, skipped: OnSkip, start: int = 0, stop: int = 2**62, after_graph: Visit | None = None
     ) -> None:
-        """Load stored values, and visit each computing op from `start`, which begins a segment, up to `stop`."""
+        """Load stored values, and visit each computing event from `start`, which begins a segment, up to `stop`.
+
+        In the place of a CUDA graph's replay, its captured ops are visited, and then `after_graph` is called.
+        """
         last_uses = flow.last_uses(self._trace)
         for event in self._trace.events(start):
             if event.index >= stop:
@@ -60,26 +73,78 @@ class Replayer:
             if event.kind == Kind.VALUE:
                 self.load(event)
             elif event.computes:
-                try:
-                    visit(event)
-                except Skipped as skip:
-                    skipped(skip.reason, event)
-                    for ref in event.outputs:
-                        self.memory.slot(ref).trust = Trust.LOST
-            self.memory.free(last_uses.pop(event.index, []))
+                self.step(event, visit, skipped, after_graph)
+            self.free(last_uses.pop(event.index, []))
 
-    def advance_to(self, target: Event) -> Call:
-        """Run what precedes an op in its segment, unchecked, and give its call. Raises Skipped if it cannot."""
+    def free(self, storages: list[int]) -> None:
+        self.memory.free([storage for storage in storages if storage not in self._captures.storages])
+
+    def step(self, event: Event, visit: Visit, skipped: OnSkip, after_graph: Visit | None = None) -> None:
+        try:
+            if CAPTURE in event.details and event.progress != Progress.QUEUED:
+                for captured in self._captures.ops_of(event):
+                    self._step_in_graph(captured, visit, skipped)
+                (after_graph or (lambda _: None))(event)
+            else:
+                visit(event)
+        except Skipped as skip:
+            skipped(skip.reason, event)
+            if GRAPH in event.details:
+                self.pass_over(event)
+            elif not event.details.get("captured"):
+                self.keep(event, {})
+
+    def _step_in_graph(self, event: Event, visit: Visit, skipped: OnSkip) -> None:
+        """The trace has the generator's state before the graph, and each random op goes on from the one before."""
+        self.step(event, visit, skipped)
+        if self._generators.get(event.thread) and (op := self._setup.operator(event.op or "")) and op.random:
+            state = random_state(self.device_of(event))
+            self._generators[event.thread] = [memoryview(state.numpy().tobytes())] if state is not None else None
+
+    def pass_over(self, event: Event) -> None:
+        """Give later events the results of a region or a CUDA graph that the caller has no use for."""
+        if GRAPH in event.details and not event.details.get("captured"):
+            try:
+                self.run_unchecked(event)
+            except Skipped:
+                self.keep(event, {})
+        elif CAPTURE in event.details:
+            self.step(event, self.run_unchecked, lambda *_: None)
+        elif not event.details.get("captured"):
+            self.keep(event, {})
+
+    def run_unchecked(self, event: Event) -> None:
+        prepared = self.prepare_region(event) if GRAPH in event.details else self.prepare(event)
+        if event.status != Status.RETURNED or event.progress == Progress.STARTED:
+            raise Skipped(Reason.FAILED)
+        if isinstance(prepared, Call):
+            if "replay" in event.details and domains.violation(prepared):  # no mark says that this op failed
+                raise Skipped(Reason.BAD_INPUT)
+            return self.keep(event, self.execute_with_fallback(event, prepared))
+        try:
+            return self.keep(event, self.run_region(event, prepared).outputs)
+        except DeviceDied:
+            raise
+        except Exception as error:
+            raise Skipped(Reason.RAISED_IN_REPLAY) from error
+
+    def advance_to(self, target: Event) -> Event:
+        """Run what precedes an event in its segment, unchecked. Gives it back: if captured, as its graph first runs it."""
 
         def run(event: Event) -> None:
-            call = self.prepare(event)
-            if event.status != Status.RETURNED or event.progress == Progress.STARTED:
-                raise Skipped(Reason.FAILED)
-            self.keep(event, self.execute_with_fallback(event, call))
+            if event.index == target.index and not event.details.get("captured"):
+                raise _Reached(event)
+            self.run_unchecked(event)
 
-        start = self._trace.info.segment_start(target.index)
-        self.replay(run, lambda *_: None, start, target.index)
-        return self.prepare(target)
+        # A backward is replayed from its forward's inputs.
+        start = self._trace.info.segment_start(
+            target.forward or target.index if GRAPH in target.details else target.index
+        )
+        try:
+            self.replay(run, lambda *_: None, start, 2**62 if target.details.get("captured") else target.index)
+        except _Reached as reached:
+            return cast(Event, reached.args[0])
+        return target
 
     def keep(self, event: Event, outputs: Outputs) -> None:
         """Store an op's outputs for the ops that follow."""
@@ -95,7 +160,7 @@ class Replayer:
         pieces = self._values.pieces(event.index, details["stop"] - details["start"]) if self._values else None
         if details["source"] == Source.GENERATOR:
             self._generators[event.thread] = pieces
-        else:
+        elif details["source"] != Source.GRAPH:
             self.memory.load(event, pieces)
 
     def trust_in(self, event: Event) -> Trust:
@@ -133,6 +198,15 @@ class Replayer:
             return replace(call, through=lambda tensor, *_: tensor.clone())
         return call.with_arguments(pin_memory=False) if call.get("pin_memory") else call
 
+    def prepare_region(self, event: Event) -> "Prepared":
+        """Raises Skipped."""
+        if event.progress == Progress.QUEUED or event.details.get("captured"):
+            raise Skipped(Reason.NEVER_RAN)
+        return self.regions.prepare(event, self.trust_in(event), self.generator_state(event))
+
+    def run_region(self, event: Event, prepared: "Prepared") -> "Ran":
+        return self.guarded(event, partial(self.regions.run, event, prepared.call))
+
     def _decode(self, value: Any, event: Event) -> Any:
         def device(name: str) -> torch.device:  # plain "cuda" meant the one that was current
             return self.device_of(event) if (event.device or "").startswith(f"{name}:") else self.memory.device(name)
@@ -141,12 +215,16 @@ class Replayer:
 
     def execute(self, event: Event, call: Call) -> Outputs:
         """Run an op and wait for it. Raises what it raises, or DeviceDied."""
-        backend = self._setup.backend(self.device_of(event))
         if call.op.random:
-            set_random_state(backend.device, self.generator_state(event))
+            set_random_state(self.device_of(event), self.generator_state(event))
+        return self.guarded(event, call.run)
+
+    def guarded(self, event: Event, work: Callable[[], _T]) -> _T:
+        """Do an event's work, which may kill the process, and wait for it. Raises what it raises, or DeviceDied."""
+        backend = self._setup.backend(self.device_of(event))
         self._on_progress(event, True)
         try:
-            outputs = call.run()
+            outputs = work()
             backend.synchronize()
         except Exception:
             if error := backend.error():
@@ -178,12 +256,3 @@ class Replayer:
         state = torch.empty(len(data), dtype=torch.uint8, device="cpu")
         memory(state.data_ptr(), len(data))[:] = data
         return state
-
-
-def set_random_state(device: torch.device, state: torch.Tensor | None) -> None:
-    if state is None:
-        return
-    if device.type == "cpu":
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(device.type).set_rng_state(state, device)

@@ -43,6 +43,10 @@ class Setup:
     def __init__(self, info: RunInfo, device: str | None, imports: list[str], exhaustive: bool = False) -> None:
         self.exhaustive = exhaustive
         self.forced_flags: dict[str, Any] = {}  # these override the recorded flags
+        # For compiled regions, so that each graph is compiled once however often the trace is replayed.
+        self.programs: dict[bytes, Any] = {}
+        self.compiled: dict[int, Any] = {}
+        self.compile_failures: dict[tuple[int, bool], str] = {}
         before = _registered()
         if imports:
             stock.remember()

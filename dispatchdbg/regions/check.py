@@ -1,0 +1,262 @@
+"""Whether rounding can explain what a compiled region gave.
+
+An output is right if each element, and the tensor as a whole, is about as near to the float64 result as runs that
+round every op several times too coarsely. Such runs cost time, so more are made only while some output needs them.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from dispatchdbg.model.events import Access, Role
+from dispatchdbg.model.graph import input_name, position_in
+from dispatchdbg.model.overlap import View, share_bytes
+from dispatchdbg.ops import flags, mismatch, stock
+from dispatchdbg.ops.arguments import dtype_name
+from dispatchdbg.ops.call import Call, Outputs
+from dispatchdbg.ops.check import Check
+from dispatchdbg.ops.mismatch import Mismatch
+from dispatchdbg.ops.precision import Precision, is_inexact, roundings
+from dispatchdbg.regions.call import RegionCall
+from dispatchdbg.regions.draws import DrawLog
+from dispatchdbg.regions.eager import EagerRun, OpFailed, Place
+from dispatchdbg.regions.float64 import Float64Run
+
+MOST_RUNS = 24
+_REACH = 2  # an element may be this many times as far off as in any of those runs
+
+
+@dataclass
+class Judgement:
+    divergence: float = 0.0  # the worst error over its tolerance
+    mismatch: Mismatch | None = None
+    wrong: list[str] = field(default_factory=list)  # the names of outputs
+    kernel: Place | None = None  # an op that is just as wrong without the compiler
+
+
+@dataclass
+class _Spread:
+    """How far rounding moves one output. Infinite where anything is right."""
+
+    expected: torch.Tensor
+    dtype: torch.dtype
+    elements: torch.Tensor
+    norm: float = 0.0
+
+    def widen(self, other: torch.Tensor, times: float = 1.0) -> None:
+        if other.shape != self.expected.shape:  # its size depends on a comparison that rounding flips
+            self.elements = torch.full_like(self.elements, math.inf)
+            return
+        distance = _distance(other, self.expected) * times
+        self.elements = torch.maximum(self.elements, distance)
+        self.norm = max(self.norm, _norm(distance))
+
+    @cached_property
+    def _least(self) -> torch.Tensor:
+        """The last roundings, and what float32 formulas lose beside a typical element."""
+        if not is_inexact(self.dtype):
+            return torch.zeros_like(self.elements)
+        unit, size = Precision().unit(self.dtype), self.expected.abs().nan_to_num(0.0, 0.0)
+        inner = min(unit, Precision().unit(torch.float32))
+        typical = size.flatten()[:: 1 + size.numel() // 4096].median() if size.numel() else 0.0
+        return roundings(unit) * unit * size + (roundings(inner) * inner * typical + torch.finfo(self.dtype).tiny)
+
+    @property
+    def allowed(self) -> torch.Tensor:
+        """An element that happened to stay still in every run may move as others do on average."""
+        typical = self.elements.nan_to_num(0.0, 0.0).mean() if self.elements.numel() else 0.0
+        return _REACH * self.elements.clamp_min(typical) + self._least
+
+    @property
+    def allowed_norm(self) -> float:
+        return self.norm + _norm(self._least) / 2
+
+    def ratios(self, actual: torch.Tensor) -> tuple[torch.Tensor, float]:
+        """Each element's error over its tolerance, and the same for their norm."""
+        allowed, error = self.allowed, _distance(actual, self.expected)
+        error = error.masked_fill(allowed == math.inf, 0)
+        norm = _norm(error)
+        return (error / allowed).masked_fill(error == 0, 0), norm / self.allowed_norm if norm else 0.0
+
+
+def _distance(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Integers are equal or not. Whether a sum that is not finite is Inf or NaN depends on its order."""
+    actual = actual.to(expected.device, expected.dtype)
+    if not is_inexact(expected.dtype):
+        return torch.where(actual == expected, 0.0, math.inf).double()
+    alike = (actual == expected) | (actual.isnan() & ~expected.isfinite()) | (expected.isnan() & ~actual.isfinite())
+    return (actual - expected).abs().nan_to_num(math.inf, math.inf).masked_fill(alike, 0)
+
+
+def _norm(values: torch.Tensor) -> float:
+    """Of the finite elements."""
+    finite = values.nan_to_num(0.0, 0.0)
+    largest = float(finite.max()) if finite.numel() else 0.0
+    return largest * float((finite / largest).norm()) if largest else 0.0
+
+
+class FaultyOp(NamedTuple):
+    place: Place
+    call: Call
+    mismatch: Mismatch | None  # None if it has a bad input
+
+
+def first_faulty_op(region: RegionCall, log: DrawLog | None) -> FaultyOp | None:
+    """Checks each op of the graph by itself, as those of eager code are."""
+    found: list[FaultyOp] = []
+
+    def check_op(place: Place, call: Call, run: Callable[[], Any]) -> Any:
+        if found or call.op.role != Role.COMPUTE or call.draws:
+            return run()
+        before = call.map(lambda name, tensor: tensor.clone() if call.access(name) == Access.UPDATE else tensor)
+        check, result = Check(call, flags.current(region.device.type, call.op), region.device.type), run()
+        if wrong := check.judge(call.outputs(result)).mismatch:
+            found.append(FaultyOp(place, before.map(lambda _, tensor: tensor.detach().clone()), wrong))
+        return result
+
+    try:
+        EagerRun(region, log, check_op).evaluate()
+    except OpFailed as failure:
+        found += [FaultyOp(failure.place, failure.call, None)] if failure.call else []
+    return next(iter(found), None)
+
+
+class RegionCheck:
+    """The definition of one call, given what its compiled code drew. Raises OpFailed or UnmatchedDraws."""
+
+    def __init__(self, call: RegionCall, log: DrawLog | None) -> None:
+        self._call, self._log = call, log
+        self._eager = EagerRun(call, log)
+        self.eager = self._eager.evaluate()
+        self._runs = 0
+
+    def label(self, name: str) -> str:
+        """An output, as a report names it."""
+        if self._call.tangents is not None:
+            return f"the gradient of {input_name(position_in(name))}"
+        return (
+            name
+            if not name[0].isdigit()
+            else f"output {position_in(name)}"
+            if len(self._call.graph.outputs) > 1
+            else "output"
+        )
+
+    @cached_property
+    def _spreads(self) -> dict[str, _Spread]:
+        with stock.in_use():
+            exact = Float64Run(self._eager, self._log).results()
+        return {
+            name: _Spread(
+                tensor, self.eager[name].dtype, torch.zeros(tensor.shape, dtype=torch.float64, device=tensor.device)
+            )
+            for name, tensor in exact.items()
+            if name in self.eager and self._may_change(name)
+        }
+
+    def _may_change(self, name: str) -> bool:
+        return name[0].isdigit() or any(
+            self._call.inputs[at].untyped_storage() == self._call.inputs[position_in(name)].untyped_storage()
+            for at in self._call.graph.mutated
+        )
+
+    def refine(self) -> bool:
+        """Measure once more how far rounding moves the outputs. False once that is as good as it gets."""
+        if self._runs == MOST_RUNS:
+            return False
+        self._runs += 1
+        try:
+            with stock.in_use():
+                moved = Float64Run(self._eager, self._log, self._runs).results()
+        except OpFailed:  # such coarse rounding took an index out of its range, say
+            return True
+        for name, spread in self._spreads.items():
+            spread.widen(moved[name])
+        return True
+
+    def expectation(self, name: str) -> tuple[torch.Tensor, torch.Tensor, float] | None:
+        """What an output should be, how far each element may be from that, and how far all together."""
+        spread = self._spreads.get(name)
+        return (spread.expected, spread.allowed, spread.allowed_norm) if spread else None
+
+    def allow_for_eager(self) -> FaultyOp | None:
+        """Accept what is no further from float64 than the program's own ops are, unless one of those is wrong."""
+        is_far = any(self._worst(name, self.eager[name]) > 0.5 for name in self._spreads)
+        if is_far and (found := first_faulty_op(self._call, self._log)):
+            return found
+        for name, spread in self._spreads.items():
+            spread.widen(self.eager[name], 2)
+        return None
+
+    def _worst(self, name: str, actual: torch.Tensor) -> float:
+        if actual.shape != self._spreads[name].expected.shape:  # it is eager's, so a size depends on rounding
+            return 0.0
+        elements, whole = self._spreads[name].ratios(actual)
+        return max(float(elements.max()), whole) if elements.numel() else 0.0
+
+    def judge(self, actual: Outputs) -> Judgement:
+        if found := self._of_another_kind(actual):
+            return Judgement(math.inf, found[1], [found[0]])
+        worst = {name: self._worst(name, actual[name]) for name in self._spreads}
+        while (failing := [name for name in worst if worst[name] > 1]) and self.refine():
+            worst |= {name: self._worst(name, actual[name]) for name in failing}
+        if failing and (kernel := self.allow_for_eager()):
+            return Judgement(max(worst.values()), kernel.mismatch, failing, kernel.place)
+        worst |= {name: self._worst(name, actual[name]) for name in failing}
+        if not (failing := [name for name in failing if worst[name] > 1]):
+            return Judgement(max(worst.values(), default=0.0))
+        return Judgement(max(worst.values()), self._mismatch(max(failing, key=worst.__getitem__), actual), failing)
+
+    def _of_another_kind(self, actual: Outputs) -> tuple[str, Mismatch] | None:
+        for name, eager in self.eager.items():
+            label, ours = self.label(name), actual.get(name)
+            if ours is None:
+                return name, Mismatch(f"does not give {label}", [], {"output": label})
+            if ours.shape != eager.shape and not any(node.binds for node in self._call.graph.nodes):
+                return name, mismatch.of_shape(label, ours, eager)
+            if ours.dtype != eager.dtype:
+                return name, mismatch.of_dtype(label, ours.dtype, dtype_name(eager.dtype))
+            if not self._may_change(name) and bool(_distance(ours, eager).any()):
+                return name, Mismatch(f"writes {label}, which its ops only read", [], {"output": label})
+        return None
+
+    def _mismatch(self, name: str, actual: Outputs) -> Mismatch:
+        spread, ours = self._spreads[name], actual[name].to(self._spreads[name].expected.device)
+        (ratio, whole), allowed = spread.ratios(ours), spread.allowed
+        if not bool((ratio > 1).any()):  # many elements are a little off, so hold each to its share of the whole
+            allowed = torch.full_like(allowed, spread.allowed_norm / math.sqrt(ratio.numel()))
+            ratio = _distance(ours, spread.expected).masked_fill(ratio == 0, 0) / allowed
+        found = mismatch.of_values(
+            self.label(name), ours.cpu(), spread.expected.cpu(), allowed.cpu(), ratio.cpu(), None
+        )
+        found.evidence["norm_over_tolerance"] = whole if math.isfinite(whole) else None
+        return found
+
+    def aliasing_text(self, left: str, right: str, shares: bool) -> str:
+        return f"returns {self.label(left)} {'in the memory of' if shares else 'apart from'} {self.label(right)}, unlike eager mode"
+
+    def aliasing(self, actual: Outputs) -> tuple[str, str, bool] | None:
+        """Two tensors that share memory in eager mode and not here, or the reverse, and whether they share it here."""
+        if self._call.tangents is not None:
+            return None
+        ours, theirs = _sharing(actual), _sharing(self.eager)
+        return next(((*pair, pair in ours) for pair in sorted(ours ^ theirs)), None)
+
+
+def _sharing(outputs: Outputs) -> set[tuple[str, str]]:
+    views: dict[torch.UntypedStorage, list[View]] = {}
+    for name, one in outputs.items():
+        if one.layout == torch.strided and one.numel():
+            layout = (tuple(one.shape), one.stride(), int(one.storage_offset()) * one.itemsize)
+            views.setdefault(one.untyped_storage(), []).append(View(name, "", "", one.itemsize, "", *layout))
+    return {
+        (left.name, right.name)
+        for group in views.values()
+        for left in group
+        for right in group
+        if left.name < right.name and left.name[0].isdigit() and share_bytes(left, right)
+    }

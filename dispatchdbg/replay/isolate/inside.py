@@ -1,0 +1,70 @@
+"""Finding the op inside a compiled region or a CUDA graph that fails by itself."""
+
+from typing import Any
+
+import torch
+
+from dispatchdbg.model.errors import UsageError
+from dispatchdbg.model.events import GRAPH, Event
+from dispatchdbg.ops.call import Call
+from dispatchdbg.regions.nonfinite import NonFiniteTracker, Origin
+from dispatchdbg.replay.runtime.replayer import Replayer
+
+Located = tuple[Event, str | None]  # an op as an event, and the forward op that it is the backward of
+
+
+def failing_op(replayer: Replayer, event: Event) -> tuple[Event, Call]:
+    """The first that has a bad input or a wrong kernel, or else the one that made a NaN or an Inf."""
+    if GRAPH in event.details:
+        from dispatchdbg.regions.check import first_faulty_op
+        from dispatchdbg.regions.findings import event_at
+
+        region = replayer.prepare_region(event).call
+        if found := first_faulty_op(region, None):
+            return event_at(event, region.graph, found.place), found.call
+    if origin := origin_in(replayer, event):
+        return origin.place[0], origin.call
+    raise UsageError(f"run again by itself, nothing in {event.name} ({event.place}) fails")
+
+
+def origin_in(replayer: Replayer, event: Event, tensor: str | None = None) -> Origin[Located] | None:
+    """Of one output, or of the first that has one. The replayer has reached the event."""
+    tracker = NonFiniteTracker[Located]()
+    if GRAPH in event.details:
+        outputs = _run_region(replayer, event, tracker)
+    else:
+        _run_graph(replayer, event, tracker)
+        outputs = {ref.name: replayer.memory.tensor(ref) for ref in event.outputs}
+    origins = (tracker.origin_of(output) for name, output in outputs.items() if tensor in (name, None))
+    return next(filter(None, origins), None)
+
+
+def _run_region(replayer: Replayer, event: Event, tracker: NonFiniteTracker[Located]) -> dict[str, torch.Tensor]:
+    from dispatchdbg.regions.eager import EagerRun, Place
+    from dispatchdbg.regions.findings import event_at
+
+    prepared = replayer.prepare_region(event)
+    log = replayer.run_region(event, prepared).log if prepared.call.graph.draws else None
+
+    def watch(place: Place, call: Call, run: Any) -> Any:
+        inner = event_at(event, prepared.call.graph, place)
+        return tracker.watch((inner, place.node.op if place.is_backward else None), call, run)
+
+    return EagerRun(prepared.call, log, watch).evaluate()
+
+
+def _run_graph(replayer: Replayer, event: Event, tracker: NonFiniteTracker[Located]) -> None:
+    def visit(captured: Event) -> None:
+        if GRAPH in captured.details:
+            outputs = _run_region(replayer, captured, tracker)
+        else:
+            call = replayer.prepare(captured)
+            outputs = tracker.watch(
+                (captured, None), call, lambda: replayer.execute_with_fallback(captured, call), dict
+            )
+        replayer.keep(captured, outputs)
+        for ref in captured.outputs:
+            if ref.storage and ref.name in outputs:
+                tracker.moved(outputs[ref.name], replayer.memory.tensor(ref))
+
+    replayer.step(event, visit, lambda *_: None)

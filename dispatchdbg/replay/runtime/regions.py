@@ -1,0 +1,144 @@
+"""Rebuilding and running a trace's compiled regions. Importing this imports torch's compiler."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from dispatchdbg.analysis.selection import matching
+from dispatchdbg.model.coverage import Reason
+from dispatchdbg.model.errors import TraceError, describe
+from dispatchdbg.model.events import COMPILED_REGION, GRAPH, Event, Kind, Phase, Source
+from dispatchdbg.model.graph import TANGENTS, Graph, input_name
+from dispatchdbg.ops import arguments
+from dispatchdbg.ops.call import Outputs
+from dispatchdbg.regions.call import RegionCall, copies
+from dispatchdbg.regions.compiler import Compiled
+from dispatchdbg.regions.draws import DrawLog
+from dispatchdbg.regions.eager import EagerRun
+from dispatchdbg.regions.interpreter import Program
+from dispatchdbg.replay.runtime.memory import Memory, Skipped, Trust
+from dispatchdbg.replay.runtime.setup import Setup
+from dispatchdbg.store import limits
+from dispatchdbg.store.paths import shown
+from dispatchdbg.store.reader import Trace
+
+
+class Prepared(NamedTuple):
+    call: RegionCall
+    trust: Trust
+    originals: list[object]  # the tensors of the replay's memory that the forward's inputs were copied from
+
+
+class Ran(NamedTuple):
+    outputs: Outputs
+    log: DrawLog | None  # None if the graph ran op by op
+    failure: str | None = None  # why it did
+
+
+class Regions:
+    """Owns the graphs that have been read, and each forward's inputs until its last backward."""
+
+    def __init__(self, trace: Trace, setup: Setup, memory: Memory) -> None:
+        self._trace, self._setup, self._memory = trace, setup, memory
+        self._programs: dict[int, Program] = {}  # by value event
+        self._forwards: dict[int, Prepared] = {}
+        backwards = matching(trace, op=COMPILED_REGION, phase=Phase.BACKWARD)
+        self._last_backward = {event.forward: event.index for event in backwards if is_backward(event)}
+
+    def program(self, event: Event) -> Program:
+        index = event.details[GRAPH]
+        if index not in self._programs:
+            data = self._stored_graph(index)
+            if data not in self._setup.programs:  # each segment stores it again
+                self._setup.programs[data] = Program(
+                    self._parsed(data, event), self._setup.operator, self._memory.device
+                )
+            self._programs[index] = self._setup.programs[data]
+        return self._programs[index]
+
+    def _stored_graph(self, index: object) -> bytes:
+        value = next(matching(self._trace, index=index), None) if type(index) is int and 0 <= index < 2**62 else None
+        if not (value and value.kind == Kind.VALUE and value.details.get("source") == Source.GRAPH):
+            raise Skipped(Reason.NOT_STORED)
+        values, length = self._trace.values(), value.details["stop"]
+        if length > limits.JSON_BYTES:
+            raise self._refusal(value, f"it has {length:,} bytes, and the limit is {limits.JSON_BYTES:,}")
+        if (pieces := values.pieces(value.index, length) if values else None) is None:
+            raise Skipped(Reason.NOT_STORED)
+        return b"".join(pieces)
+
+    def _parsed(self, data: bytes, event: Event) -> Graph:
+        try:
+            return Graph.from_json(limits.json_object(data.decode(), "it"))
+        except limits.TooLarge as error:
+            raise self._refusal(event, f"it has {error}") from None
+        except (limits.Malformed, ValueError) as error:
+            raise self._refusal(event, "it is not text" if isinstance(error, UnicodeError) else str(error)) from None
+
+    def _refusal(self, event: Event, why: str) -> TraceError:
+        return TraceError(f"{shown(self._trace.files.values)} has a graph that cannot be used ({event.place}): {why}")
+
+    def prepare(self, event: Event, trust: Trust, generator: torch.Tensor | None) -> Prepared:
+        """Raises Skipped."""
+        program = self.program(event)
+        if node := program.missing_op():
+            is_custom = not node.op.startswith(("aten.", "prims.", "_c10d", "higher_order."))
+            raise Skipped(Reason.CUSTOM_OP if is_custom else Reason.OPAQUE if "c10d" in node.op else Reason.MISSING_OP)
+        if trust == Trust.LOST:
+            raise Skipped(Reason.NOT_STORED)
+        if any(ref.extent[1] > ref.nbytes for ref in (*event.inputs, *event.outputs)):
+            raise Skipped(Reason.MALFORMED)
+        try:
+            return (
+                self._backward(event, trust) if is_backward(event) else self._forward(event, program, trust, generator)
+            )
+        except (arguments.Undecodable, KeyError):
+            raise Skipped(Reason.MALFORMED) from None
+
+    def _forward(self, event: Event, program: Program, trust: Trust, generator: torch.Tensor | None) -> Prepared:
+        given: dict[str, object] = {
+            name: value for name, value in event.arguments.items() if type(value) in (int, float, bool)
+        }
+        given |= {ref.name: self._memory.tensor(ref) for ref in event.inputs}
+        inputs = [given[input_name(at)] for at in range(len(program.graph.inputs))]
+        call = RegionCall(program, self._memory.device(event.device or "cpu"), inputs, generator)
+        if event.index in self._last_backward or program.graph.mutated:
+            call = replace(call, inputs=copies(inputs))
+        prepared = Prepared(call, trust, inputs)
+        if event.index in self._last_backward:
+            self._forwards[event.index] = prepared
+        return prepared
+
+    def _backward(self, event: Event, trust: Trust) -> Prepared:
+        if event.forward is None or (forward := self._forwards.get(event.forward)) is None:
+            raise Skipped(Reason.NOT_STORED)
+        if self._last_backward[event.forward] == event.index and not event.details.get("replay"):
+            del self._forwards[event.forward]
+        tangents = {ref.name: self._memory.tensor(ref).clone() for ref in event.inputs if ref.name.startswith(TANGENTS)}
+        return Prepared(replace(forward.call, tangents=tangents), max(trust, forward.trust), forward.originals)
+
+    def compiled(self, call: RegionCall) -> Compiled:
+        return self._setup.compiled.setdefault(id(call.program), Compiled())  # type: ignore[no-any-return]
+
+    def run(self, event: Event, call: RegionCall) -> Ran:
+        """Through the compiler where that works here, since only that gives the recorded bits. Raises OpFailed."""
+        key = (id(call.program), call.tangents is None)
+        failure = f"the CPU stands in for {event.device}" if event.device in self._setup.cpu_fallback else None
+        if not (failure := failure or self._setup.compile_failures.get(key)):
+            try:
+                outputs, log = self.compiled(call).run(call)
+                self._setup.backend(call.device).synchronize()
+                return Ran(outputs, log)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                if self._setup.backend(call.device).error():
+                    raise
+                failure = self._setup.compile_failures[key] = f"compiling it again raised {describe(error)}"
+        return Ran(EagerRun(call, None).evaluate(), None, failure)
+
+
+def is_backward(event: Event) -> bool:
+    """Checkpointing runs a forward again during the backward pass."""
+    return any(ref.name.startswith(TANGENTS) for ref in event.inputs)
