@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from dispatchdbg.model.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from dispatchdbg.api import bisect, diff, load, trace
+    from dispatchdbg.api import bisect, diff, load, reference, trace
     from dispatchdbg.model.errors import DispatchdbgError, TraceError, UsageError
     from dispatchdbg.model.findings import Finding
     from dispatchdbg.record.recording import Recording
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DispatchdbgError", "Finding", "Recording", "Report", "Trace", "TraceError", "UsageError",
-    "__version__", "bisect", "diff", "load", "trace",
+    "__version__", "bisect", "diff", "load", "reference", "trace",
 ]  # fmt: skip
 
 _HOMES = {

@@ -18,6 +18,7 @@ from dispatchdbg.store.reader import Trace
 _Path = str | os.PathLike[str]
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_F = TypeVar("_F", bound=Callable[..., object])
 
 
 @overload
@@ -63,6 +64,19 @@ def trace(output: _Path | Callable[_P, _R] | None = None, **options: object) -> 
     if callable(output):
         return trace()(output)
     return Recording(Options.resolve(output=output, **options), shared=output is None)
+
+
+def reference(target: object) -> Callable[[_F], _F]:
+    """Decorate a function in plain torch that says what a custom op or a Triton kernel should compute.
+
+    target: the op, its name such as "mylib::rmsnorm", or the kernel.
+
+    For an op, the function takes the op's arguments and returns its results. For a kernel, it takes those of the
+    kernel's parameters that it needs, by name, and writes the output tensors. It is called on the CPU, in float64.
+    """
+    from dispatchdbg.ops import references
+
+    return references.reference(target)
 
 
 def load(path: _Path) -> Trace:

@@ -21,6 +21,7 @@ from torch._dynamo.source import LocalSource
 from torch._functorch import config as aot_config
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext, tracing
+from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import compile_fx, inductor_prims
 from torch._inductor import config as inductor_config
 from torch._inductor.decomposition import select_decomp_table as select_decomp_table
@@ -131,6 +132,21 @@ def inductor_random(seeds: torch.Tensor, count: int, kind: str, bounds: tuple[in
     drawn = inductor_prims.randint(*bounds, [count], seed) if bounds else inductor_prims.random([count], seed, kind)
     assert isinstance(drawn, torch.Tensor)
     return drawn
+
+
+def written_by_kernel(kernel: Any, arguments: dict[str, Any]) -> set[str]:
+    """The tensors that a Triton kernel stores to, from its intermediate code. All of them, if that cannot be read."""
+    given = {
+        name: torch.empty(2, dtype=one.dtype, device="cpu") if torch.is_tensor(one) else one
+        for name, one in arguments.items()
+    }
+    was_off, triton_kernel_wrap.log.disabled = triton_kernel_wrap.log.disabled, True
+    try:
+        if hasattr(triton_kernel_wrap, "identify_mutated_tensors"):
+            return set(triton_kernel_wrap.identify_mutated_tensors(kernel, given, {}))
+        return {one.name for one in triton_kernel_wrap.identify_accessed_tensors(kernel, given, {}).read_writes.writes}
+    finally:
+        triton_kernel_wrap.log.disabled = was_off
 
 
 def is_compiling_a_frame() -> bool:

@@ -62,6 +62,13 @@ def schema_of(op: Any) -> torch.FunctionSchema:
     return schema
 
 
+def qualified_name(op: Any) -> str | None:
+    """Of an overload, of all of an op's overloads, or of what `torch.library.custom_op` returns."""
+    if isinstance(op, OpOverload):
+        return schema_of(op).name
+    return getattr(op, "_qualified_op_name", None) or getattr(op, "_qualname", None)
+
+
 def entry_point(op: Any) -> Callable[..., Any]:
     """What calling the op calls, which saves a Python frame."""
     entry: Callable[..., Any] = op._op if type(op) is OpOverload else op
@@ -117,6 +124,11 @@ def would_compile(callback: Any) -> bool:
 # Tensors and storages
 storage_address: Callable[[torch.UntypedStorage], int] = _C.StorageBase.data_ptr  # the subclass's method is hooked
 is_zero_tensor: Callable[[torch.Tensor], bool] = _C.TensorBase._is_zerotensor
+
+
+def identity_of(tensor: torch.Tensor) -> int:
+    """It stays when the Python object is made anew, and a later tensor may get it again."""
+    return tensor._cdata
 
 
 def base_of(value: Any) -> Any:

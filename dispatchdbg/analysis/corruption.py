@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dispatchdbg.analysis import concurrency, gaps
 from dispatchdbg.model.digest import Digest
-from dispatchdbg.model.events import START, Access, Event, Kind, Role, Source, TensorRef
+from dispatchdbg.model.events import START, TRIAL, Access, Event, Kind, Role, Source, TensorRef
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Related, add_once
 from dispatchdbg.store.reader import Trace
 
@@ -76,7 +76,7 @@ def _changes(trace: Trace) -> list[_Change]:
 
 def _may_write_anything(event: Event) -> bool:
     if event.kind == Kind.LAUNCH:
-        return (event.op or "").startswith(("cuda.graph", "higher_order."))
+        return (event.op or "").startswith(("cuda.graph", "higher_order.")) or TRIAL in event.details
     return event.kind == Kind.WAIT and event.details.get("reason") == START
 
 

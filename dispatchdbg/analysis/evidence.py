@@ -4,7 +4,7 @@ import copy
 
 import pyarrow.compute as pc
 
-from dispatchdbg.analysis import corruption, faults, gaps, inputs, nonfinite, races, ranking
+from dispatchdbg.analysis import autotuning, corruption, cuda_graphs, faults, gaps, inputs, nonfinite, races, ranking
 from dispatchdbg.analysis.selection import is_one_of
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Role
@@ -50,6 +50,8 @@ def examine(trace: Trace, found: Conclusions | None = None) -> Conclusions:
     found.findings = inputs.from_shadow(trace, found.findings)
     races.examine(trace, found)
     corruption.examine(trace, found)
+    cuda_graphs.examine(trace, found)
+    autotuning.examine(trace, found)
     faults.examine(trace, found)
     shadowed = {(finding.kind, finding.index) for finding in found.findings}
     found.findings += [finding for finding in inputs.examine(trace) if (finding.kind, finding.index) not in shadowed]

@@ -49,6 +49,11 @@ def matching(
     return trace.where(list(wanted), test, backward=backward, after=after, before=before)
 
 
+def with_detail(trace: Trace, key: str) -> Iterator[Event]:
+    events = trace.where(["detail"], lambda batch: pc.match_substring(batch["detail"], f'"{key}"'))
+    return (event for event in events if key in event.details)
+
+
 def touching(trace: Trace, storage: int, *, before: int) -> Iterator[Event]:
     """Events that have this storage among their inputs or outputs, latest first."""
 

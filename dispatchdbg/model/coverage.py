@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any, NamedTuple, Self
 
 from dispatchdbg.model import traits
-from dispatchdbg.model.events import COMPILED_REGION, GRAPH_REPLAY, Event, Kind, project_frame
+from dispatchdbg.model.events import COMPILED_REGION, GRAPH_REPLAY, TRIAL, Event, Kind, project_frame
 
 _MOST_SITES = 2000  # beyond this many, unchecked ops are counted by reason alone
 
@@ -40,7 +40,13 @@ class Reason(Enum):
         "its random numbers could not be matched to its ops",
         "record with torch._inductor.config.fallback_random = True, or with --eager",
     )
-    KERNEL = _Wording("opaque", "a kernel outside the dispatcher", _ACCEPT)
+    KERNEL = _Wording("opaque", "a Triton kernel", "pass --import with the file or module that defines it")
+    UNDEFINED = _Wording(
+        "with no definition",
+        "it agrees with itself, but nothing says what it should compute",
+        "define that with @dispatchdbg.reference, or accept it with --ignore",
+    )
+    TRIAL = _Wording("opaque", "a trial run of an autotuner", None)
     OPAQUE = _Wording("opaque", "an op that cannot be run again", _ACCEPT)
     IN_REGION = _Wording("opaque", "a kernel of a compiled region, which is listed itself", None)
     COLLECTIVE = _Wording("opaque", "a collective, whose result is an input here", None)
@@ -131,6 +137,8 @@ class Reason(Enum):
             return cls.COLLECTIVE
         if "within" in event.details:
             return cls.IN_REGION
+        if TRIAL in event.details:
+            return cls.TRIAL
         if event.kind == Kind.LAUNCH:
             known = {COMPILED_REGION: cls.COMPILED_REGION, GRAPH_REPLAY: cls.GRAPH_REPLAY}
             return known.get(op, cls.KERNEL if op.startswith("triton.") else cls.OPAQUE)
@@ -178,7 +186,7 @@ class Coverage:
     matched: int = 0  # replayed to the very bits that were recorded
     close: int = 0  # replayed to within rounding or drift of what was recorded
     unchecked_ops: list[Unchecked] = field(default_factory=list)
-    graph_nodes: int = 0  # in the calls of compiled regions that have a stored graph. Each call counts as one op above
+    graph_nodes: int = 0  # of compiled regions and CUDA graphs, for each call. A call counts as one op above
     graph_nodes_checked: int = 0
 
     def __post_init__(self) -> None:
@@ -203,6 +211,9 @@ class Coverage:
     def skip_many(self, reason: Reason, count: int) -> None:
         if count > 0:
             self._add(Unchecked(reason, count=count))
+
+    def skip_as(self, like: Unchecked, count: int) -> None:
+        self._add(replace(like, count=count))
 
     def _add(self, new: Unchecked) -> None:
         self.unchecked[new.reason.summary] += new.count

@@ -87,7 +87,7 @@ class Comparison:
         judgement = self._compare()
         if judgement.mismatch and "wrong" in judgement.mismatch.evidence and (excuse := self._excuse(native)):
             return Judgement(divergence=1.0, note=excuse)
-        if judgement.mismatch and not (is_classified(self._own.op) or self._is_corroborated()):
+        if judgement.mismatch and not (is_classified(self._own.op) or self._rule.reference or self._is_corroborated()):
             difference = "; ".join(" ".join(line.split()) for line in judgement.mismatch.details[-2:])
             note = f"differs from its float64 result ({difference or judgement.mismatch.headline})"
             return Judgement(unchecked=Reason.UNCLASSIFIED, note=note)

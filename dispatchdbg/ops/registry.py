@@ -91,6 +91,7 @@ class Rule:
 
 _GENERAL = Rule()
 _RULES: dict[str, Rule] = {}
+_DEFINED: dict[str, Rule] = {}
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -108,8 +109,13 @@ def provides(trait: str, names: str, **fields: Any) -> Callable[[_Function], _Fu
     return register
 
 
+def define(family: str, reference: Callable[[Call], Outputs]) -> None:
+    """A user's definition of an op of their own. Nothing else is known of that op, so it stays unclassified."""
+    _DEFINED[family] = Rule(reference=reference)
+
+
 def rule_for(op: Operator) -> Rule:
-    return _RULES.get(f"{op.family}.{op.overload}") or _RULES.get(op.family, _GENERAL)
+    return _RULES.get(f"{op.family}.{op.overload}") or _RULES.get(op.family) or _DEFINED.get(op.family, _GENERAL)
 
 
 def is_classified(op: Operator) -> bool:

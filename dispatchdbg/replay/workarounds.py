@@ -38,7 +38,8 @@ def add_to(findings: Sequence[Finding], worker: Worker, seconds: float = SECONDS
 
 
 def _fails_alone(finding: Finding) -> bool:
-    if finding.op in (COMPILED_REGION, GRAPH_REPLAY) or any(place.role == "region" for place in finding.related):
+    is_launch = finding.op in (COMPILED_REGION, GRAPH_REPLAY) or (finding.op or "").startswith("triton.")
+    if is_launch or "stage" in finding.evidence or any(place.role == "region" for place in finding.related):
         return False
     if finding.kind == FindingKind.WRONG_RESULT:
         return finding.index is not None and "recorded" not in finding.evidence

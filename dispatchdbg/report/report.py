@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dispatchdbg.model.coverage import Coverage
+from dispatchdbg.model.events import GRAPH_REPLAY
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Verdict
 from dispatchdbg.report import console, text
 from dispatchdbg.report.console import Line, labelled, note_line
@@ -19,6 +20,8 @@ VERDICT_STYLES = {Verdict.CLEAN: "bold green", Verdict.FOUND: "bold red", Verdic
 
 def _shows_alone(finding: Finding) -> bool:
     """Whether running the op by itself, on this machine, can be expected to show the fault."""
+    if finding.op == GRAPH_REPLAY:
+        return False
     if finding.kind in (FindingKind.DEVICE_FAULT, FindingKind.CRASH, FindingKind.OP_ERROR):
         return bool(finding.evidence.get("reproduced"))
     if finding.kind == FindingKind.WRONG_RESULT:

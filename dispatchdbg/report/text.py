@@ -76,9 +76,7 @@ def coverage_text(coverage: Coverage) -> str:
     if coverage.sampled:
         text += f" ({coverage.sampled:,} on slices)"
     if coverage.graph_nodes:
-        text += (
-            f", with {coverage.graph_nodes_checked:,} of {counted(coverage.graph_nodes, 'node')} in compiled regions"
-        )
+        text += f", with {coverage.graph_nodes_checked:,} of {counted(coverage.graph_nodes, 'node')} in graphs"
     if coverage.matched or coverage.close:
         text += f"; {coverage.matched:,} replayed to the recorded bits"
         text += f", {coverage.close:,} more to within rounding" if coverage.close else ""

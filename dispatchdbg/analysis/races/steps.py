@@ -15,7 +15,19 @@ import pyarrow.compute as pc
 from dispatchdbg.analysis import gaps
 from dispatchdbg.analysis.races.clocks import HOST, Meeting, Timeline, Wait, wait_for_everything
 from dispatchdbg.analysis.selection import as_mask, is_one_of, plain_values
-from dispatchdbg.model.events import OTHER_STREAMS, START, Access, Kind, Phase, Role, Sync, extent, is_dense
+from dispatchdbg.model.events import (
+    COMPILED_REGION,
+    GRAPH_REPLAY,
+    OTHER_STREAMS,
+    START,
+    Access,
+    Kind,
+    Phase,
+    Role,
+    Sync,
+    extent,
+    is_dense,
+)
 from dispatchdbg.model.overlap import View
 from dispatchdbg.store import schema
 from dispatchdbg.store.reader import Trace
@@ -256,8 +268,8 @@ class _Reader:
     def _work(self, row: dict[str, Any], timelines: list[Timeline], refs: list[dict[str, Any]]) -> Iterator[Step]:
         own = timelines[0]
         streams = {"cpu": own} | {timeline.device: timeline for timeline in timelines}
-        index, is_direct = row["index"], bool(row["pinned"]) and _is_direct(refs)
         is_launch, is_opaque = row["kind"] == Kind.LAUNCH, row["role"] == Role.OPAQUE
+        index, is_direct = row["index"], bool(row["pinned"]) and (is_launch or _is_direct(refs))
         # A download that passes through pageable memory is over when the call returns.
         waits = row["non_blocking"] and not is_direct and row["direction"] == "device_to_host"
         on_host: list[Step] = [Wait(index, Sync.STREAM_SYNCHRONIZE, own)] if waits else []
@@ -272,8 +284,8 @@ class _Reader:
             if ref["access"] == Access.NONE or 0 in ref["shape"] or not ref["storage"]:
                 continue
             timeline = stream if ref["device"] != "cpu" or is_direct else HOST
-            # A launch is given "update" for any tensor that it might write.
-            updates = not is_launch
+            # A kernel is given "update" for any tensor that it might write.
+            updates = not is_launch or row["op"] in (GRAPH_REPLAY, COMPILED_REGION)
             if self._unwritten and ref["storage"] in self._unwritten:
                 self._unwritten.remove(ref["storage"])
                 updates = True

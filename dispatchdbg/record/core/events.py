@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from dispatchdbg.devices.base import Backend
+from dispatchdbg.model.events import Sync
 from dispatchdbg.ops.operator import Operator
 from dispatchdbg.record.core.plans import CallPlan, Launch
 from dispatchdbg.record.core.position import Position
@@ -52,11 +53,17 @@ class Observer:
     def begun(self, event: OpenEvent) -> None:
         """The event has its index, and its work has not started."""
 
+    def captured(self, event: OpenEvent, inputs: list[torch.Tensor]) -> None:
+        """For an event that only goes into a CUDA graph. It has its index."""
+
     def ended(self, event: OpenEvent, result: Any, outputs: list[torch.Tensor]) -> None:
         """The work returned. `outputs` are the mutated arguments, then the results."""
 
     def failed(self, event: OpenEvent, error: BaseException) -> None:
         """The work raised."""
+
+    def synced(self, what: Sync, number: int | None) -> None:
+        """The program ordered one thing after another, through the CUDA event with this number."""
 
     def device_opened(self, backend: Backend) -> None:
         """Before the first event on a device."""

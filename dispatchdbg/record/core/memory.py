@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,6 +29,8 @@ class MemoryTracker:
         self._storages, self._devices, self._segments = storages, devices, segments
         self._in_flight: deque[StorageState] = deque(maxlen=_MOST_IN_FLIGHT)
         self._probe_plans: dict[tuple[Any, ...], Any] = {}
+        self._lending: set[int] = set()  # threads
+        self.addresses_taken = 0  # of device memory, each a sign of a launch that is not recorded
 
     @property
     def newest_storage(self) -> int:
@@ -40,10 +42,27 @@ class MemoryTracker:
         state = self._storages.state_of(tensor)
         return state.source == Source.UNWRITTEN and not state.ranges
 
+    def describe(self, tensor: torch.Tensor, access: Access) -> tuple[int, TensorMetadata]:
+        """The id of its storage, and its layout."""
+        state = self._storages.state_of(tensor)
+        return state.id, TensorMetadata.of("", access, tensor, state)
+
+    @contextlib.contextmanager
+    def lending(self) -> Iterator[None]:
+        """An address that this thread takes meanwhile is not kept, and the caller says what was written."""
+        self._lending.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._lending.discard(threading.get_ident())
+
     def share(self, tensor: torch.Tensor) -> bool:
         """Code outside the dispatcher has its address. True if it is on a device, where writes cannot be watched."""
+        if threading.get_ident() in self._lending:
+            return False
         state = self._storages.state_of(tensor)
         state.share()
+        self.addresses_taken += not state.memory.is_host
         if not state.memory.is_host:  # so it is stored again once
             state.invalidate(Source.SHARED)
         return not state.memory.is_host

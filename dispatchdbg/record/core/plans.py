@@ -59,6 +59,7 @@ class Launch(NamedTuple):
     unneeded: int = 0  # how many of its first inputs are never stored
     is_replayed: bool = False  # any replay can run it, so its results need no storing
     draws: bool = False  # from its device's default generator
+    reaches_host: bool = False  # it copies to or from pinned memory, and the host does not wait
     subject: Any = None  # for observers: the region or the kernel
 
     @property
@@ -141,6 +142,7 @@ def plan_launch(
     plan = CallPlan(None, {"kind": Kind.LAUNCH, "op": launch.name}, inputs, Role.OPAQUE, launch.device)
     plan.other_devices, plan.stores, plan.is_replayed = launch.other_devices, launch.stores, launch.is_replayed
     plan.arguments = _arguments(others) if others else []
+    plan.columns |= {"non_blocking": True, "pinned": True} if launch.reaches_host else {}
     if launch.results != Results.UNKNOWN:
         reads = _reads(inputs, states, floats_only=launch.stores is not Stores.ALL)
         plan.reads = [read for read in reads if read[0] >= launch.unneeded]

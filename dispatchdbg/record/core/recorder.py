@@ -25,6 +25,7 @@ from dispatchdbg.record.core.storages import Storages, StorageState
 from dispatchdbg.record.core.tensors import is_pinned, scan
 from dispatchdbg.record.core.writer import this_thread
 from dispatchdbg.record.session import Session
+from dispatchdbg.store.journal import keep_segment
 
 PATIENCE_S = 10.0  # for other threads' events, when the recording ends
 _MOST_PLANS = 20_000  # dynamic shapes make plans without end
@@ -106,6 +107,8 @@ class Recorder:
             self._place_on_stream(event)
             if event.runs:
                 self._prepare_to_run(event, tensors)
+            elif plan.computes and event.backend and not self._light:  # a graph keeps a host scalar as it is now
+                self._segments.store_inputs(event, tensors, on_host=True)
             settings = self._settings(event) if plan.computes and plan.op and event.backend else -1
             event.needs_keys, event.newest_storage = plan.needs_keys, self._storages.newest
             event.mutated = [tensors[number] for number in plan.written] if plan.written else []
@@ -114,6 +117,8 @@ class Recorder:
             self._write_begin(event, floats, settings, refs)
             for begun in self._begun:
                 begun(event)
+            if plan.computes and not event.runs:
+                self._capture(event, tensors)
             if plan.other_devices and event.runs:
                 self._devices.peers(plan.other_devices).begin(event.writer.segment, event.index)
             if event.is_marked:
@@ -170,6 +175,10 @@ class Recorder:
                 writer.store_generator(plan.device, None, event.at)
         for before in self._before:
             before(event, tensors)
+
+    def _capture(self, event: OpenEvent, tensors: list[torch.Tensor]) -> None:
+        for observer in self._observers:
+            observer.captured(event, tensors)
 
     @staticmethod
     def _settings(event: OpenEvent) -> int:
@@ -309,15 +318,25 @@ class Recorder:
             writer.entries[region] = writer.store_bytes(data, Source.GRAPH, "cpu", at)
         return writer.entries[region]
 
+    @property
+    def next_index(self) -> int:
+        return self._segments.next_index
+
+    def keep_segment(self) -> None:
+        """Later events cannot be replayed without the current one."""
+        keep_segment(self._segments.writer.segment.folder)
+
     def is_in_segment(self, writer: object) -> bool:
         """Whether an event's writer is still the current one, so that a replay from here has that event too."""
         return writer is self._segments.writer
 
-    def note_sync(self, what: Sync, device: str, stream: int, at: Position, **detail: object) -> None:
+    def note_sync(self, what: Sync, device: str, stream: int, at: Position, **detail: int) -> None:
         """The program ordered one thing after another."""
         within = {"within": event.index} if (event := self.current) else {}
         columns = {"kind": Kind.SYNC, "op": what, "device": device}
         self._segments.writer.instant(columns, at, stream, [], [], **detail, **within)
+        for observer in self._observers:
+            observer.synced(what, detail.get("event"))
 
     def _waited(self, device: str, reason: str) -> None:
         at = Position(NOWHERE, FORWARD, -1, self.step)

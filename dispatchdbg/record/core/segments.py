@@ -31,14 +31,20 @@ class Segments:
         writer.segment.first = self._counter.next
         self.writer = writer
 
-    def store_inputs(self, event: OpenEvent, tensors: list[torch.Tensor], *, regardless: bool = False) -> None:
+    @property
+    def next_index(self) -> int:
+        return self._counter.next
+
+    def store_inputs(
+        self, event: OpenEvent, tensors: list[torch.Tensor], *, regardless: bool = False, on_host: bool = False
+    ) -> None:
         """Store the bytes that an event reads and a replay would lack. `regardless` ignores the budget."""
         plan, states = event.plan, event.states
         for number, start, stop in plan.reads:
             state = states[number]
             if state.all_valid_in == state.memory.epoch or not _is_wanted(state, plan.stores):
                 continue
-            if not state.is_valid(start, stop):
+            if (state.memory.is_host or not on_host) and not state.is_valid(start, stop):
                 span = range(start, min(stop, state.nbytes))  # a storage may have been shrunk under its tensor
                 self._store(event, tensors[number], state, span, regardless)
 

@@ -99,6 +99,8 @@ PATCHES: dict[Group, list[Patch]] = {
     ],
     Group.TRITON: [
         Patch("triton.runtime.jit", "JITFunction.run", "kernel_launched"),
+        Patch("triton.runtime.autotuner", "Autotuner.run", "tuned"),
+        Patch("triton.runtime.autotuner", "Autotuner._bench", "config_timed"),
         Patch("torch._inductor.runtime.triton_heuristics", "CachingAutotuner.run", "generated_kernel_launched"),
     ],
     Group.NCCL: [

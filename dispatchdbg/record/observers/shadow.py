@@ -1,5 +1,6 @@
 """The option `shadow`: checking each op against the reference as it runs."""
 
+import contextlib
 import json
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -9,13 +10,15 @@ import torch
 from dispatchdbg.devices.base import own_work
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.domains import domain_of
-from dispatchdbg.model.events import GRAPH, Event, Phase, Role
+from dispatchdbg.model.events import GRAPH, Access, Event, Phase, Role
 from dispatchdbg.model.findings import Conclusions, Finding, add_once
 from dispatchdbg.model.patterns import names_module, names_op, words
 from dispatchdbg.model.violation import Violation, is_echo
-from dispatchdbg.ops import dispatch, domains, flags, stock
+from dispatchdbg.ops import dispatch, domains, flags, kernels, stock
+from dispatchdbg.ops.arguments import Undecodable
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.check import Check
+from dispatchdbg.ops.registry import rule_for
 from dispatchdbg.ops.tally import tally
 from dispatchdbg.record.core import Observer, OpenEvent, Recorder
 from dispatchdbg.regions.region import Region
@@ -50,7 +53,9 @@ class Shadow(Observer):
             return Reason.LEFT_OUT
         if _is_region(event):
             return self._regions.prepare(event, inputs)
-        if op is None or event.plan.role != Role.COMPUTE:
+        if op is None:
+            return self._prepare_kernel(event, inputs) or Reason.of_opaque(_as_row(event))
+        if event.plan.role != Role.COMPUTE and not (op.role == Role.OPAQUE and rule_for(op).reference):
             return Reason.of_opaque(_as_row(event))
         call, settings = Call(op, op.bind(event.args, event.kwargs)), flags.readers_in_handler(device, op).read()
         try:
@@ -59,6 +64,17 @@ class Shadow(Observer):
                 return domains.violation(call) or (call, Check(call, settings, device))
         except RuntimeError:  # the op is about to meet the same error, on the user's line
             return Reason.UNREADABLE
+
+    def _prepare_kernel(self, event: OpenEvent, inputs: list[torch.Tensor]) -> tuple[Call, Check] | None:
+        """For one that has a definition."""
+        if (kernel := kernels.jit_function(getattr(event.work, "subject", None))) is None or event.outer:
+            return None
+        written = tuple(item.name for item in event.plan.inputs if item.access != Access.READ)
+        with contextlib.suppress(Undecodable), dispatch.unobserved(), own_work():
+            if (launch := kernels.KernelLaunch.of(kernel, event.kwargs, written)).has_definition:
+                call = launch.call({item.name: tensor for item, tensor in zip(event.plan.inputs, inputs, strict=True)})
+                return call, Check(call, launch.settings, event.plan.device_type)
+        return None
 
     def begun(self, event: OpenEvent) -> None:
         """A bad input is reported before the op runs, since the op may kill the context or the process."""

@@ -13,7 +13,7 @@ from dispatchdbg.devices.base import as_bytes
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import UsageError, describe
 from dispatchdbg.model.events import CAPTURE, GRAPH, Access, Event
-from dispatchdbg.ops import domains, flags
+from dispatchdbg.ops import domains, flags, kernels
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.replay.ipc.messages import Send
 from dispatchdbg.replay.isolate import inside, resize, variants
@@ -42,11 +42,12 @@ class IsolateWorker:
         case = Case.load(Path(folder), op) if folder and op else None
         if case is None:
             event, case = self._advance(setup, event)
-            if folder and case.is_dense and sum(ref.nbytes for ref in event.inputs) <= _MOST_SAVED:
+            if folder and op and case.is_dense and sum(ref.nbytes for ref in event.inputs) <= _MOST_SAVED:
                 with contextlib.suppress(OSError):  # it only saves time
                     case.save(Path(folder))
         self._setup, self.event, self.case = setup, event, case
-        self._axes = resize.axes_of(case.call) if case.is_dense else []
+        # A kernel's grid and scalars would have to follow its tensors' sizes, in ways that only its caller knows.
+        self._axes = resize.axes_of(case.call) if case.is_dense and not kernels.launch_of(case.call) else []
         self._has_meta_kernel: bool | None = None
         workarounds = variants.applicable(case, sum(ref.numel for ref in event.outputs))
         return LoadedOp(event.device in setup.cpu_fallback, self._axes, workarounds, f"{event.name} ({event.place})")
@@ -63,7 +64,11 @@ class IsolateWorker:
             )
         except Skipped as skip:
             reason = skip.reason
-            hint = "; if the program defines it, pass that code with --import" if reason == Reason.CUSTOM_OP else ""
+            hint = (
+                "; if the program defines it, pass that code with --import"
+                if reason in (Reason.CUSTOM_OP, Reason.KERNEL)
+                else ""
+            )
             if reason == Reason.NOT_STORED and (advice := capturing.advice(self.trace, event)):
                 hint = f"; {advice}"
             raise UsageError(

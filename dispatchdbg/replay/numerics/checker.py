@@ -1,5 +1,7 @@
 """Comparing three results for each op of a trace: recorded, replayed, and the reference's."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -7,15 +9,17 @@ import torch
 
 from dispatchdbg.analysis import inputs, muting
 from dispatchdbg.devices.layout import layout_of
-from dispatchdbg.model.coverage import Reason
+from dispatchdbg.model.coverage import Coverage, Reason, Unchecked
 from dispatchdbg.model.errors import describe
-from dispatchdbg.model.events import GRAPH, NO_GRAPH, Access, Event, Phase, Progress, Role, Status
-from dispatchdbg.model.findings import Conclusions, Finding, add_once
+from dispatchdbg.model.events import CAPTURE, FREED, GRAPH, NO_GRAPH, Access, Event, Phase, Progress, Role, Status
+from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, add_once
 from dispatchdbg.ops import domains, flags, reference
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.check import Check, Judgement
+from dispatchdbg.ops.kernels import KernelLaunch, launch_of
 from dispatchdbg.ops.registry import is_classified, rule_for
 from dispatchdbg.ops.tally import tally
+from dispatchdbg.replay.numerics.consistency import Consistency
 from dispatchdbg.replay.numerics.digests import Digests, are_close
 from dispatchdbg.replay.numerics.mismatch import DigestMismatch, MismatchClassifier
 from dispatchdbg.replay.runtime.memory import Trust
@@ -43,16 +47,20 @@ class Checker:
         self._classifier = MismatchClassifier(trace, setup, self._memory)
         self._drift_noted = False
         self._checked_region = -1  # the last one. Its kernels follow it, and are checked with it
-        self._skipped_in_graph: list[tuple[Reason, Event]] = []
+        self._captured: dict[int, Event] = {}  # by index, until their graph's first replay
+        self._graph_may_vary = False  # an op of the CUDA graph that is being replayed need not repeat its bits
+        self._examined: set[tuple[object, ...]] = set()
 
     def run(self, start: int = 0, stop: int = 2**62) -> None:
-        self._replayer.replay(self._visit, self._skip, start, stop, self._after_graph)
+        self._replayer.replay(self._visit, self._skip, start, stop, self._around_graph)
+        for event in self._captured.values():
+            self.conclusions.coverage.skip(Reason.NEVER_RAN, event)
 
     def _skip(self, reason: Reason, event: Event) -> None:
-        if "replay" in event.details:  # it is counted with its graph's replay
-            self._skipped_in_graph.append((reason, event))
-        elif event.details.get("within") == self._checked_region or self._is_capture(reason, event):
+        if event.details.get("within") == self._checked_region or reason == Reason.TRIAL:  # that launch stands for it
             self.conclusions.coverage.checked += 1
+        elif event.details.get("captured"):
+            self._captured[event.index] = event
         else:
             self.conclusions.coverage.skip(reason, event)
         if (why := event.details.get(NO_GRAPH)) and event.phase != Phase.BACKWARD:
@@ -73,6 +81,8 @@ class Checker:
             self._outside_domain(event, call, violation, failed)
         elif failed:
             self._rerun_failed(event, call)
+        elif launch := launch_of(call):
+            self._visit_kernel(event, call, launch)
         else:
             self._compare(event, call)
 
@@ -113,11 +123,94 @@ class Checker:
             coverage.checked += 1
             coverage.graph_nodes_checked += nodes
 
-    def _after_graph(self, event: Event) -> None:
-        pass
+    @contextmanager
+    def _around_graph(self, replay: Event) -> Iterator[None]:
+        """Its captured ops are checked one by one, and together they count as one op."""
+        outer, trust, findings = (
+            self.conclusions.coverage,
+            self._replayer.trust_in(replay),
+            len(self.conclusions.findings),
+        )
+        inner = self.conclusions.coverage = Coverage()
+        try:
+            yield
+        finally:
+            self.conclusions.coverage = outer
+        outer.graph_nodes += inner.total + inner.graph_nodes
+        outer.graph_nodes_checked += inner.checked + inner.graph_nodes_checked
+        unchecked = next((one for one in inner.unchecked_ops if one.prevents_clean), None)
+        first, last = replay.details[CAPTURE]
+        # The rows of its capture stand for the same ops.
+        counted = [replay, *(self._captured.pop(index) for index in list(self._captured) if first <= index <= last)]
+        if FREED in replay.details or replay.progress == Progress.STARTED:
+            unchecked = Unchecked(Reason.BAD_INPUT if FREED in replay.details else Reason.FAILED, replay.op)
+        elif not unchecked and not self._graph_is_as_recorded(replay, trust, len(self.conclusions.findings) > findings):
+            unchecked = Unchecked(Reason.NOT_REPRODUCED, replay.op, replay.file, replay.line)
+        if unchecked:
+            outer.skip_as(unchecked, len(counted))
+        else:
+            outer.checked += len(counted)
 
-    def _is_capture(self, reason: Reason, event: Event) -> bool:
-        return False
+    def _graph_is_as_recorded(self, replay: Event, trust: Trust, has_finding: bool) -> bool:
+        """False if the run had other results than these ops give, and nothing explains that."""
+        outputs = {ref.name: self._memory.tensor(ref) for ref in replay.outputs}
+        digests = self._bind(replay, outputs, set())
+        matching = {ref.storage for ref in digests.matching if ref.fills_storage}
+        for ref in digests.differing:
+            self._memory.slot(ref).trust = max(self._memory.slot(ref).trust, Trust.DRIFTED)
+        for ref in replay.outputs:
+            if ref.storage in matching:
+                self._memory.slot(ref).trust = Trust.EXACT
+        self._count(replay, digests, trust, None)
+        is_close = (
+            ref.digest and are_close(ref.digest, digests.replayed[ref.name], ref.numel) for ref in digests.differing
+        )
+        may_vary = self._graph_may_vary or self._setup.differences.get(replay.device or "")
+        self._graph_may_vary = False
+        return bool(
+            trust != Trust.EXACT or has_finding or may_vary or all(is_close) or self._classifier.other_inputs(replay)
+        )
+
+    def _visit_kernel(self, event: Event, call: Call, launch: KernelLaunch) -> None:
+        """Its results are stored when they are next read, so later ops do not depend on this run of it."""
+        trust, device = self._replayer.trust_in(event), self._replayer.device_of(event)
+        finding = self._consistency(event, call)
+        check = (
+            Check(call, launch.settings, device.type, exhaustive=self._setup.exhaustive)
+            if launch.has_definition
+            else None
+        )
+        if finding and finding.kind == FindingKind.OUT_OF_BOUNDS:  # here it would write into the replay's own tensors
+            add_once(self.conclusions.findings, finding)
+            raise Skipped(Reason.FAILED)
+        outputs = self._replayer.execute_with_fallback(event, call)
+        judgement = check.judge(outputs) if check else Judgement(unchecked=Reason.UNDEFINED)
+        wrong = tally(judgement, event, str(device), self.conclusions)
+        if wrong and finding:
+            wrong.notes, wrong.help = wrong.notes + finding.notes, wrong.help + finding.help
+        if finding := wrong or finding:
+            add_once(self.conclusions.findings, finding)
+        digests = self._bind(event, outputs, set())
+        self._count(event, digests, trust, finding)
+        self._propagate(event, digests, trust, finding)
+
+    def _consistency(self, event: Event, call: Call) -> Finding | None:
+        """Once for each way in which a kernel or a custom op is called."""
+        key = (event.op, event.file, event.line, *((ref.shape, ref.stride, ref.dtype) for ref in event.inputs))
+        if key in self._examined:
+            return None
+        self._examined.add(key)
+        try:
+            outcome = Consistency(
+                event, call, self._replayer.device_of(event), partial(self._replayer.execute, event)
+            ).examine()
+        except DeviceDied:
+            raise
+        except Exception:  # it refuses such copies, which is its right
+            return None
+        if isinstance(outcome, str):
+            self._note(event, outcome)
+        return outcome if isinstance(outcome, Finding) else None
 
     def _cause_of(self, event: Event) -> int | None:
         causes = (self._memory.slot(ref).cause for ref in event.inputs if ref.is_read)
@@ -159,6 +252,8 @@ class Checker:
         # The recorded flags set the tolerance, since the recorded digest is judged by it too.
         settings = {**flags.current(device.type, call.op), **event.settings}
         check = Check(call, settings, device.type, exhaustive=self._setup.exhaustive)
+        inconsistency = self._consistency(event, call) if call.op.role == Role.OPAQUE and not on_fallback else None
+        self._graph_may_vary |= "replay" in event.details and (rule_for(call.op).unrepeatable or call.draws)
         may_repeat = trust == Trust.EXACT and not (rule_for(call.op).unrepeatable or on_fallback)
         before = {name: tensor.clone() for name, tensor in call.tensors(Access.UPDATE)} if may_repeat else {}
         outputs = self._run_poisoned(event, call)
@@ -186,7 +281,7 @@ class Checker:
             explanation = next(filter(None, map(self._classifier.classify, cases)), None)
         if isinstance(explanation, str):
             judgement, explanation = Judgement(unchecked=Reason.NOT_REPRODUCED, note=explanation), None
-        if finding := tally(judgement, event, str(device), self.conclusions) or explanation:
+        if finding := tally(judgement, event, str(device), self.conclusions) or inconsistency or explanation:
             add_once(self.conclusions.findings, finding)
         self._count(event, digests, trust, finding)
         self._propagate(event, digests, trust, finding)

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from dispatchdbg.model.errors import UsageError
-from dispatchdbg.model.events import CAPTURE, GRAPH, Event, Kind
+from dispatchdbg.model.events import CAPTURE, GRAPH, SOURCE, Event, Kind
 from dispatchdbg.model.findings import FindingKind
 from dispatchdbg.replay.bisect import investigate
 from dispatchdbg.replay.ipc.client import OutOfTime, Worker
@@ -44,7 +44,7 @@ def reproduce(
         event = _first_finding(trace, worker) if index is None else trace.event(index)
         if event.kind == Kind.LAUNCH and type(region := event.details.get("within")) is int:
             event = trace.event(region)
-        if not (event.kind == Kind.OP and event.computes) and not {GRAPH, CAPTURE} & event.details.keys():
+        if not (event.kind == Kind.OP and event.computes) and not {GRAPH, CAPTURE, SOURCE} & event.details.keys():
             raise UsageError(f"event {event.index} ({event.name}) is not an op that computes, so it has no repro")
         outcome = Outcome(f"{event.name} ({event.place})", folder / output.SCRIPT, imports)
         if GRAPH in event.details and _reproduce_miscompile(

@@ -10,7 +10,7 @@ import torch
 from dispatchdbg.model.errors import UsageError
 from dispatchdbg.model.events import Event
 from dispatchdbg.model.run import RunInfo
-from dispatchdbg.ops import sparse
+from dispatchdbg.ops import kernels, sparse
 from dispatchdbg.ops.arguments import dtype_name
 from dispatchdbg.replay.isolate.attempt import Attempt
 from dispatchdbg.replay.isolate.case import Case
@@ -34,7 +34,7 @@ def register(target):
     sys.argv = [target]
     return runpy.run_path(target) if path.is_file() else importlib.import_module(target)'''
 REGISTERED = "registered = [register(target) for target in sys.argv[1:]]  # kernels last as long as these do"
-_MODULES = ("faulthandler", "importlib", "platform", "runpy", "sys", "traceback")
+_MODULES = ("faulthandler", "functools", "importlib", "platform", "runpy", "sys", "traceback", "triton")
 
 
 def write(
@@ -73,7 +73,7 @@ def _source(
 def assembled(title: str, comments: list[str], parts: list[str], data: literals.Data, imports: list[str]) -> str:
     """The whole script, with the imports and helpers that its parts need."""
     body = "\n\n\n".join([*[_REGISTER] * bool(imports), *[literals.LOAD] * bool(data.files), *parts])
-    modules = [f"import {module}" for module in _MODULES if re.search(rf"\b{module}\.", body)]
+    modules = [f"import {module}" for module in _MODULES if re.search(rf"(?<![\w.\"]){module}\.", body)]
     modules += ["from pathlib import Path"] * ("Path(" in body)
     return "\n".join(
         [title, *comments, "", *modules, "", "import torch", "", *[""] * body.startswith("def "), body, ""]
@@ -109,10 +109,29 @@ def _call_lines(case: Case, data: literals.Data) -> list[str]:
     call, tensors, op = case.call, Tensors(dict(case.call.tensors()), case.device, data), "torch.ops"
     for part in call.op.name.split("."):
         op = literals.attribute(op, part)
-    lines = [*tensors.shared_lines(), f"op = {op}", "arguments = {"]
+    launch = kernels.launch_of(call)
+    lines = [*tensors.shared_lines(), *(_launch_lines(launch) if launch else [f"op = {op}"]), "arguments = {"]
     for name, value in call.arguments.items():
         lines.append(f"    {literals.string(name)}: {literals.value(value, tensors.device, tensors.source)},")
     return [*lines, "}"]
+
+
+def _launch_lines(launch: kernels.KernelLaunch) -> list[str]:
+    """The names are those of the imported kernel, and not the trace's."""
+
+    def source(value: Any) -> str:
+        is_dtype = hasattr(value, "codegen_name")
+        return f"triton.language.{value.codegen_name()}" if is_dtype else literals.value(value, str, str)
+
+    name = literals.string(launch.kernel.fn.__name__)
+    scalars = "".join(f", {parameter}={source(value)}" for parameter, value in launch.scalars.items())
+    return [
+        "names = [found if isinstance(found, dict) else vars(found) for found in registered if found]",
+        f"kernel = next(found[{name}] for found in names if {name} in found)",
+        "while not isinstance(kernel, triton.JITFunction):  # under an autotuner, say",
+        "    kernel = kernel.fn",
+        f"op = functools.partial(kernel[{tuple(map(int, launch.grid))}]{scalars})",
+    ]
 
 
 class Tensors:

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
-import pyarrow.compute as pc
-
+from dispatchdbg.analysis.selection import with_detail
 from dispatchdbg.model.events import CAPTURE, Event
 from dispatchdbg.store.reader import Trace
 
@@ -19,8 +18,7 @@ class Captures:
 
     @cached_property
     def _events(self) -> list[Event]:
-        found = self._trace.where(["detail"], lambda batch: pc.match_substring(batch["detail"], '"captured"'))
-        return [event for event in found if event.details.get("captured")]
+        return list(with_detail(self._trace, "captured"))
 
     @cached_property
     def storages(self) -> set[int]:

@@ -78,6 +78,9 @@ class Memory:
             if ref.storage:
                 self.slot(ref).escaped_to = f"{event.name} ({event.place})"
 
+    def lose(self, storage: int) -> None:
+        self._slots.setdefault(storage, Slot(None, Trust.LOST)).trust = Trust.LOST
+
     def free(self, storages: list[int]) -> None:
         for storage in storages:
             self._slots.pop(storage, None)

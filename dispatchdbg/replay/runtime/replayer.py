@@ -1,6 +1,7 @@
 """Running a trace's ops again on their recorded values, with no checks."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -8,15 +9,29 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 
 from dispatchdbg.analysis import flow
+from dispatchdbg.devices.base import as_bytes
 from dispatchdbg.devices.host import memory
 from dispatchdbg.model.coverage import Reason
-from dispatchdbg.model.events import CAPTURE, GRAPH, Event, Kind, Progress, Role, Source, Status
-from dispatchdbg.ops import arguments, domains, flags, reference
+from dispatchdbg.model.events import (
+    CAPTURE,
+    FREED,
+    GRAPH,
+    SOURCE,
+    TRIAL,
+    Access,
+    Event,
+    Kind,
+    Progress,
+    Role,
+    Source,
+    Status,
+)
+from dispatchdbg.ops import arguments, domains, flags, kernels, reference
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.generators import random_state, set_random_state
 from dispatchdbg.replay.runtime.allowlist import is_plausible
 from dispatchdbg.replay.runtime.cuda_graphs import Captures
-from dispatchdbg.replay.runtime.memory import Memory, Skipped, Trust
+from dispatchdbg.replay.runtime.memory import POISON, Memory, Skipped, Trust
 from dispatchdbg.replay.runtime.setup import Setup
 from dispatchdbg.store.reader import Trace
 
@@ -28,6 +43,7 @@ __all__ = ["DeviceDied", "OnProgress", "Replayer", "Skipped"]
 OnProgress = Callable[[Event, bool], None]
 Visit = Callable[[Event], None]
 OnSkip = Callable[[Reason, Event], None]
+AroundGraph = Callable[[Event], AbstractContextManager[Any]]
 _T = TypeVar("_T")
 
 
@@ -60,11 +76,11 @@ class Replayer:
         return Regions(self._trace, self._setup, self.memory)
 
     def replay(
-        self, visit: Visit, skipped: OnSkip, start: int = 0, stop: int = 2**62, after_graph: Visit | None = None
+        self, visit: Visit, skipped: OnSkip, start: int = 0, stop: int = 2**62, around_graph: AroundGraph = nullcontext
     ) -> None:
         """Load stored values, and visit each computing event from `start`, which begins a segment, up to `stop`.
 
-        In the place of a CUDA graph's replay, its captured ops are visited, and then `after_graph` is called.
+        In the place of a CUDA graph's replay, its captured ops are visited, inside `around_graph`.
         """
         last_uses = flow.last_uses(self._trace)
         for event in self._trace.events(start):
@@ -73,18 +89,20 @@ class Replayer:
             if event.kind == Kind.VALUE:
                 self.load(event)
             elif event.computes:
-                self.step(event, visit, skipped, after_graph)
+                self.step(event, visit, skipped, around_graph)
             self.free(last_uses.pop(event.index, []))
 
     def free(self, storages: list[int]) -> None:
         self.memory.free([storage for storage in storages if storage not in self._captures.storages])
 
-    def step(self, event: Event, visit: Visit, skipped: OnSkip, after_graph: Visit | None = None) -> None:
+    def step(self, event: Event, visit: Visit, skipped: OnSkip, around_graph: AroundGraph = nullcontext) -> None:
         try:
             if CAPTURE in event.details and event.progress != Progress.QUEUED:
-                for captured in self._captures.ops_of(event):
-                    self._step_in_graph(captured, visit, skipped)
-                (after_graph or (lambda _: None))(event)
+                with around_graph(event):
+                    for freed in event.details.get(FREED, ()):
+                        self.memory.lose(freed["storage"])
+                    for captured in self._captures.ops_of(event):
+                        self._step_in_graph(captured, visit, skipped)
             else:
                 visit(event)
         except Skipped as skip:
@@ -96,6 +114,9 @@ class Replayer:
 
     def _step_in_graph(self, event: Event, visit: Visit, skipped: OnSkip) -> None:
         """The trace has the generator's state before the graph, and each random op goes on from the one before."""
+        for ref in event.inputs:
+            if ref.is_read and self.memory.slot(ref).storage is None and not ref.name.startswith("saved"):
+                self.memory.lose(ref.storage)  # the graph that made it ran before this replay began
         self.step(event, visit, skipped)
         if self._generators.get(event.thread) and (op := self._setup.operator(event.op or "")) and op.random:
             state = random_state(self.device_of(event))
@@ -173,6 +194,8 @@ class Replayer:
         """Build an op's call, and set the flags that it ran under."""
         if event.progress == Progress.QUEUED or event.details.get("captured"):
             raise Skipped(Reason.NEVER_RAN)
+        if SOURCE in event.details and not event.details.keys() & {TRIAL, "within"}:
+            return self._prepare_kernel(event)
         op = self._setup.operator(event.op or "") if event.kind == Kind.OP else None
         if op is None:
             is_built_in = (event.op or "").startswith("aten.") and event.role != Role.OPAQUE
@@ -197,6 +220,29 @@ class Replayer:
         if op.base == "_pin_memory" and not torch.accelerator.is_available():
             return replace(call, through=lambda tensor, *_: tensor.clone())
         return call.with_arguments(pin_memory=False) if call.get("pin_memory") else call
+
+    def _prepare_kernel(self, event: Event) -> Call:
+        """The trace holds no code: the kernel is one that the user's imports defined, with the same source."""
+        if (kernel := kernels.imported(str(event.details[SOURCE]))) is None:
+            raise Skipped(Reason.KERNEL)
+        if event.device in self._setup.cpu_fallback:
+            raise Skipped(Reason.NOT_ON_CPU)
+        if self.trust_in(event) == Trust.LOST:
+            raise Skipped(Reason.NOT_STORED)
+        # A tensor of addresses would point into the memory of the recorded process.
+        if "pointer_type" in kernel.src or any(ref.extent[1] > ref.nbytes for ref in event.inputs):
+            raise Skipped(Reason.UNSTORABLE)
+        try:
+            given = {name: self._decode(value, event) for name, value in event.arguments.items()}
+            tensors = {ref.name: self.memory.tensor(ref) for ref in event.inputs}
+            written = tuple(ref.name for ref in event.inputs if ref.access != Access.READ)
+            call = kernels.KernelLaunch.of(kernel, given, written).call(tensors)
+        except arguments.Undecodable:
+            raise Skipped(Reason.UNSTORABLE) from None
+        for ref in event.inputs:
+            if ref.access == Access.WRITE and ref.fills_storage:  # what it leaves unwritten then shows
+                as_bytes(tensors[ref.name].untyped_storage()).fill_(POISON)
+        return call
 
     def prepare_region(self, event: Event) -> "Prepared":
         """Raises Skipped."""
