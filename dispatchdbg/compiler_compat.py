@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 import torch.fx.traceback
-from functorch.compile import min_cut_rematerialization_partition
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._dynamo import eval_frame, symbolic_convert, utils
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex as TransformGetItemToIndex
@@ -20,6 +19,7 @@ from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.source import LocalSource
 from torch._functorch import config as aot_config
 from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, tracing
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import compile_fx, inductor_prims
@@ -107,7 +107,7 @@ def _with_aot_autograd(module: torch.fx.GraphModule, inputs: list[Any], *, decom
         return aot_module_simplified(
             module,
             inputs,
-            boxed_nop,
+            boxed_nop,  # type: ignore[arg-type]
             partition_fn=min_cut_rematerialization_partition,
             decompositions=select_decomp_table() if decomposes else None,
             keep_inference_input_mutations=True,

@@ -109,7 +109,7 @@ class Graph:
 
     @classmethod
     def _build(cls, data: dict[str, Any]) -> Self:
-        parts = {
+        parts: dict[str, Any] = {
             "inputs": [Input(**item) for item in data["inputs"]],
             "nodes": [Node(**item) for item in data["nodes"]],
             "bodies": [cls._build(item) for item in data["bodies"]],

@@ -29,7 +29,7 @@ class _Computed(torch.autograd.Function):
 def with_autograd(tensor: torch.Tensor, requires_grad: bool, is_leaf: bool) -> torch.Tensor:
     with torch.enable_grad():
         tensor.requires_grad_(requires_grad)
-        return tensor if is_leaf else _Computed.apply(tensor)  # type: ignore[no-untyped-call, no-any-return]
+        return tensor if is_leaf else _Computed.apply(tensor)  # type: ignore[no-untyped-call]
 
 
 def copies(

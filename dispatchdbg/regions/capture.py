@@ -31,9 +31,7 @@ _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 # Higher-order ops that only call their body, and where its arguments begin among theirs.
 _INLINED = {**dict.fromkeys((*_CHECKPOINTS, "wrap"), 1), "invoke_subgraph": 2}
 # These act on autograd with no op, so a graph of ops would have another derivative than the program.
-_ACTS_ON_AUTOGRAD = re.compile(
-    r"(grad|jvp)_increment_nesting|dual_level|hook(?!s_)|trace_wrapped|requires_grad_?$|^grad$"
-)
+_ACTS_ON_AUTOGRAD = re.compile(r"dual_level|hook(?!s_)|trace_wrapped|^(requires_grad_|grad|backward)$")
 _MOST_CONSTANT = 1 << 16  # elements
 
 
@@ -60,7 +58,7 @@ class _Tracer(torch_compat.TorchDispatchMode):
     def __init__(
         self, fake_mode: FakeTensorMode | None, locate: Callable[[], Site], outer: "_Tracer | None" = None
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph, self.fake_mode, self.locate = Graph(), fake_mode, locate
         self.root: _Tracer = outer.root if outer else self
         self.effects: _Effects = outer.effects if outer else _Effects()

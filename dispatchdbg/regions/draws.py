@@ -137,7 +137,7 @@ class Draws:
             result = run()
             bounds = (call.get("low", 0), call["high"]) if call.op.family == "randint" else ()
             return result.copy_(self._from_seed(result, call.op.family, bounds))
-        return self._decomposed(call)
+        return self._decomposed(call, run)
 
     def _as_drawn(self, call: Call, run: Callable[[], Any]) -> Any:
         result, drawn = run(), self._calls.popleft()
@@ -164,15 +164,17 @@ class Draws:
         with self._mode:
             return torch.rand_like(values, dtype=torch.float32) > chance
 
-    def _decomposed(self, call: Call) -> Any:
+    def _decomposed(self, call: Call, run: Callable[[], Any]) -> Any:
+        """Inductor's formula gives the values. Their dtype and strides are the op's own."""
         function = compiler_compat.select_decomp_table().get(call.op.func)
         keywords = {name: value for name, value in call.arguments.items() if call.op.parameters[name].kwarg_only}
         positional = [value for name, value in call.arguments.items() if name not in keywords]
+        result = run()
         with self._mode:
-            result = function(*positional, **keywords) if function else NotImplemented
-        if result is NotImplemented:
+            values = function(*positional, **keywords) if function else NotImplemented
+        if not (torch.is_tensor(values) and torch.is_tensor(result)):
             raise UnmatchedDraws
-        return result
+        return result if values is result else result.copy_(values)
 
     def _from_seed(self, like: torch.Tensor, kind: str, bounds: tuple[int, ...]) -> torch.Tensor:
         if not self._seeds.get(like.device):
@@ -189,9 +191,10 @@ def _generator(device: torch.device, kind: str, bounds: tuple[int, ...]) -> Call
     mode = compiler_compat.new_fake_mode()
     module = as_module(lambda seed, count: [compiler_compat.inductor_random(seed, count, kind, bounds)], 2, 1)
 
-    def compile_it() -> Callable[..., Any]:
+    def compile_it() -> Any:
         seed = mode.from_tensor(torch.zeros(1, dtype=torch.int64, device=device), static_shapes=True)
         with settings.compiler_set_to({"inductor.fallback_random": False}), compiler_compat.compiling_in(mode):
             return compiler_compat.BACKENDS["inductor"](module, [seed, compiler_compat.new_symbol(mode, "n", 1 << 16)])
 
-    return on_own_thread(compile_it)
+    function: Callable[..., Any] = on_own_thread(compile_it)
+    return function

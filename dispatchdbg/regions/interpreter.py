@@ -39,6 +39,9 @@ class Mode(torch_compat.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
@@ -185,6 +188,6 @@ def as_module(function: Callable[..., Any], inputs: int, outputs: int | None = N
         return function(*given)
 
     graph = fx.Graph()
-    result = fx.Proxy(graph.call_function(run_nodes, tuple(graph.placeholder(f"x{at}") for at in range(inputs))))
+    result: Any = fx.Proxy(graph.call_function(run_nodes, tuple(graph.placeholder(f"x{at}") for at in range(inputs))))
     graph.output(result.node if outputs is None else tuple(result[at].node for at in range(outputs)))
     return fx.GraphModule({}, graph)

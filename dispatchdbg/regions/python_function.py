@@ -88,7 +88,7 @@ class Lineage:
             if wanted.intersection(node.results):
                 wanted.update(node.reads)
                 leading += [node] * (number not in theirs)
-        return (leading or lacking or [None])[-1]
+        return next(reversed(leading or lacking), None)
 
 
 def matched(expected: Outputs, inputs: Sequence[torch.Tensor], results: Sequence[Any]) -> Outputs:

@@ -96,7 +96,7 @@ class _RegionRequests:
         worker = RegionWorker(*self._arguments)
         handlers = {
             method.__name__: method
-            for method in (worker.load, worker.attempt, worker.outputs, worker.place, worker.suspects)
+            for method in (worker.load, worker.attempt, worker.outputs, worker.place, worker.stale, worker.suspects)
         }
         return handlers | {"write": partial(region_script.write, worker, self._defaults)}
 

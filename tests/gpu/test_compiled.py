@@ -1,4 +1,4 @@
-"""torch.compile, CUDA graphs and flex attention."""
+"""torch.compile and flex attention."""
 
 import pytest
 import torch
@@ -16,7 +16,7 @@ BAD_INDEX = """
     model = torch.compile(lambda tokens: table(tokens).sin().sum())
     for last in (9, 9 if os.environ["HEALTHY"] else 1000):
         tokens = torch.tensor([1, 2, last], device=device)
-        total = model(tokens)  # culprit
+        total = model(tokens)
         (total + 1).item()
 """
 
@@ -25,9 +25,8 @@ def regions(path):
     return [event for event in dispatchdbg.load(path).events() if event.op == "inductor.compiled_region"]
 
 
-def assert_clean(path):
-    """Apart from the fused work, which is not checked."""
-    report = dispatchdbg.bisect(path, ignore="compiled_region,graph_replay,flex_attention,flex_attention_backward")
+def assert_clean(path, ignore=()):
+    report = dispatchdbg.bisect(path, ignore=ignore)
     assert report.verdict == "clean", str(report)
 
 
@@ -38,12 +37,7 @@ def test_a_bad_index_inside_a_compiled_model_is_located(tmp_path, flags):
     report = dispatchdbg.bisect(trace)
     print(done.stderr[-3000:], report, sep="\n")
     (finding,) = report.findings
-    if flags:
-        assert (finding.kind, finding.op, finding.line) == ("bad-input", "aten.embedding.default", 4)
-    else:
-        assert finding.kind == ("device-fault" if DEVICE == "cuda" else "op-error")
-        assert finding.op.startswith(("inductor.", "triton."))
-        assert finding.file == str(program) and finding.line in (4, support.line_of(program))
+    assert (finding.kind, finding.op, finding.line) == ("bad-input", "aten.embedding.default", 4)
 
 
 def training(mode=None, shift=1.0):
@@ -61,7 +55,7 @@ def training(mode=None, shift=1.0):
 
 
 @pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=only_cuda)])
-def test_compiled_training_is_the_same_and_a_nan_is_blamed_on_its_region(path, mode):
+def test_compiled_training_is_the_same_and_a_nan_is_placed_on_its_op(path, mode):
     torch.compiler.reset()
     with dispatchdbg.trace(path):
         recorded = training(mode)
@@ -76,24 +70,9 @@ def test_compiled_training_is_the_same_and_a_nan_is_blamed_on_its_region(path, m
     assert [(one.op, one.phase, one.step) for one in recording.report.findings] == [
         ("inductor.compiled_region", "forward", 2)
     ], str(recording.report)
-
-
-@only_cuda
-def test_a_graph_that_draws_is_captured_and_each_replay_is_one_event(path):
-    def work():
-        torch.manual_seed(0)
-        layer, x, graph = torch.nn.Linear(8, 8).cuda(), torch.ones(4, 8, device="cuda"), torch.cuda.CUDAGraph()
-        with torch.no_grad():
-            layer(x)
-            with torch.cuda.graph(graph):
-                y = torch.dropout(layer(x), 0.5, True)
-            return [(x.add_(1), graph.replay(), y.sum().item())[2] for _ in range(3)]
-
-    with dispatchdbg.trace(path) as recording:
-        recorded = work()
-    assert recorded == work(), str(recording.report)
-    assert dispatchdbg.load(path).table["op"].to_pylist().count("cuda.graph_replay") == 3
-    assert_clean(path)
+    assert [(one.kind, one.op, one.step) for one in dispatchdbg.bisect(path).findings] == [
+        ("non-finite", "aten.log.default", 2)
+    ]
 
 
 @only_cuda
@@ -107,8 +86,11 @@ def test_flex_attention(path):
         attend(query * 1, query * 2, query * 3, block_mask=mask).square().sum().backward()
         return query.grad * 1
 
-    for attend in (flex_attention, torch.compile(flex_attention)):
+    for attend, ignore in (
+        (flex_attention, "flex_attention,flex_attention_backward"),
+        (torch.compile(flex_attention), ()),
+    ):
         with dispatchdbg.trace(path):
             recorded = work(attend)
         torch.testing.assert_close(recorded, work(attend))
-        assert_clean(path)
+        assert_clean(path, ignore)

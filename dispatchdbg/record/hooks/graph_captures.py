@@ -150,7 +150,9 @@ class CaptureObserver(Observer):
             capture.count += 1
 
     def synced(self, what: Sync, number: int | None) -> None:
-        for capture in self._open[:1] if number is not None and torch_compat.is_stream_capturing() else ():
+        if number is None or not self._open or not torch_compat.is_stream_capturing():
+            return
+        for capture in self._open[:1]:
             inside = [record for record in capture.records if record[1] == number]
             if what == Sync.EVENT_RECORD:
                 capture.records.append((capture.count, number))

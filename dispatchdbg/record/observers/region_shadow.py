@@ -1,5 +1,6 @@
 """The shadow's check of a compiled region: against its graph, and against the Python function that it came from."""
 
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from dispatchdbg import compiler_compat, torch_compat
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import describe
 from dispatchdbg.model.events import Event, Frame
-from dispatchdbg.model.findings import Conclusions, Finding, FindingKind
+from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Related
 from dispatchdbg.model.graph import TANGENTS, Graph, Site, input_name, result_name
 from dispatchdbg.ops.call import Outputs
 from dispatchdbg.ops.generators import drawing_from
@@ -157,11 +158,16 @@ class RegionShadow:
         if (found := judgement.mismatch) is None:
             return None
         node = ours.first_not_in(theirs, judgement.wrong[0])
-        event = findings.event_at(row, call.graph, Place(node, node.op, False)) if node else row
-        self._session.add_sources(frames.sources_of(event.stack))
+        inner = findings.event_at(row, call.graph, Place(node, node.op, False)) if node else row
+        self._session.add_sources(frames.sources_of(inner.stack))
+        # Where the op is in a function that the graph never entered, the two part at the call of that function.
+        entered = {(frame.file, frame.function) for site in theirs.graph.sites for frame in site.stack}
+        stack = list(itertools.dropwhile(lambda frame: (frame.file, frame.function) not in entered, inner.stack))
+        event = replace(inner, file=stack[0].file, line=stack[0].line, stack=stack) if stack else inner
         message = f"the compiled function no longer does what its Python code does: it {found.headline}"
         finding = Finding.at(event, FindingKind.WRONG_RESULT, message, details=found.details)
         finding.evidence = found.evidence | {"stage": "capture"}
+        finding.related += [Related.at(inner, "called", "it now leads here")] * (event.line != inner.line)
         finding.related.append(findings.part_of(row))
         finding.notes += [
             f"this {event.name} is the first op that its graph lacks, or has with other arguments"

@@ -117,7 +117,18 @@ def _narrow(finding: Finding, region: IsolatedRegion) -> None:
 
 
 def _place_by_outputs(finding: Finding, region: IsolatedRegion) -> None:
-    if suspects := region.ask("suspects", wrong=finding.evidence["wrong_outputs"]):
+    if stale := region.ask("stale", wrong=finding.evidence["wrong_outputs"]):
+        _move(finding, region.place([stale[0]]))
+        finding.message, finding.help = (
+            f"{short_name(finding.op or '')} is stale in its compiled region: {stale[1]}",
+            [],
+        )
+        finding.notes = [
+            "it goes wrong in the capture: the code was made for an earlier call, and no guard saw the change"
+        ]
+        finding.notes.append("compiled anew for this call, the region is right")
+        finding.evidence["stage"] = "capture"
+    elif suspects := region.ask("suspects", wrong=finding.evidence["wrong_outputs"]):
         place = region.place(suspects)
         if not any(one.role == "fused" for one in place.related):
             _move(finding, place)

@@ -5,11 +5,17 @@ import re
 from dataclasses import asdict
 from typing import Any
 
+import torch
+
 from dispatchdbg import compiler_compat
+from dispatchdbg.devices.layout import layout_of
 from dispatchdbg.model.errors import UsageError, describe
-from dispatchdbg.model.events import Role, short_name
+from dispatchdbg.model.events import Role, TensorRef, short_name
 from dispatchdbg.model.findings import Finding, FindingKind, Related
 from dispatchdbg.model.graph import Node, position_in, tagged
+from dispatchdbg.ops.arguments import dtype_name
+from dispatchdbg.ops.call import Outputs
+from dispatchdbg.ops.precision import roundoff
 from dispatchdbg.regions import cut
 from dispatchdbg.regions.call import RegionCall
 from dispatchdbg.regions.check import RegionCheck
@@ -18,12 +24,15 @@ from dispatchdbg.regions.eager import EagerRun, Place
 from dispatchdbg.regions.findings import event_at, part_of
 from dispatchdbg.replay.ipc.messages import Send
 from dispatchdbg.replay.isolate.messages import Symptom
+from dispatchdbg.replay.narrow import stale
 from dispatchdbg.replay.narrow.messages import LoadedRegion, Variant
+from dispatchdbg.replay.runtime.digests import are_close
 from dispatchdbg.replay.runtime.replayer import DeviceDied, Replayer, Skipped
 from dispatchdbg.replay.runtime.setup import Setup
 from dispatchdbg.store.reader import Trace
 
 _MOST_LINES = 6
+_DRIFT = 64  # roundings, between eager and compiled code
 # Each turns one optimization off. They are tried where this torch has them, and the region has them on.
 _OPTIMIZATIONS = {
     "inductor.pattern_matcher": False,
@@ -133,6 +142,24 @@ class RegionWorker:
     def _is_view(self, node: Node) -> bool:
         op = self.call.program.operator(node.op)
         return op is not None and op.role == Role.VIEW
+
+    def stale(self, wrong: list[str]) -> tuple[int, str] | None:
+        """The node that a missing guard makes wrong, and how."""
+        refs = [ref for ref in self.event.outputs if ref.name in wrong]
+
+        def is_recorded(outputs: Outputs) -> bool:
+            return all(self._has_digest_of(ref, outputs[ref.name]) for ref in refs)
+
+        others = [program.graph for program in self._setup.programs.values()]
+        guess = None if self.call.graph.draws else stale.confirmed(self.call, others, is_recorded)
+        return (guess.node, guess.text) if guess else None
+
+    def _has_digest_of(self, ref: TensorRef, tensor: torch.Tensor) -> bool:
+        if ref.digest is None or (tensor.shape, dtype_name(tensor.dtype)) != (ref.shape, ref.dtype):
+            return False
+        layout = layout_of(0, ref.dtype, ref.itemsize, ref.shape, tensor.stride(), int(tensor.storage_offset()))
+        digest = self._setup.backend(tensor.device).digest_now(tensor, layout)
+        return are_close(ref.digest, digest, ref.numel, _DRIFT * roundoff(tensor.dtype))
 
     def suspects(self, wrong: list[str]) -> list[int]:
         """With no compiler to ask: the nodes that lead to the wrong outputs, and to no right one."""

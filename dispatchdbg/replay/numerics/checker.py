@@ -20,8 +20,8 @@ from dispatchdbg.ops.kernels import KernelLaunch, launch_of
 from dispatchdbg.ops.registry import is_classified, rule_for
 from dispatchdbg.ops.tally import tally
 from dispatchdbg.replay.numerics.consistency import Consistency
-from dispatchdbg.replay.numerics.digests import Digests, are_close
 from dispatchdbg.replay.numerics.mismatch import DigestMismatch, MismatchClassifier
+from dispatchdbg.replay.runtime.digests import Digests, are_close
 from dispatchdbg.replay.runtime.memory import Trust
 from dispatchdbg.replay.runtime.replayer import DeviceDied, OnProgress, Replayer, Skipped
 from dispatchdbg.replay.runtime.setup import Setup

@@ -15,7 +15,7 @@ from dispatchdbg.ops.mismatch import output_label
 from dispatchdbg.ops.operator import Operator
 from dispatchdbg.ops.precision import roundings
 from dispatchdbg.ops.registry import is_classified, rule_for, uses_libraries
-from dispatchdbg.replay.numerics.digests import are_close, beyond_rounding
+from dispatchdbg.replay.runtime.digests import are_close, beyond_rounding
 from dispatchdbg.replay.runtime.memory import Memory
 from dispatchdbg.replay.runtime.setup import Setup
 from dispatchdbg.store.reader import Trace

@@ -20,7 +20,7 @@ from dispatchdbg.regions.check import RegionCheck
 from dispatchdbg.regions.draws import UnmatchedDraws
 from dispatchdbg.regions.eager import EagerRun, OpFailed
 from dispatchdbg.regions.findings import bad_input, op_error, wrong_result
-from dispatchdbg.replay.numerics.digests import Digests, beyond_rounding
+from dispatchdbg.replay.runtime.digests import Digests, beyond_rounding
 from dispatchdbg.replay.runtime.memory import Trust
 from dispatchdbg.replay.runtime.regions import Prepared, Ran
 from dispatchdbg.replay.runtime.replayer import DeviceDied, Replayer

@@ -52,8 +52,7 @@ class Setup:
             stock.remember()
         for target in imports:
             _load(target)
-        built_in = {name for name in before if name.partition("::")[0] in ("aten", "prims")}
-        self._allowed = built_in | (_registered() - before)
+        self._allowed = _registered() - before | set(filter(_is_built_in, before))
         self._operators: dict[str, Operator | None] = {}
         chosen = _present(device) if device else None
         if device and (chosen is None or (torch.device(device).index or 0) != (chosen.index or 0)):
@@ -93,10 +92,16 @@ class Setup:
             with contextlib.suppress(ImportError, RuntimeError):  # it is missing, or built for another torch
                 importlib.import_module(_FRAMEWORK_OPS[namespace])
                 self._allowed |= {qualified} & _registered()
+        if _is_built_in(qualified) and qualified not in self._allowed:  # the compiler adds some when it is imported
+            self._allowed |= {qualified} & _registered()
         if qualified not in self._allowed:
             return None
         func: Any = getattr(getattr(getattr(torch.ops, namespace), base), overload)
         return op if may_run(op := operator_of(func)) else None
+
+
+def _is_built_in(qualified: str) -> bool:
+    return qualified.startswith(("aten::", "prims::"))
 
 
 def _registered() -> set[str]:

@@ -1,4 +1,3 @@
-# unchecked: compiled-region
 """Train a compiled Llama under bfloat16 autocast."""
 
 import os

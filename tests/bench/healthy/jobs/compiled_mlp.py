@@ -1,4 +1,3 @@
-# unchecked: compiled-region
 """Train a compiled MLP with an eager optimizer."""
 
 import os
