@@ -87,6 +87,11 @@ class Graph:
     def draws(self) -> bool:
         return any(node.draws for node in self.all_nodes())
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it has no custom op and no collective."""
+        return all(node.op.startswith(("aten.", "prims.", HIGHER_ORDER)) for node in self.all_nodes())
+
     def part(self, kept: Iterable[int], inputs: list[Input], outputs: list[int]) -> Self:
         """Some of its nodes, by position, as a graph of their own."""
         nodes = [self.nodes[position] for position in kept]

@@ -39,7 +39,8 @@ def _op_name(target: Any) -> str:
     if len(parts) not in (2, 3) or not all(map(str.isidentifier, parts)):
         given = repr(target) if isinstance(target, str) else f"a {type(target).__name__}"
         raise UsageError(
-            f"dispatchdbg.reference takes a custom op, its name such as 'mylib::rmsnorm', or a Triton kernel, and not {given}"
+            "dispatchdbg.reference takes a custom op, its name such as 'mylib::rmsnorm', "
+            f"or a Triton kernel, and not {given}"
         )
     if parts[0] in ("aten", "prims"):
         raise UsageError(f"{qualified} is one of torch's own ops, which have their references already")

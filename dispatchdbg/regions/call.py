@@ -74,6 +74,7 @@ class RegionCall:
         # The backward runs under autocast too, since that is how AOT autograd traces it.
         with (
             settings.applied({**self.graph.settings, **(changed or {})}),
+            torch.cuda.device(self.device if self.device.type == "cuda" else -1),
             drawing_from(self.device, self.generator),
             torch.autograd.set_multithreading_enabled(False),
         ):

@@ -5,26 +5,23 @@ round every op several times too coarsely. Such runs cost time, so more are made
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
 
 import torch
 
-from dispatchdbg.model.events import Access, Role
 from dispatchdbg.model.graph import input_name, position_in
 from dispatchdbg.model.overlap import View, share_bytes
-from dispatchdbg.ops import flags, mismatch, stock
+from dispatchdbg.ops import mismatch, stock
 from dispatchdbg.ops.arguments import dtype_name
-from dispatchdbg.ops.call import Call, Outputs
-from dispatchdbg.ops.check import Check
+from dispatchdbg.ops.call import Outputs
 from dispatchdbg.ops.mismatch import Mismatch
 from dispatchdbg.ops.precision import Precision, is_inexact, roundings
 from dispatchdbg.regions.call import RegionCall
 from dispatchdbg.regions.draws import DrawLog
 from dispatchdbg.regions.eager import EagerRun, OpFailed, Place
 from dispatchdbg.regions.float64 import Float64Run
+from dispatchdbg.regions.single_ops import JudgedOp, first_faulty_op
 
 MOST_RUNS = 24
 _REACH = 2  # an element may be this many times as far off as in any of those runs
@@ -99,32 +96,6 @@ def _norm(values: torch.Tensor) -> float:
     return largest * float((finite / largest).norm()) if largest else 0.0
 
 
-class FaultyOp(NamedTuple):
-    place: Place
-    call: Call
-    mismatch: Mismatch | None  # None if it has a bad input
-
-
-def first_faulty_op(region: RegionCall, log: DrawLog | None) -> FaultyOp | None:
-    """Checks each op of the graph by itself, as those of eager code are."""
-    found: list[FaultyOp] = []
-
-    def check_op(place: Place, call: Call, run: Callable[[], Any]) -> Any:
-        if found or call.op.role != Role.COMPUTE or call.draws:
-            return run()
-        before = call.map(lambda name, tensor: tensor.clone() if call.access(name) == Access.UPDATE else tensor)
-        check, result = Check(call, flags.current(region.device.type, call.op), region.device.type), run()
-        if wrong := check.judge(call.outputs(result)).mismatch:
-            found.append(FaultyOp(place, before.map(lambda _, tensor: tensor.detach().clone()), wrong))
-        return result
-
-    try:
-        EagerRun(region, log, check_op).evaluate()
-    except OpFailed as failure:
-        found += [FaultyOp(failure.place, failure.call, None)] if failure.call else []
-    return next(iter(found), None)
-
-
 class RegionCheck:
     """The definition of one call, given what its compiled code drew. Raises OpFailed or UnmatchedDraws."""
 
@@ -183,7 +154,7 @@ class RegionCheck:
         spread = self._spreads.get(name)
         return (spread.expected, spread.allowed, spread.allowed_norm) if spread else None
 
-    def allow_for_eager(self) -> FaultyOp | None:
+    def allow_for_eager(self) -> JudgedOp | None:
         """Accept what is no further from float64 than the program's own ops are, unless one of those is wrong."""
         is_far = any(self._worst(name, self.eager[name]) > 0.5 for name in self._spreads)
         if is_far and (found := first_faulty_op(self._call, self._log)):
@@ -205,7 +176,7 @@ class RegionCheck:
         while (failing := [name for name in worst if worst[name] > 1]) and self.refine():
             worst |= {name: self._worst(name, actual[name]) for name in failing}
         if failing and (kernel := self.allow_for_eager()):
-            return Judgement(max(worst.values()), kernel.mismatch, failing, kernel.place)
+            return Judgement(max(worst.values()), kernel.judgement.mismatch, failing, kernel.place)
         worst |= {name: self._worst(name, actual[name]) for name in failing}
         if not (failing := [name for name in failing if worst[name] > 1]):
             return Judgement(max(worst.values(), default=0.0))
@@ -237,7 +208,8 @@ class RegionCheck:
         return found
 
     def aliasing_text(self, left: str, right: str, shares: bool) -> str:
-        return f"returns {self.label(left)} {'in the memory of' if shares else 'apart from'} {self.label(right)}, unlike eager mode"
+        where = "in the memory of" if shares else "apart from"
+        return f"returns {self.label(left)} {where} {self.label(right)}, unlike eager mode"
 
     def aliasing(self, actual: Outputs) -> tuple[str, str, bool] | None:
         """Two tensors that share memory in eager mode and not here, or the reverse, and whether they share it here."""

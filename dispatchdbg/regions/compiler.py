@@ -1,4 +1,4 @@
-"""Compiling a stored graph again, as the program's `torch.compile` did. That gives the code, and the bits, of the run."""
+"""Compiling a stored graph again, as the program's `torch.compile` did. That gives the run's code and bits."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple

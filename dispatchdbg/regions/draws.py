@@ -5,7 +5,7 @@ that it leaves to ATen, such as fused attention, draw from the generator. Both a
 """
 
 import math
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -70,7 +70,7 @@ class DrawLog(Mode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.seeds: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
+        self.seeds: list[list[torch.Tensor]] = []  # a list for each way of naming a device, such as "cuda" and "cuda:0"
         self.calls: list[_Drawn | _AttentionDropout] = []
         self.has_own_generators = False  # whose state the code keeps from call to call, as it may for checkpointing
 
@@ -85,7 +85,7 @@ class DrawLog(Mode):
         result = run()
         outputs = [tensor.clone() for tensor in call.outputs(result).values()]
         if call.get("low") == _SEEDS_FROM:
-            self.seeds[outputs[0].device] += [seed.clone() for seed in outputs[0].split(1)]
+            self.seeds.append([seed.clone() for seed in outputs[0].split(1)])
         else:
             self.calls.append(_Drawn(_family(call), outputs))
         return result
@@ -114,11 +114,11 @@ class Draws:
     """Answers the random ops of one run of the definition, in order, from a log."""
 
     def __init__(self, log: DrawLog, mode: Mode) -> None:
-        self._seeds = {device: deque(seeds) for device, seeds in log.seeds.items()}
+        self._unused, self._seeds = list(map(deque, log.seeds)), dict[torch.device, deque[torch.Tensor]]()
         self._calls, self._mode = deque(log.calls), mode
 
     def finish(self) -> None:
-        if self._calls or any(self._seeds.values()):
+        if self._calls or self._unused or any(self._seeds.values()):
             raise UnmatchedDraws
 
     def answer(self, call: Call, run: Callable[[], Any]) -> Any:
@@ -136,7 +136,7 @@ class Draws:
         if call.op.family in ("rand", "randn", "randint"):
             result = run()
             bounds = (call.get("low", 0), call["high"]) if call.op.family == "randint" else ()
-            return result.copy_(self._from_seed(result, call.op.family, bounds))
+            return result.copy_(self._from_seed(call.get("device", result.device), result, call.op.family, bounds))
         return self._decomposed(call, run)
 
     def _as_drawn(self, call: Call, run: Callable[[], Any]) -> Any:
@@ -176,10 +176,13 @@ class Draws:
             raise UnmatchedDraws
         return result if values is result else result.copy_(values)
 
-    def _from_seed(self, like: torch.Tensor, kind: str, bounds: tuple[int, ...]) -> torch.Tensor:
-        if not self._seeds.get(like.device):
+    def _from_seed(self, named: torch.device, like: torch.Tensor, kind: str, bounds: tuple[int, ...]) -> torch.Tensor:
+        there = [at for at, seeds in enumerate(self._unused) if seeds[0].device == like.device]
+        if named not in self._seeds and there:
+            self._seeds[named] = self._unused.pop(there[0])
+        if not self._seeds.get(named):
             raise UnmatchedDraws
-        seed = self._seeds[like.device].popleft()
+        seed = self._seeds[named].popleft()
         with torch_compat.no_modes():
             (numbers,) = _generator(like.device, kind, bounds)(seed, max(like.numel(), 2))
         return torch.as_tensor(numbers)[: like.numel()].view(like.shape)

@@ -123,7 +123,8 @@ class OpByOp(Interpreter):
             )
         if call.op.base == "_assert_async" and not call.first:
             raise AssertionError(call.get("assert_msg", "an assertion failed"))
-        if call.draws and (draws := self._draws):
+        # The backward of attention is tagged as random, but is given the state that its forward drew from.
+        if call.draws and not call.op.base.endswith("_backward") and (draws := self._draws):
             return self.run_op(place, call, lambda: draws.answer(call, run))
         return self.run_op(place, call, run)
 
@@ -152,7 +153,7 @@ class Result(NamedTuple):
 
 @dataclass
 class NodeFacts:
-    """What a node's tensors are like in the program's own dtypes. Each list follows the leaves, with None for others."""
+    """What a node's tensors are like in the program's own dtypes. Each list has None for a non-tensor leaf."""
 
     arguments: list[torch.dtype | None]
     results: list[Result | None]

@@ -107,5 +107,5 @@ def matched(expected: Outputs, inputs: Sequence[torch.Tensor], results: Sequence
 
     for name, wanted in expected.items():
         if name not in actual and tensors:
-            actual[name] = min(tensors, key=lambda one: distance(one.detach(), wanted)).detach()  # noqa: B023
+            actual[name] = min(tensors, key=lambda one: distance(one.detach(), wanted)).detach()
     return actual

@@ -6,7 +6,7 @@ from types import CodeType
 
 import torch
 
-from dispatchdbg.model.graph import HIGHER_ORDER, Graph
+from dispatchdbg.model.graph import Graph
 from dispatchdbg.ops.arguments import Undecodable
 from dispatchdbg.store import limits
 
@@ -47,5 +47,4 @@ class Region:
     @cached_property
     def is_built_in(self) -> bool:
         """Whether any replay can run its graph. If not, its results are stored."""
-        nodes = self.graph.all_nodes() if self.graph else ()
-        return bool(self.graph) and all(node.op.startswith(("aten.", "prims.", HIGHER_ORDER)) for node in nodes)
+        return bool(self.graph and self.graph.is_built_in)

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from dispatchdbg.analysis import capturing, evidence, faults, muting, ranking, ranks
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import UsageError
-from dispatchdbg.model.findings import Conclusions, FindingKind, add_once
+from dispatchdbg.model.events import GRAPH
+from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, add_once
 from dispatchdbg.replay import workarounds
 from dispatchdbg.replay.initcheck import client as initcheck
 from dispatchdbg.replay.ipc.client import Worker, WorkerDied
@@ -186,9 +187,11 @@ def _explain_early_stop(trace: Trace, found: Conclusions, replayed: Replayed) ->
         (finding.notes if finding else found.inconclusive_reasons).append(late)
         return
     if finding is None:
-        found.inconclusive_reasons.append(
-            f"{event.name} ({event.place}) ran in the recording, but ended the replay: {how}"
-        )
+        reason = f"{event.name} ({event.place}) ran in the recording, but ended the replay: {how}"
+        found.inconclusive_reasons.append(reason)
+        if GRAPH in event.details and "SIGKILL" not in str(how):  # generated code may write out of bounds
+            message = f"{event.name} ended the replay: {how}"
+            found.findings.append(Finding.at(event, FindingKind.CRASH, message, evidence={explain.UNCONFIRMED: True}))
         return
     finding.evidence["reproduced"] = True
     finding.notes.append(f"replayed alone on the same inputs, it fails again: {how}")

@@ -133,7 +133,7 @@ def test_a_kernel_with_no_reference_must_agree_with_itself(tmp_path, source, cou
 )
 def test_an_autotuner_whose_trials_stay_in_the_result(tmp_path, body, start, remedy, healthy):
     program, trace = run(tmp_path, TUNED.format(body=body, start=start, remedy=remedy), healthy)
-    assert len(dispatchdbg.load(trace)) < 100
+    assert dispatchdbg.load(trace).table["op"].to_pylist().count("triton.update") == 3
     assert places(support.bisect(trace)) == [("wrong-result", support.line_of(program))] * (not healthy)
 
 

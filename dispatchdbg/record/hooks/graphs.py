@@ -1,4 +1,4 @@
-"""CUDA graphs: when one is being captured, and each replay as one event with the reads and writes of its captured ops."""
+"""CUDA graphs: when one is being captured, and each replay as one event that has its ops' reads and writes."""
 
 import sys
 from collections.abc import Callable

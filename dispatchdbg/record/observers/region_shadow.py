@@ -151,7 +151,8 @@ class RegionShadow:
             check = RegionCheck(call, pending.log)
         except (UnmatchedDraws, OpFailed):
             self._conclusions.inconclusive_reasons.append(
-                f"the compiled function at {row.location} runs other ops as Python, and their results could not be compared"
+                f"the compiled function at {row.location} runs other ops as Python, "
+                "and their results could not be compared"
             )
             return None
         judgement = check.judge(python_function.matched(check.eager, [one.detach() for one in taken], results))

@@ -16,8 +16,8 @@ Located = tuple[Event, str | None]  # an op as an event, and the forward op that
 def failing_op(replayer: Replayer, event: Event) -> tuple[Event, Call]:
     """The first that has a bad input or a wrong kernel, or else the one that made a NaN or an Inf."""
     if GRAPH in event.details:
-        from dispatchdbg.regions.check import first_faulty_op
         from dispatchdbg.regions.findings import event_at
+        from dispatchdbg.regions.single_ops import first_faulty_op
 
         region = replayer.prepare_region(event).call
         if found := first_faulty_op(region, None):

@@ -17,6 +17,7 @@ from dispatchdbg.report.text import counted
 from dispatchdbg.store.reader import Trace
 
 SECONDS = 150  # for all findings together
+UNCONFIRMED = "unconfirmed"  # evidence key of a finding that stands only if its region fails again by itself
 _FOR_WAYS_OUT = 0.25  # of the time that is left when a finding's turn comes
 _FAILURES = (FindingKind.WRONG_RESULT, FindingKind.DEVICE_FAULT, FindingKind.CRASH, FindingKind.OP_ERROR)
 _MOST_NAMED = 8  # ops
@@ -32,19 +33,30 @@ def add_to(trace: Trace, found: Conclusions, worker: Worker, seconds: float = SE
     deadline, findings, found.findings = time.monotonic() + seconds, found.findings, []
     for position, finding in enumerate(findings):
         try:
-            if _explain(trace, finding, found, worker, deadline):
-                add_once(found.findings, finding)
+            _explain(trace, finding, worker, deadline)
         except (DispatchdbgError, WorkerDied) as reason:
             finding.notes.append(f"the ops inside it were not searched: {reason}")
-            found.findings.append(finding)
         except KeyboardInterrupt:  # the findings are still worth showing
             finding.notes.append("the search inside it was interrupted")
-            found.findings += findings[position:]
+            found.findings += [one for one in findings[position:] if _stands(trace, one, found)]
             return
+        if _stands(trace, finding, found):
+            add_once(found.findings, finding)
 
 
-def _explain(trace: Trace, finding: Finding, found: Conclusions, worker: Worker, deadline: float) -> bool:
-    """False if the finding does not stand."""
+def _stands(trace: Trace, finding: Finding, found: Conclusions) -> bool:
+    # A wrong match of draws to ops would look the same, and only a single random op rules that out.
+    draws = finding.evidence.pop("random_nodes", finding.evidence.pop("draws", 0))
+    if draws > 1 and finding.kind == FindingKind.WRONG_RESULT and finding.evidence.get("stage") != "kernel":
+        assert finding.index is not None
+        if (event := trace.event(finding.index)).phase != Phase.BACKWARD:
+            found.coverage.checked -= 1
+            found.coverage.skip(Reason.UNMATCHED_DRAWS, event)
+            return False
+    return UNCONFIRMED not in finding.evidence
+
+
+def _explain(trace: Trace, finding: Finding, worker: Worker, deadline: float) -> None:
     region = next((place.index for place in finding.related if place.role == "region"), None)
     index = finding.index if finding.op in (COMPILED_REGION, GRAPH_REPLAY) else region
     if (
@@ -52,7 +64,7 @@ def _explain(trace: Trace, finding: Finding, found: Conclusions, worker: Worker,
         or "stage" in finding.evidence
         or not {GRAPH, CAPTURE} & (event := trace.event(index)).details.keys()
     ):
-        return True
+        return
     if finding.kind == FindingKind.NON_FINITE and finding.evidence.get("cause") in ("computed", "unknown"):
         request = {"index": index, "tensor": finding.evidence["tensor"]}
         if origin := worker.ask("nonfinite", request, lambda _: None):
@@ -61,15 +73,7 @@ def _explain(trace: Trace, finding: Finding, found: Conclusions, worker: Worker,
             finding.notes.append("run op by op in the replay, it makes no such value")
     elif finding.kind in _FAILURES and GRAPH in event.details and time.monotonic() < deadline:
         with progress_bar("narrowing", None):
-            isolated = IsolatedRegion(worker, index, deadline)
-            _narrow(finding, isolated)
-        # A wrong match of draws to ops would look the same, and only a single random op rules that out.
-        is_unsure = finding.evidence.pop("random_nodes", finding.evidence.pop("draws", 0)) > 1
-        if is_unsure and finding.kind == FindingKind.WRONG_RESULT and not isolated.loaded.is_backward:
-            found.coverage.checked -= 1
-            found.coverage.skip(Reason.UNMATCHED_DRAWS, event)
-            return False
-    return True
+            _narrow(finding, IsolatedRegion(worker, index, deadline))
 
 
 def _move(finding: Finding, place: Finding, *, with_words: bool = False) -> None:
@@ -94,6 +98,11 @@ def _narrow(finding: Finding, region: IsolatedRegion) -> None:
     if not symptom.kind:
         finding.notes.append(f"compiled again by itself, it {symptom.text or 'does not fail'}")
         return
+    if finding.evidence.pop(UNCONFIRMED, None):
+        finding.kind, finding.message = (
+            FindingKind(symptom.kind),
+            f"{short_name(finding.op or '')} {symptom.text}",
+        )
     search = Narrowing(region, symptom)
     search.run()
     region.deadline, name = deadline, short_name(finding.op or "")

@@ -18,5 +18,4 @@ class LoadedRegion(NamedTuple):
 
     nodes: int
     is_dynamic: bool
-    is_backward: bool
     options: list[dict[str, Any]]  # changes to the compiler's options that may avoid a fault, the mildest first

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from dispatchdbg import compiler_compat
-from dispatchdbg.devices.layout import layout_of
 from dispatchdbg.model.errors import UsageError, describe
 from dispatchdbg.model.events import Role, TensorRef, short_name
 from dispatchdbg.model.findings import Finding, FindingKind, Related
@@ -62,7 +61,7 @@ class RegionWorker:
         except DeviceDied as error:
             raise UsageError(f"an earlier op killed the device before {event.name} ({event.place}): {error}") from None
         self._whole, graph = replayer.regions.compiled(self.call), self.call.graph
-        return LoadedRegion(len(graph.nodes), bool(graph.hints), self.call.tangents is not None, self._options())
+        return LoadedRegion(len(graph.nodes), bool(graph.hints), self._options())
 
     def _options(self) -> list[dict[str, Any]]:
         """First the defaults of what the program had changed."""
@@ -157,9 +156,7 @@ class RegionWorker:
     def _has_digest_of(self, ref: TensorRef, tensor: torch.Tensor) -> bool:
         if ref.digest is None or (tensor.shape, dtype_name(tensor.dtype)) != (ref.shape, ref.dtype):
             return False
-        layout = layout_of(0, ref.dtype, ref.itemsize, ref.shape, tensor.stride(), int(tensor.storage_offset()))
-        digest = self._setup.backend(tensor.device).digest_now(tensor, layout)
-        return are_close(ref.digest, digest, ref.numel, _DRIFT * roundoff(tensor.dtype))
+        return are_close(ref.digest, self._setup.digest(tensor), ref.numel, _DRIFT * roundoff(tensor.dtype))
 
     def suspects(self, wrong: list[str]) -> list[int]:
         """With no compiler to ask: the nodes that lead to the wrong outputs, and to no right one."""

@@ -1,4 +1,4 @@
-"""What can be asked of a custom op or a kernel with no definition: that it agrees with itself, and keeps to its tensors."""
+"""Checks of a custom op or a kernel with no definition: it agrees with itself, and keeps to its tensors."""
 
 import re
 from collections.abc import Callable
@@ -84,7 +84,8 @@ class Consistency:
             if block not in written and not self._launch and not torch.equal(block[_MARGIN:-_MARGIN], original):
                 message = f"{self._event.name} changes `{name}`, which its schema says it only reads"
                 advice = [
-                    f"list {name.partition('[')[0]!r} in its mutates_args, or work on a clone: autograd and torch.compile count on that"
+                    f"list {name.partition('[')[0]!r} in its mutates_args, or work on a clone: "
+                    "autograd and torch.compile count on that"
                 ]
                 return self._finding(FindingKind.CORRUPTED_TENSOR, message, help=advice, evidence={"tensor": name})
         return None

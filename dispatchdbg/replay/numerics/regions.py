@@ -1,6 +1,5 @@
 """Comparing three results for a compiled region: recorded, compiled again, and those of its graph in float64."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -10,22 +9,22 @@ import torch
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.digest import Digest
 from dispatchdbg.model.errors import describe
-from dispatchdbg.model.events import Access, Event, TensorRef
-from dispatchdbg.model.findings import Finding, FindingKind, Related
+from dispatchdbg.model.events import Access, Event, Progress, Role, TensorRef, short_name
+from dispatchdbg.model.findings import Finding, FindingKind, Related, add_once
 from dispatchdbg.model.graph import Graph
 from dispatchdbg.ops.arguments import dtype_name
-from dispatchdbg.ops.call import Outputs
 from dispatchdbg.regions import settings
-from dispatchdbg.regions.check import RegionCheck
+from dispatchdbg.regions.call import RegionCall
+from dispatchdbg.regions.check import Judgement, RegionCheck
 from dispatchdbg.regions.draws import UnmatchedDraws
 from dispatchdbg.regions.eager import EagerRun, OpFailed
 from dispatchdbg.regions.findings import bad_input, op_error, wrong_result
+from dispatchdbg.regions.single_ops import judged_ops
+from dispatchdbg.replay.numerics.state import CheckState
 from dispatchdbg.replay.runtime.digests import Digests, beyond_rounding
 from dispatchdbg.replay.runtime.memory import Trust
 from dispatchdbg.replay.runtime.regions import Prepared, Ran
-from dispatchdbg.replay.runtime.replayer import DeviceDied, Replayer
-from dispatchdbg.replay.runtime.setup import Setup
-from dispatchdbg.store.reader import Trace
+from dispatchdbg.replay.runtime.replayer import DeviceDied
 
 
 @dataclass
@@ -37,15 +36,39 @@ class RegionVerdict:
 
 
 class RegionChecker:
-    """`other_inputs` says why an event's inputs in the run may not have been those of the replay."""
+    """It remembers the forwards that were replayed to their recorded bits, and so drew the run's random numbers."""
 
-    def __init__(self, trace: Trace, setup: Setup, other_inputs: Callable[[Event], str | None]) -> None:
-        self._trace, self._setup, self._other_inputs = trace, setup, other_inputs
+    def __init__(self, state: CheckState) -> None:
+        self._state, self._trace, self._setup, self._replayer = state, state.trace, state.setup, state.replayer
+        self._reproduced: set[int] = set()
 
-    def of_failed(
-        self, event: Event, prepared: Prepared, replayer: Replayer, outcomes: dict[int, str | None]
-    ) -> RegionVerdict:
-        """For a region that failed in the run. If no op of its graph has a bad input, its code is run again."""
+    def visit(self, event: Event, failed: bool) -> bool:
+        """Whether it was checked. Raises Skipped if it cannot be run at all."""
+        state, coverage = self._state, self._state.conclusions.coverage
+        nodes = sum(1 for _ in self._replayer.regions.program(event).graph.all_nodes())
+        coverage.graph_nodes += nodes * (event.progress != Progress.QUEUED and not event.details.get("captured"))
+        prepared = self._replayer.prepare_region(event)
+        verdict, digests = (
+            (self._rerun_failed(event, prepared), None) if failed else self._run_and_judge(event, prepared)
+        )
+        if digests:
+            state.count(event, digests, prepared.trust, verdict.finding)
+        state.propagate(event, digests or Digests({}, [], []), prepared.trust, verdict.finding)
+        if verdict.note:
+            state.note(event, verdict.note)
+        if verdict.finding:
+            add_once(state.conclusions.findings, verdict.finding)
+        if verdict.unchecked:
+            coverage.skip(verdict.unchecked, event)
+            return False
+        state.divergences[event.index] = verdict.divergence
+        coverage.checked += 1
+        coverage.graph_nodes_checked += nodes
+        return True
+
+    def _rerun_failed(self, event: Event, prepared: Prepared) -> RegionVerdict:
+        """If no op of its graph fails by itself, its code is run again."""
+        self._state.note_cause(event)
         try:
             EagerRun(prepared.call, None).evaluate()
         except OpFailed as failure:
@@ -54,36 +77,31 @@ class RegionChecker:
             return RegionVerdict(op_error(event, prepared.call.graph, failure), Reason.FAILED)
         if event.device not in self._setup.cpu_fallback and event.index != self._trace.info.hang.get("index"):
             try:
-                replayer.guarded(event, lambda: replayer.regions.compiled(prepared.call).run(prepared.call))
-                outcomes[event.index] = None
+                self._replayer.guarded(event, lambda: self._replayer.regions.compiled(prepared.call).run(prepared.call))
+                self._state.outcomes[event.index] = None
             except DeviceDied:
                 raise
             except Exception as error:
-                outcomes[event.index] = describe(error)
+                self._state.outcomes[event.index] = describe(error)
         return RegionVerdict(unchecked=Reason.FAILED)
 
-    def run_and_judge(
-        self, event: Event, prepared: Prepared, replayer: Replayer, bind: Callable[[Event, Outputs, set[str]], Digests]
-    ) -> tuple[RegionVerdict, Digests | None]:
+    def _run_and_judge(self, event: Event, prepared: Prepared) -> tuple[RegionVerdict, Digests | None]:
         try:
             if "replay" in event.details:  # in a CUDA graph, no mark says that it was this region that failed
                 EagerRun(prepared.call, None).evaluate()
-            ran = replayer.run_region(event, prepared)
+            ran = self._replayer.run_region(event, prepared)
         except OpFailed as failure:
             return self._of_failure(event, prepared, failure), None
         except DeviceDied:
             raise
         except Exception as error:
-            return RegionVerdict(
-                unchecked=Reason.RAISED_IN_REPLAY, note=f"raised in the replay: {describe(error)}"
-            ), None
-        digests = bind(event, ran.outputs, set())
-        differing = [
-            (ref, digests.replayed.get(ref.name))
-            for ref in event.outputs
-            if ref in digests.differing or ref.name not in digests.replayed
-        ]
-        return replayer.guarded(event, lambda: self._judge(event, prepared, ran, differing)), digests
+            note = f"raised in the replay: {describe(error)}"
+            return RegionVerdict(unchecked=Reason.RAISED_IN_REPLAY, note=note), None
+        digests = self._state.bind(event, ran.outputs, set())
+        differing = [ref for ref in event.outputs if ref in digests.differing or ref.name not in digests.replayed]
+        if digests.matching and not differing:
+            self._reproduced.add(event.index)
+        return self._replayer.guarded(event, lambda: self._judge(event, prepared, ran, differing)), digests
 
     def _of_failure(self, event: Event, prepared: Prepared, failure: OpFailed) -> RegionVerdict:
         """An op of the graph cannot run, though the compiled code did."""
@@ -93,71 +111,92 @@ class RegionChecker:
         reason = Reason.DRIFTED_OUT if failure.violation else Reason.RAISED_IN_REPLAY
         return RegionVerdict(unchecked=reason, note=f"has an op that cannot run by itself: {failure.place.op}, {cause}")
 
-    def _judge(
-        self, event: Event, prepared: Prepared, ran: Ran, differing: list[tuple[TensorRef, Digest | None]]
-    ) -> RegionVerdict:
-        """`differing` has the outputs that are not as recorded, each with its digest in the replay."""
-        call = prepared.call
-        if ran.log is None and (call.graph.draws or prepared.trust != Trust.EXACT):
+    def _judge(self, event: Event, prepared: Prepared, ran: Ran, differing: list[TensorRef]) -> RegionVerdict:
+        """`differing` has the outputs that are not as recorded."""
+        call, is_exact = prepared.call, prepared.trust == Trust.EXACT
+        if ran.log is None and (call.graph.draws or not is_exact):
             return RegionVerdict(unchecked=Reason.NOT_COMPILED, note=f"ran op by op in the replay: {ran.failure}")
         try:
             check = RegionCheck(call, ran.log)
             judgement = check.judge(ran.outputs)
             if judgement.mismatch:
-                is_recorded = prepared.trust == Trust.EXACT and not differing
-                return RegionVerdict(
-                    wrong_result(event, call.graph, judgement, is_recorded), divergence=judgement.divergence
-                )
-            verdict = (
-                self._of_recorded(event, prepared, ran, check, differing) if prepared.trust == Trust.EXACT else None
-            )
-            return verdict or self._of_aliasing(event, check, ran) or RegionVerdict(divergence=judgement.divergence)
+                return self._of_mismatch(event, prepared, check, judgement, differing)
+            verdict = self._of_recorded(event, prepared, ran, check, differing) if is_exact else None
+            verdict = verdict or self._of_custom_ops(event, call, ran) or self._of_aliasing(event, check, ran)
+            return verdict or RegionVerdict(divergence=judgement.divergence)
         except OpFailed as failure:
             return self._of_failure(event, prepared, failure)
         except UnmatchedDraws:
             return RegionVerdict(unchecked=Reason.UNMATCHED_DRAWS)
-        except (RuntimeError, MemoryError, LookupError, TypeError, AttributeError) as error:
+        except Exception as error:  # one region that cannot be checked must not cost the rest theirs
             if self._setup.backend(call.device).error():
                 raise
             return RegionVerdict(unchecked=Reason.CHECK_FAILED, note=f"could not be checked: {describe(error)}")
 
+    def _of_mismatch(
+        self, event: Event, prepared: Prepared, check: RegionCheck, judgement: Judgement, differing: list[TensorRef]
+    ) -> RegionVerdict:
+        """The replay is wrong. Its compiler may have generated other code than the run's."""
+        others = [ref for ref in differing if ref.name in judgement.wrong]
+        if prepared.trust == Trust.EXACT and len(others) == len(judgement.wrong) and not self._wrong(check, differing):
+            return RegionVerdict(note="was right in the run, but is wrong as it is compiled here")
+        is_recorded = prepared.trust == Trust.EXACT and not differing
+        finding = wrong_result(event, prepared.call.graph, judgement, is_recorded)
+        return RegionVerdict(finding, divergence=judgement.divergence)
+
+    def _wrong(self, check: RegionCheck, refs: list[TensorRef]) -> list[TensorRef]:
+        """Those that no tensor within the tolerance could have been recorded as."""
+        return [ref for ref in refs if ref.name in check.eager and self._is_wrong(check, ref)]
+
+    def _is_wrong(self, check: RegionCheck, ref: TensorRef) -> bool:
+        eager, expectation = check.eager[ref.name], check.expectation(ref.name)
+        if (ref.shape, ref.dtype) != (eager.shape, dtype_name(eager.dtype)):
+            return True
+        return bool(expectation and ref.digest and beyond_rounding(ref.digest, self._right(check, ref), *expectation))
+
+    def _right(self, check: RegionCheck, ref: TensorRef) -> Digest:
+        expectation, eager = check.expectation(ref.name), check.eager[ref.name]
+        return self._setup.digest(expectation[0].to(eager.dtype) if expectation else eager)
+
     def _of_recorded(
-        self, event: Event, prepared: Prepared, ran: Ran, check: RegionCheck,
-        differing: list[tuple[TensorRef, Digest | None]],
-    ) -> RegionVerdict | None:  # fmt: skip
+        self, event: Event, prepared: Prepared, ran: Ran, check: RegionCheck, wrong: list[TensorRef]
+    ) -> RegionVerdict | None:
         """The replay is right. Was the run?"""
-        wrong = [pair for pair in differing if pair[0].name in ran.outputs]
-        while (wrong := [pair for pair in wrong if _is_wrong(check, *pair)]) and check.refine():
+        while (wrong := self._wrong(check, wrong)) and check.refine():
             pass
-        if not wrong or (
-            not check.allow_for_eager() and not (wrong := [one for one in wrong if _is_wrong(check, *one)])
-        ):
+        if not wrong or (not check.allow_for_eager() and not (wrong := self._wrong(check, wrong))):
             return None
         if cause := self._other_cause(event, prepared, ran):
             note = f"gave another result in the run than in the replay: either it was compiled wrongly, or {cause}"
             return RegionVerdict(unchecked=Reason.NOT_REPRODUCED, note=note)
-        (ref, replayed), graph = wrong[0], prepared.call.graph
-        label = check.label(ref.name)
-        if replayed is None:
-            right = ran.outputs[ref.name]
-            details = [f"recorded  {ref}", f"expected  {dtype_name(right.dtype)}{list(right.shape)}"]
-        else:
-            assert ref.digest is not None
-            details = [f"recorded  {ref.digest.summary()}", f"expected  {replayed.summary()}"]
+        ref, label, eager = wrong[0], check.label(wrong[0].name), check.eager[wrong[0].name]
+        recorded = f"{ref}  {ref.digest.summary() if ref.digest else ''}"
+        expected = f"{dtype_name(eager.dtype)}{list(eager.shape)}  {self._right(check, ref).summary()}"
         finding = Finding.at(event, FindingKind.WRONG_RESULT, f"{event.name} gave a wrong result in the run: {label}")
-        finding.details = details
-        finding.evidence = {
-            "output": label,
-            "recorded": details[0].partition("  ")[2],
-            "wrong_outputs": [one.name for one, _ in wrong],
-        }
-        self._say_why_it_did_not_repeat(finding, event, graph, ran)
+        finding.details = [f"recorded  {recorded}", f"expected  {expected}"]
+        finding.evidence = {"output": label, "recorded": recorded, "wrong_outputs": [one.name for one in wrong]}
+        self._say_why_it_did_not_repeat(finding, event, prepared.call.graph, ran)
         return RegionVerdict(finding)
+
+    def _of_custom_ops(self, event: Event, call: RegionCall, ran: Ran) -> RegionVerdict | None:
+        """The graph's definition takes a custom op at its word, so each is checked by itself as well."""
+        if call.graph.is_built_in:
+            return None
+        for place, _, judgement in judged_ops(call, ran.log, Role.OPAQUE):
+            if judgement.mismatch:
+                return RegionVerdict(
+                    wrong_result(event, call.graph, Judgement(mismatch=judgement.mismatch, kernel=place), False)
+                )
+            if judgement.unchecked:
+                return RegionVerdict(
+                    unchecked=judgement.unchecked, note=f"holds {short_name(place.op)}, which was not checked"
+                )
+        return None
 
     def _say_why_it_did_not_repeat(self, finding: Finding, event: Event, graph: Graph, ran: Ran) -> None:
         if ran.failure:
             finding.notes.append(f"it could not be narrowed down: {ran.failure}")
-        elif missing := [name for name in graph.custom_passes if name not in settings.custom_passes()]:
+        elif missing := _missing_passes(graph):
             finding.notes.append(f"compiled again without the program's {missing[0]}, it is right")
             finding.help.append("to find the ops that go wrong, pass the code that sets that pass with --import")
         elif difference := self._setup.differences.get(event.device or ""):
@@ -171,15 +210,16 @@ class RegionChecker:
 
     def _other_cause(self, event: Event, prepared: Prepared, ran: Ran) -> str | None:
         call = prepared.call
-        if call.graph.draws and (
-            self._setup.differences.get(event.device or "") or (ran.log and ran.log.has_own_generators)
-        ):
+        # The numbers were surely the same only if the replay repeated the forward, or lacks a custom pass.
+        is_same_code = not (self._setup.differences.get(event.device or "") or (ran.log and ran.log.has_own_generators))
+        is_explained = event.forward in self._reproduced if call.tangents is not None else False
+        if call.graph.draws and not (is_same_code and (is_explained or _missing_passes(call.graph))):
             return "it drew other random numbers"
         if call.tangents is not None:
             for at, (now, then) in enumerate(zip(prepared.originals, call.inputs, strict=True)):
                 if torch.is_tensor(now) and at not in call.graph.mutated and not torch.equal(now, then):
                     return "an input of its forward was changed before its backward"
-        return self._other_inputs(event)
+        return self._state.classifier.other_inputs(event)
 
     def _of_aliasing(self, event: Event, check: RegionCheck, ran: Ran) -> RegionVerdict | None:
         """Sharing memory, or not, changes no value until one of the two tensors is written."""
@@ -210,8 +250,5 @@ class RegionChecker:
         return None
 
 
-def _is_wrong(check: RegionCheck, ref: TensorRef, replayed: Digest | None) -> bool:
-    if replayed is None:  # it has another shape or dtype
-        return True
-    expectation = check.expectation(ref.name)
-    return bool(expectation and ref.digest and beyond_rounding(ref.digest, replayed, *expectation))
+def _missing_passes(graph: Graph) -> list[str]:
+    return [name for name in graph.custom_passes if name not in settings.custom_passes()]

@@ -26,7 +26,7 @@ from dispatchdbg.replay.repro import literals, script, settings
 from dispatchdbg.replay.repro.folder import SCRIPT
 from dispatchdbg.replay.repro.outcome import BEGINS, FAILED, PASSED
 
-_TITLE = '"""torch.compile gets these ops wrong. Cut out of a recorded run by dispatchdbg. Exits non-zero if that shows."""\n'
+_TITLE = '"""torch.compile gets these ops wrong. Cut out of a run by dispatchdbg. Exits non-zero if that shows."""\n'
 _OPERATORS = {
     "Add": " + ",
     "Mul": " * ",
@@ -184,14 +184,13 @@ class _Writer:
         if call.tangents is None:
             return [*lines, "    return [*results, *inputs]"]
         targets = [
-            f"{'inputs' if name.startswith(OF_INPUT) else 'results'}[{position_in(name)}]{'._base' * name.startswith(OF_BASE)}"
+            f"{'inputs' if name.startswith(OF_INPUT) else 'results'}[{position_in(name)}]"
+            + "._base" * name.startswith(OF_BASE)
             for name in call.tangents
         ]
         lines.append(f"    gradients = [{', '.join(map(inputs.source, call.tangents.values()))}]")
-        return [
-            *lines,
-            f"    return torch.autograd.grad([{', '.join(targets)}], [{', '.join(leaves)}], gradients, materialize_grads=True)",
-        ]
+        given = f"[{', '.join(targets)}], [{', '.join(leaves)}], gradients"
+        return [*lines, f"    return torch.autograd.grad({given}, materialize_grads=True)"]
 
     def _position(self, name: str) -> int:
         """Of an output, in what `run` returns."""
@@ -220,9 +219,9 @@ class _Writer:
         if not (wrong := check.judge(outputs).wrong) and (found := check.aliasing(outputs)):
             left, right = map(self._position, found[:2])
             lines += [
-                f"shares = [one[{left}].untyped_storage() is one[{right}].untyped_storage() for one in (eager, compiled)]",
+                f"shares = [x[{left}].untyped_storage() is x[{right}].untyped_storage() for x in (eager, compiled)]",
                 "if shares[0] != shares[1]:",
-                f'    sys.exit(f"{FAILED}two tensors share memory: {{shares[0]}} in eager mode, {{shares[1]}} compiled")',
+                f'    sys.exit(f"{FAILED}two tensors share memory: {{shares[0]}} eager, {{shares[1]}} compiled")',
             ]
             return [*lines, f'print("{PASSED}the same tensors share memory")']
         name = wrong[0] if wrong else next(iter(outputs))

@@ -51,11 +51,14 @@ class Regions:
         if index not in self._programs:
             data = self._stored_graph(index)
             if data not in self._setup.programs:  # each segment stores it again
-                self._setup.programs[data] = Program(
-                    self._parsed(data, event), self._setup.operator, self._memory.device
-                )
+                self._setup.programs[data] = Program(self._parsed(data, event), self._setup.operator, self._device)
             self._programs[index] = self._setup.programs[data]
         return self._programs[index]
+
+    def _device(self, name: str) -> torch.device:
+        """Plain "cuda" stays so, since Inductor draws seeds for it apart from those for "cuda:0"."""
+        device = self._memory.device(name)
+        return device if ":" in name else torch.device(device.type)
 
     def _stored_graph(self, index: object) -> bytes:
         value = next(matching(self._trace, index=index), None) if type(index) is int and 0 <= index < 2**62 else None
@@ -102,7 +105,9 @@ class Regions:
         }
         given |= {ref.name: self._memory.tensor(ref) for ref in event.inputs}
         inputs = [given[input_name(at)] for at in range(len(program.graph.inputs))]
-        call = RegionCall(program, self._memory.device(event.device or "cpu"), inputs, generator)
+        call = RegionCall(
+            program, self._memory.device(event.device or "cpu"), inputs, generator if program.graph.draws else None
+        )
         if event.index in self._last_backward or program.graph.mutated:
             call = replace(call, inputs=copies(inputs))
         prepared = Prepared(call, trust, inputs)

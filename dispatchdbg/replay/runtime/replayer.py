@@ -150,7 +150,7 @@ class Replayer:
             raise Skipped(Reason.RAISED_IN_REPLAY) from error
 
     def advance_to(self, target: Event) -> Event:
-        """Run what precedes an event in its segment, unchecked. Gives it back: if captured, as its graph first runs it."""
+        """Run what precedes an event in its segment, unchecked. Gives it back, or a captured op's first run."""
 
         def run(event: Event) -> None:
             if event.index == target.index and not event.details.get("captured"):

@@ -11,10 +11,13 @@ import torch
 
 from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import Backend
+from dispatchdbg.devices.layout import layout_of
 from dispatchdbg.devices.select import open_backend
+from dispatchdbg.model.digest import Digest
 from dispatchdbg.model.errors import UsageError, describe
 from dispatchdbg.model.run import RunInfo
 from dispatchdbg.ops import stock
+from dispatchdbg.ops.arguments import dtype_name
 from dispatchdbg.ops.operator import Operator, operator_of
 from dispatchdbg.replay.runtime.allowlist import may_run
 
@@ -76,6 +79,12 @@ class Setup:
 
     def backend(self, device: torch.device) -> Backend:
         return self._backends[device]
+
+    def digest(self, tensor: torch.Tensor) -> Digest:
+        place = (tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+        return self.backend(tensor.device).digest_now(
+            tensor, layout_of(0, dtype_name(tensor.dtype), tensor.itemsize, *place)
+        )
 
     def operator(self, name: str) -> Operator | None:
         """None if the op is not registered here, or may not run. The name is untrusted, so it is only looked up."""

@@ -1,4 +1,4 @@
-"""One compiled training step, with the fault in $PLANT put in by a graph pass. With no fault, it lists where one can go."""
+"""One compiled training step, with the fault in $PLANT put in by a graph pass. With none, it lists the places."""
 
 import json
 import os

@@ -1,0 +1,48 @@
+"""Checking the ops of a region's graph one at a time, as those of eager code are."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from dispatchdbg.model.coverage import Reason
+from dispatchdbg.model.events import Access, Role
+from dispatchdbg.ops import flags
+from dispatchdbg.ops.call import Call
+from dispatchdbg.ops.check import Check, Judgement
+from dispatchdbg.regions.call import RegionCall
+from dispatchdbg.regions.draws import DrawLog
+from dispatchdbg.regions.eager import EagerRun, OpFailed, Place
+
+
+class JudgedOp(NamedTuple):
+    place: Place
+    call: Call  # on copies of what it was given
+    judgement: Judgement
+
+
+def judged_ops(region: RegionCall, log: DrawLog | None, role: Role) -> list[JudgedOp]:
+    """The first op of this role that is wrong or has a bad input, and then the first that could not be checked."""
+    faulty: list[JudgedOp] = []
+    unchecked: list[JudgedOp] = []
+
+    def check_op(place: Place, call: Call, run: Callable[[], Any]) -> Any:
+        if faulty or call.op.role != role or call.draws:
+            return run()
+        before = call.map(lambda name, tensor: tensor.clone() if call.access(name) == Access.UPDATE else tensor)
+        check, result = Check(call, flags.current(region.device.type, call.op), region.device.type), run()
+        judgement = check.judge(call.outputs(result))
+        if judgement.mismatch or (judgement.unchecked and not unchecked):
+            kept = before.map(lambda _, tensor: tensor.detach().clone())
+            (faulty if judgement.mismatch else unchecked).append(JudgedOp(place, kept, judgement))
+        return result
+
+    try:
+        EagerRun(region, log, check_op).evaluate()
+    except OpFailed as failure:
+        faulty += [JudgedOp(failure.place, failure.call, Judgement(Reason.BAD_INPUT))] if failure.call else []
+    return faulty[:1] + unchecked
+
+
+def first_faulty_op(region: RegionCall, log: DrawLog | None) -> JudgedOp | None:
+    roles = (Role.COMPUTE, *[Role.OPAQUE] * (not region.graph.is_built_in))
+    found = (one for role in roles for one in judged_ops(region, log, role))
+    return next((one for one in found if one.judgement.mismatch or one.judgement.unchecked == Reason.BAD_INPUT), None)

@@ -1,0 +1,79 @@
+"""What the checks of ops, regions, CUDA graphs and kernels share as they go through a trace."""
+
+from dispatchdbg.model.events import Event
+from dispatchdbg.model.findings import Conclusions, Finding
+from dispatchdbg.ops.call import Outputs
+from dispatchdbg.replay.numerics.mismatch import MismatchClassifier
+from dispatchdbg.replay.runtime.digests import Digests, are_close
+from dispatchdbg.replay.runtime.memory import Trust
+from dispatchdbg.replay.runtime.replayer import OnProgress, Replayer
+from dispatchdbg.replay.runtime.setup import Setup
+from dispatchdbg.store.reader import Trace
+
+_MOST_CAUSES = 1000
+
+
+class CheckState:
+    """Owns the Replayer and the conclusions reached so far, and keeps each storage's trust and cause up to date."""
+
+    def __init__(self, trace: Trace, setup: Setup, on_progress: OnProgress) -> None:
+        self.conclusions = Conclusions()
+        self.outcomes: dict[int, str | None] = {}  # of ops that failed in the run: the replay's error, or None
+        self.causes: dict[int, int] = {}  # of ops that went wrong: an earlier finding that their inputs descend from
+        self.divergences: dict[int, float] = {}  # of ops that were checked: the worst ratio of error to tolerance
+        self.trace, self.setup, self.replayer = trace, setup, Replayer(trace, setup, on_progress)
+        self.memory = self.replayer.memory
+        self.classifier = MismatchClassifier(trace, setup, self.memory)
+        self._drift_noted = False
+
+    def note(self, event: Event, text: str) -> None:
+        if not any(note.startswith(f"{event.name} {text}") for note in self.conclusions.notes):
+            self.conclusions.notes.append(f"{event.name} {text} ({event.place})")
+
+    def _cause_of(self, event: Event) -> int | None:
+        causes = (self.memory.slot(ref).cause for ref in event.inputs if ref.is_read)
+        return min((cause for cause in causes if cause is not None), default=None)
+
+    def note_cause(self, event: Event) -> None:
+        if (cause := self._cause_of(event)) is not None and len(self.causes) < _MOST_CAUSES:
+            self.causes[event.index] = cause
+
+    def bind(self, event: Event, outputs: Outputs, scratch: set[str]) -> Digests:
+        digests = Digests({}, [], [])
+        for ref in event.outputs:
+            placed = self.memory.bind(ref, outputs) if ref.storage else None
+            if placed is not None:
+                digest = digests.replayed[ref.name] = self.setup.digest(placed)
+                if ref.digest and ref.name.partition(".")[0] not in scratch:
+                    (digests.matching if ref.digest.hash == digest.hash else digests.differing).append(ref)
+        return digests
+
+    def count(self, event: Event, digests: Digests, trust: Trust, finding: Finding | None) -> None:
+        coverage = self.conclusions.coverage
+        if not digests.differing:
+            coverage.matched += bool(digests.matching) or (not event.outputs and trust == Trust.EXACT)
+        elif all(
+            ref.digest and are_close(ref.digest, digests.replayed[ref.name], ref.numel) for ref in digests.differing
+        ):
+            coverage.close += 1
+        elif not (
+            self._drift_noted or finding or self._cause_of(event) is not None or event.device in self.setup.cpu_fallback
+        ):
+            self._drift_noted = True
+            self.conclusions.notes.append(
+                f"the replay drifts from the recording, first at {event.name} ({event.place}); "
+                "ops that depend on it are still checked, but on the replay's values"
+            )
+
+    def propagate(self, event: Event, digests: Digests, trust: Trust, finding: Finding | None) -> None:
+        """Set the trust and the cause of an op's outputs, for the ops that read them."""
+        cause = self._cause_of(event)
+        if finding or any(ref.digest and not ref.digest.finite for ref in event.outputs):
+            self.note_cause(event)
+        matching, differing = ({ref.name for ref in refs} for refs in (digests.matching, digests.differing))
+        for ref in event.outputs:
+            slot, whole = self.memory.slot(ref), ref.fills_storage or ref.name[0].isdigit()
+            # With no digest to compare (scratch, a converted download), an output is as good as its inputs.
+            own = Trust.EXACT if ref.name in matching else Trust.DRIFTED if ref.name in differing else trust
+            slot.trust = Trust.LOST if ref.name not in digests.replayed else own if whole else max(own, slot.trust)
+            slot.cause = cause if cause is not None else event.index if finding else None if whole else slot.cause
