@@ -11,6 +11,9 @@ from dispatchdbg.analysis.diff.causes import Causes, Ops
 from dispatchdbg.analysis.diff.columns import Run
 from dispatchdbg.analysis.diff.drift import FLOOR, JUMP, SURE, Drift
 from dispatchdbg.analysis.diff.pairs import Pairs
+from dispatchdbg.analysis.diff.region_causes import RegionCauses
+from dispatchdbg.analysis.diff.region_drift import RegionDrift
+from dispatchdbg.analysis.diff.regions import Regions
 from dispatchdbg.analysis.diff.wording import Cause
 from dispatchdbg.model.comparison import Comparison
 from dispatchdbg.model.findings import Finding
@@ -29,12 +32,23 @@ class Differ:
         self._found = Comparison(environment=environment.differences(a, b))
 
     @cached_property
+    def _regions(self) -> Regions | None:
+        return Regions.of_one(self.runs)
+
+    @cached_property
     def pairs(self) -> Pairs:
-        return Pairs(*self.runs)
+        return Pairs(*self.runs, self._regions)
 
     @cached_property
     def drift(self) -> Drift:
-        return Drift(self.pairs)
+        return RegionDrift(self.pairs, self._regions) if self._regions else Drift(self.pairs)
+
+    @cached_property
+    def _region_causes(self) -> RegionCauses | None:
+        if not self._regions:
+            return None
+        assert isinstance(self.drift, RegionDrift)
+        return RegionCauses(self.pairs, self._regions, self.drift, self._causes)
 
     @cached_property
     def _causes(self) -> Causes:
@@ -49,7 +63,10 @@ class Differ:
             return found
         pairs, first = self.pairs, self.pairs.first_difference()
         found.bitwise = bool(pairs.same_setup[: None if first is None else first + 1].all())
-        if first is None:
+        if (regions := self._regions) and (first is None or pairs.ops[regions.side][first] > regions.ops[0]):
+            found.bitwise = False
+            self._conclude(self._first_jump(), f"{'AB'[regions.side]} is compiled and {'BA'[regions.side]} is not, and")
+        elif first is None:
             self._compare_the_rest()
         elif found.bitwise:
             self._compare_bits(first)
@@ -106,10 +123,15 @@ class Differ:
             finding = self._first_jump()
         else:
             finding = self._first_jump(before=ops[0]) or finding
+        self._conclude(finding, "the runs differ in device, precision or version, and")
+
+    def _conclude(self, finding: Finding | None, why_they_drift: str) -> None:
         if finding:
             self._found.findings.append(finding)
         else:
-            self._note_drift("the runs differ in device, precision or version, and")
+            if self._region_causes:
+                self._region_causes.add_limits(self._found)
+            self._note_drift(why_they_drift)
             self._compare_endings()
 
     def _is_masked(self, ops: Ops) -> bool:
@@ -125,6 +147,11 @@ class Differ:
             so_far = drift.error[:row][~drift.integer[:row]]
             slack = min(4 * float(so_far[np.isfinite(so_far)].max(initial=0)), _MOST_SLACK)
             finding = self._causes.explain(ops, slack) if drift.paired[row] else self._causes.across(ops)
+            if self._region_causes and (blamed := self._region_causes.explain(row, finding)):
+                if isinstance(blamed, Finding):
+                    return blamed
+                self._found.inconclusive_reasons.append(blamed)
+                return None
             if finding.kind in _BY_THE_KERNEL and drift.paired[row] and self._causes.drifted:
                 continue
             if finding.kind in _BY_THE_KERNEL and drift.excused[row]:
@@ -242,16 +269,23 @@ class Differ:
         coverage.matched = int((~pairs.undigested & ~pairs.differs & ~unjudged).sum())
         coverage.close = 0 if found.bitwise or found.findings else coverage.checked - coverage.matched
         reasons = {"with no digest": pairs.undigested.sum(), "where sums cannot tell a jump from drift": unjudged.sum()}
-        reasons |= {f"only in {'AB'[side]}": len(pairs.unpaired(side)) for side in (0, 1)}
+        reasons |= {f"only in {'AB'[side]}": len(self._extra(side)) for side in (0, 1)}
+        if self._region_causes:
+            self._region_causes.count(found)
         coverage.unchecked.update({reason: int(count) for reason, count in reasons.items() if count})
         shorter = min(run.ops.size for run in self.runs)
         if not found.findings and not found.inconclusive_reasons and 10 * coverage.checked < shorter:
             found.inconclusive_reasons.append(f"only {coverage.checked:,} of {shorter:,} ops could be compared")
 
+    def _extra(self, side: int) -> Array:
+        """The ops that have no partner, and are neither part of a compiled region nor in the place of one."""
+        ops = self.pairs.unpaired(side)
+        return ops[~self._region_causes.accounts_for(side)[ops]] if self._region_causes else ops
+
     def _note_what_was_passed_over(self) -> None:
         pairs, notes = self.pairs, self._found.notes
         for side, run in enumerate(self.runs):
-            if len(extra := pairs.unpaired(side)):
+            if len(extra := self._extra(side)):
                 event = run.event(int(extra[0]))
                 notes.append(f"the first op that only {'AB'[side]} has is {event.name} ({event.place})")
         if not pairs.unequal.any():

@@ -12,6 +12,7 @@ import numpy as np
 
 from dispatchdbg.analysis.diff.arrays import Array, inverse, join, mix, positions
 from dispatchdbg.analysis.diff.columns import Run
+from dispatchdbg.analysis.diff.regions import Regions
 
 
 class _Pass(NamedTuple):
@@ -31,15 +32,20 @@ def _passes() -> Iterator[_Pass]:
 class Alignment:
     """`a[n]` and `b[n]` are the rows of the nth pair of ops. Both rise."""
 
-    def __init__(self, left: Run, right: Run) -> None:
+    def __init__(self, left: Run, right: Run, regions: Regions | None = None) -> None:
         self.a = self.b = np.zeros(0, np.int32)
         rest = [np.arange(run.ops.size, dtype=np.int32) for run in (left, right)]
         for keys, evenly in _passes():
+            if regions:
+                by_line = keys[0] in ("stack", "line")
+                free = [regions.may_pair(side, by_line) for side in (0, 1)]
+                free[0][self.a] = free[1][self.b] = False
+                rest = [np.flatnonzero(flags).astype(np.int32) for flags in free]
             gaps = [np.searchsorted(done, rows) for done, rows in zip((self.a, self.b), rest, strict=True)]
             shared = [np.isin(gaps[0], gaps[1]), np.isin(gaps[1], gaps[0])]
             rest = [rows[kept] for rows, kept in zip(rest, shared, strict=True)]
             if not len(rest[0]):
-                break
+                continue
             hashes = (
                 mix(gap[kept], *(getattr(run.ops, key)[rows] for key in keys))
                 for run, rows, gap, kept in zip((left, right), rest, gaps, shared, strict=True)

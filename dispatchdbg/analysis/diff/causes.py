@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from dispatchdbg.analysis.diff import operators
-from dispatchdbg.analysis.diff.columns import Run
 from dispatchdbg.analysis.diff.inputs import Input, Inputs, Outcome
 from dispatchdbg.analysis.diff.pairs import Pairs
 from dispatchdbg.analysis.diff.wording import Cause, Wording, label
@@ -117,7 +116,7 @@ class Causes:
         """A random op that one run alone has on the way to these, as the CPU's dropout is made of other ops."""
         for side, run in enumerate(self._pairs.runs):
             for op in self._detour(side, ops[side]) if self._pairs.pair_of[side][ops[side]] < 0 else ():
-                if _draws(run, op):
+                if run.draws(op):
                     return self._other_generator((ops[0], op) if side else (op, ops[1]), side)
         return None
 
@@ -157,7 +156,7 @@ class Causes:
 
     def _from_generator(self, ops: Ops) -> Finding | None:
         pairs = self._pairs
-        if not _draws(pairs.a, ops[0]):
+        if not pairs.a.draws(ops[0]):
             return None
         indices = [run.generator(op) for run, op in zip(pairs.runs, ops, strict=True)]
         a, b = (
@@ -235,15 +234,6 @@ class Causes:
             else "the traces do not hold it in a form that can be compared"
         )
         return f"whether {label(unknown[0].refs[0])} is the same in both runs is not known, since {why}"
-
-
-def _draws(run: Run, op: int) -> bool:
-    """Attention and recurrent ops are marked as random even when they drop nothing."""
-    event = run.event(op)
-    arguments, name = event.arguments, event.op or ""
-    if "attention" in name or "rnn" in name:
-        return bool(arguments.get("dropout_p") or arguments.get("dropout")) and "backward" not in name
-    return run.generator(op) is not None and arguments.get("train") is not False
 
 
 def _without_positions(value: Any) -> Any:

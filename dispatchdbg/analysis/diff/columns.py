@@ -15,17 +15,18 @@ import pyarrow.compute as pc
 from dispatchdbg.analysis.diff import operators
 from dispatchdbg.analysis.diff.arrays import Array, Texts, group_hashes, group_max, group_sums, mix, numbers, text_hash
 from dispatchdbg.analysis.selection import is_one_of
-from dispatchdbg.model.events import Access, Event, Kind, Role, Source, Status
+from dispatchdbg.model.events import COMPILED_REGION, Access, Event, Kind, Phase, Role, Source, Status
 from dispatchdbg.model.traits import precision_settings, settings_named
 from dispatchdbg.store.reader import Trace
 
 _COLUMNS = (
     "index", "kind", "op", "role", "device", "stack", "module", "phase", "step", "flags", "inputs", "outputs",
-    "status", "detail",
+    "status", "detail", "forward",
 )  # fmt: skip
 _BITS = {"float64": 53, "complex128": 53, "float32": 24, "complex64": 24, "float16": 11, "complex32": 11, "bfloat16": 8}
 _VALUE = r'"source": "(?P<source>\w+)".*"start": (?P<start>\d{1,18}), "stop": (?P<stop>\d{1,18})'
 _RESULT = re.compile(r'"result": [^,}]*')
+_WRAPPER = re.compile(r"\._orig_mod\b|^_orig_mod\b\.?")  # what torch.compile adds to a module's path
 _MODES = {"tf32": 2.0**-11, "bf16": 2.0**-8}
 _DIVISORS = ("other", "tensor2", "exp_avg_sq", "state_sums")
 SOURCES: list[str] = list(Source)
@@ -69,6 +70,9 @@ class _Tensors:
         sizes, steps = numbers(field("shape").flatten()), numbers(field("stride").flatten())
         self.shape, self.stride = group_hashes(sizes, dims), group_hashes(steps * (sizes > 1), dims)
         self.numel = np.where(dims > 0, np.multiply.reduceat(np.append(sizes, 1.0), np.cumsum(dims) - dims), 1)
+        # Row-major order: each step that counts is longer than the next.
+        owner, long = np.repeat(np.arange(len(dims)), dims)[sizes > 1], steps[sizes > 1]
+        self.row_major = ~group_max((np.diff(long) >= 0) & (np.diff(owner) == 0), owner[1:], len(dims))
         self.itemsize = numbers(field("itemsize")).astype(np.int64)
         self.start = numbers(field("offset")) * self.itemsize
         self.stop = self.start + (group_sums((sizes - 1) * steps, dims) + 1) * self.itemsize * (self.numel > 0)
@@ -88,7 +92,7 @@ class Run:
         self.trace, self.label = trace, label
         self.ops, self.writes, self.reads = Table(), Table(), Table()
         self.names: dict[str, int] = {}
-        self._line = cache(self._line_hash)
+        self.line = cache(self._line_hash)
         self._generators: list[Array] = []
         done = 0
         for batch in trace.batches(_COLUMNS):
@@ -103,6 +107,18 @@ class Run:
     def by_name(self, function: Callable[[str], Any], dtype: type) -> Array:
         """A function of each op's name."""
         return np.array([function(name) for name in self.names], dtype)[self.ops.name]
+
+    @cached_property
+    def is_region(self) -> Array:
+        return self.by_name(COMPILED_REGION.__eq__, bool)
+
+    def draws(self, op: int) -> bool:
+        """Attention and recurrent ops are marked as random even when they drop nothing."""
+        event = self.event(op)
+        arguments, name = event.arguments, event.op or ""
+        if "attention" in name or "rnn" in name:
+            return bool(arguments.get("dropout_p") or arguments.get("dropout")) and "backward" not in name
+        return self.generator(op) is not None and arguments.get("train") is not False
 
     def generator(self, op: int) -> int | None:
         """The stored generator state that an op drew from."""
@@ -138,7 +154,7 @@ class Run:
             return_inverse=True,
         )
         names = files.distinct
-        lines = np.array([self._line(names[at >> 32], at & 0xFFFFFFFF) for at in places.tolist()], np.uint64)[which]
+        lines = np.array([self.line(names[at >> 32], at & 0xFFFFFFFF) for at in places.tolist()], np.uint64)[which]
         return group_hashes(lines, depths), np.append(lines, np.uint64(0))[np.cumsum(depths) - depths] * (depths > 0)
 
     def _add(self, whole: pa.RecordBatch) -> None:
@@ -158,7 +174,10 @@ class Run:
             and (changed := pc.and_(launches, is_one_of(access, Access.WRITE, Access.UPDATE))).true_count
         ):
             unseen = self._written(_Tensors(batch["inputs"], changed), index, first)
-            parts.append(unseen | {"scratch": np.zeros(len(unseen["op"]), bool)})
+            # A compiled region lists what it mutates among its outputs too, with a digest.
+            new = ~np.isin(mix(unseen["op"], unseen["name"]), mix(written["op"], written["name"]))
+            unseen["scratch"] = np.zeros(len(new), bool)
+            parts.append({name: column[new] for name, column in unseen.items()})
         order = np.argsort(np.concatenate([part["index"] for part in parts]), kind="stable")
         self.writes.add(**{name: np.concatenate([part[name] for part in parts])[order] for name in written})
         self.reads.add(
@@ -167,12 +186,15 @@ class Run:
             gradient=reads.names.map(lambda name: name.startswith("grad"), bool),
             divisor=reads.names.map(lambda name: name.startswith(_DIVISORS), bool),
             stride=reads.stride.astype(np.uint32),
+            row_major=reads.row_major,
             storage=reads.storage,
             start=reads.start,
             stop=reads.stop,
         )
         stack, line = self._lines(batch["stack"])
-        op, where = names.hashes(), mix(Texts(batch["module"]).hashes(), Texts(batch["phase"]).hashes())
+        modules = Texts(batch["module"]).map(lambda path: text_hash(_WRAPPER.sub("", path)), np.uint64)
+        phases, details = Texts(batch["phase"]), Texts(batch["detail"])
+        op, where = names.hashes(), mix(modules, phases.hashes())
         result = group_sums(outputs.shape * (bits == operators.output_bit("0")), outputs.counts)
         call = mix(op, where, group_hashes(reads.shape, reads.counts), result)
         family = names.map(lambda name: text_hash(operators.family(name)), np.uint64)
@@ -181,11 +203,14 @@ class Run:
             rounding = np.maximum(rounding, group_max(tensors.rounding, tensors.row, count))
         lowered = [[_flag_rounding(name, text) for text in flags.distinct] for name in names.distinct]
         by_flags = np.array(lowered or [[]], np.float32)[names.codes, flags.codes]
-        outcome = mix(Texts(batch["status"]).hashes(), Texts(batch["detail"]).map(_result_hash, np.uint64))
+        outcome = mix(Texts(batch["status"]).hashes(), details.map(_result_hash, np.uint64))
         self.ops.add(
             index=index,
             name=names.map(lambda name: self.names.setdefault(name, len(self.names)), np.int32),
             step=numbers(batch["step"]).astype(np.int32),
+            backward=phases.map(Phase.BACKWARD.__eq__, bool),
+            forward=numbers(batch["forward"].fill_null(-1)),
+            within=details.map(lambda detail: '"within":' in detail, bool),
             stack=stack.astype(np.uint32),
             line=line.astype(np.uint32),
             call=call,
@@ -223,6 +248,7 @@ class Run:
             "name": tensors.names.hashes().astype(np.uint32),
             "shape": tensors.shape.astype(np.uint32),
             "stride": tensors.stride.astype(np.uint32),
+            "row_major": tensors.row_major,
             "dtype": tensors.dtypes.hashes().astype(np.uint16),
             "numel": tensors.numel.astype(np.float32),
             "rounding": tensors.rounding,
@@ -263,6 +289,11 @@ class Run:
         again &= np.roll((writes.op[order] >= 0) & writes.dense[order], 1)
         for bound, within in ((writes.start[order], np.greater_equal), (writes.stop[order], np.less_equal)):
             again &= within(bound, np.roll(bound, 1))
+        # Nor is a copy of what a compiled region wrote, which is stored where a replay cannot run the region.
+        copied = writes.source[order] == SOURCES.index(Source.OPAQUE)
+        if copied.any() and self.is_region.any():
+            by_region = (writes.op[order] >= 0) & self.is_region[writes.op[order]] & writes.digested[order]
+            again |= follows & copied & np.roll(by_region, 1)
         kept = ~again & (writes.storage[order] != 0)
         order, follows = order[kept], follows[kept]
         self.by_storage, self.storages = order, writes.storage[order]

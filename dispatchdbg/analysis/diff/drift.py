@@ -25,19 +25,19 @@ _LONGEST_RUN_OF_COPIES = 3
 _HALF_ROUNDING, _HALF_SMALLEST, _HALF_LARGEST = 2.0**-11, 2.0**-24, 65504
 
 
-def _peak(writes: Table, rows: Array | slice) -> Array:
+def peak_of(writes: Table, rows: Array | slice) -> Array:
     low, high = writes.min[rows], writes.max[rows]
     return np.where(low <= high, np.maximum(-low, high), np.float32(0))
 
 
-def _norm(writes: Table, rows: Array | slice) -> Array:
+def norm_of(writes: Table, rows: Array | slice) -> Array:
     """An estimate of the 2-norm: the geometric mean of its bounds."""
-    total, peak = writes.abs_sum[rows], _peak(writes, rows)
+    total, peak = writes.abs_sum[rows], peak_of(writes, rows)
     lower = np.maximum(total / np.sqrt(np.maximum(writes.numel[rows], 1)), peak)
     return np.sqrt(lower) * np.sqrt(np.sqrt(total) * np.sqrt(peak))  # type: ignore[no-any-return]
 
 
-def relative_errors(a: Table, left: Array, b: Table, right: Array) -> Array:
+def relative_errors(a: Table, left: Array, b: Table, right: Array, by_shape: bool = True) -> Array:
     """NaN where the digests cannot say, and Inf where one tensor alone is finite or the shapes differ."""
 
     def apart(name: str) -> Array:
@@ -46,13 +46,13 @@ def relative_errors(a: Table, left: Array, b: Table, right: Array) -> Array:
     error = np.hypot(apart("probe_a"), apart("probe_b")) / np.float32(_WEIGHT * 2**0.5)
     error = np.maximum(error, np.maximum(apart("sum"), apart("abs_sum")) / np.sqrt(np.maximum(a.numel[left], 1)))
     error = np.fmax(error, np.fmax(apart("min"), apart("max")))
-    norm = np.maximum(_norm(a, left), _norm(b, right))
+    norm = np.maximum(norm_of(a, left), norm_of(b, right))
     error = np.where(norm > 0, error / norm, np.float32(0))
     for writes, rows in ((a, left), (b, right)):  # a mask filled with the dtype's extreme drowns all else
         extreme = np.where(writes.rounding[rows] == _HALF_ROUNDING, _HALF_LARGEST, 3e38)
-        error[(_peak(writes, rows) >= extreme) | np.isinf(writes.abs_sum[rows])] = np.nan
+        error[(peak_of(writes, rows) >= extreme) | np.isinf(writes.abs_sum[rows])] = np.nan
     error[a.nonfinite[left] != b.nonfinite[right]] = np.nan
-    error[((a.nonfinite[left] > 0) != (b.nonfinite[right] > 0)) | (a.shape[left] != b.shape[right])] = np.inf
+    error[((a.nonfinite[left] > 0) != (b.nonfinite[right] > 0)) | (by_shape & (a.shape[left] != b.shape[right]))] = np.inf
     error[~(a.digested[left] & b.digested[right])] = np.nan
     return error
 
@@ -65,17 +65,25 @@ class Drift:
     """
 
     def __init__(self, pairs: Pairs) -> None:
-        self._pairs, (a, b) = pairs, pairs.runs
+        self._pairs = pairs
         with np.errstate(all="ignore"):
             self._choose()
-            self.ops = a.writes.op[self.left], b.writes.op[self.right]
-            self.equal = pairs.same_bits(self.left, self.right)
-            self.error = np.where(self.equal, 0, relative_errors(a.writes, self.left, b.writes, self.right))
+            self._measure()
             self._expect()
             # Unrelated tensors have an error of about 1, and anything beyond that is the probes' luck.
             capped = np.where(np.isinf(self.error), self.error, np.minimum(self.error, 1))
             self.ratio = np.nan_to_num(capped / self.expected, nan=0, posinf=np.inf)
         self.judged = self.equal | (~np.isnan(self.error) & ~self.excused & (self.expected * JUMP < 1))
+
+    def _measure(self) -> None:
+        a, b = self._pairs.a.writes, self._pairs.b.writes
+        self.ops = a.op[self.left], b.op[self.right]
+        self.equal = self._pairs.same_bits(self.left, self.right)
+        self.error = np.where(self.equal, 0, relative_errors(a, self.left, b, self.right))
+
+    def _sides(self) -> list["Side"]:
+        rows = self.left, self.right
+        return [Side(run, rows[side], self.error, self.equal) for side, run in enumerate(self._pairs.runs)]
 
     def _choose(self) -> None:
         pairs, (a, b) = self._pairs, self._pairs.runs
@@ -104,14 +112,19 @@ class Drift:
         kept = ~mistaken[pairs.pair] & (alike | (first & ~loose[pairs.pair]))
         left = np.append(own_a[kept], (implied >> 32).astype(np.int32))
         right = np.append(own_b[kept], (implied & 0xFFFFFFFF).astype(np.int32))
+        ignored = np.append((pairs.discarded | pairs.partly_unwritten)[kept], np.zeros(len(implied), bool))
+        self._arrange(left, right, np.arange(len(left)) < kept.sum(), ignored)
+
+    def _arrange(self, left: Array, right: Array, paired: Array, ignored: Array) -> Array:
+        """Puts the rows in the order of the runs, and gives that order."""
+        pairs, (a, b) = self._pairs, self._pairs.runs
         when = np.maximum(
             np.searchsorted(pairs.ops[0], a.writes.op[left]) * 2 + (pairs.pair_of[0][a.writes.op[left]] >= 0),
             np.searchsorted(pairs.ops[1], b.writes.op[right]) * 2 + (pairs.pair_of[1][b.writes.op[right]] >= 0),
         )
         order = np.argsort(when, kind="stable")
-        self.left, self.right, self.paired = left[order], right[order], order < kept.sum()
-        ignored = np.append((pairs.discarded | pairs.partly_unwritten)[kept], np.zeros(len(implied), bool))
-        self.ignored = ignored[order]
+        self.left, self.right, self.paired, self.ignored = left[order], right[order], paired[order], ignored[order]
+        return order
 
     def _comparable(self, left: Array, right: Array) -> Array:
         a, b = self._pairs.a.writes, self._pairs.b.writes
@@ -133,14 +146,14 @@ class Drift:
 
     def _expect(self) -> None:
         a, b = self._pairs.runs
-        sides = [_Side(run, rows, self.error, self.equal) for run, rows in ((a, self.left), (b, self.right))]
+        sides = self._sides()
         self.inherited = np.maximum(sides[0].inherited[self.ops[0]], sides[1].inherited[self.ops[1]])
         level = np.maximum(np.maximum(a.ops.rounding[self.ops[0]], b.ops.rounding[self.ops[1]]), self.inherited)
         level = np.maximum(level, np.float32(FLOOR))
         response = a.by_name(operators.response, np.int8)[self.ops[0]]
         free = (response == Response.FREE) | (b.by_name(operators.response, np.int8)[self.ops[1]] == Response.FREE)
         response[~self.paired] = Response.STEEP
-        norm = np.maximum(_norm(a.writes, self.left), _norm(b.writes, self.right))
+        norm = np.maximum(norm_of(a.writes, self.left), norm_of(b.writes, self.right))
         self.expected = level * np.fmax(sides[0].gain(response, norm), 1)
         for run, rows in ((a, self.left), (b, self.right)):
             half = np.flatnonzero(run.writes.rounding[rows] == _HALF_ROUNDING)
@@ -148,7 +161,7 @@ class Drift:
             self.expected[half] = np.fmax(self.expected[half], underflow)
         exact = sides[0].exact[self.ops[0]] & sides[1].exact[self.ops[1]]
         steep = np.flatnonzero((response == Response.STEEP) & ~(exact & self.paired))
-        peak = np.maximum(_peak(a.writes, self.left[steep]), _peak(b.writes, self.right[steep]))
+        peak = np.maximum(peak_of(a.writes, self.left[steep]), peak_of(b.writes, self.right[steep]))
         flips = np.fmax(np.sqrt(level[steep]) / 2, 3 / JUMP * peak / norm[steep] * self.paired[steep])
         self.expected[steep] = np.maximum(self.expected[steep], flips)
         spread = np.maximum(sides[0].divisor_spread()[self.ops[0]], sides[1].divisor_spread()[self.ops[1]])
@@ -166,10 +179,10 @@ class Drift:
         return np.flatnonzero((self.ratio >= JUMP) & ~self.ignored & ~(self.excused & self.integer))
 
 
-class _Side:
-    """What reaches each op of one run."""
+class Side:
+    """What reaches each op of one run. `unseen` is the error that each write may have, whatever was measured."""
 
-    def __init__(self, run: Run, rows: Array, error: Array, equal: Array) -> None:
+    def __init__(self, run: Run, rows: Array, error: Array, equal: Array, unseen: Array | None = None) -> None:
         writes, count = run.writes, run.ops.size
         self._run, self._rows = run, rows
         known = run.producer >= 0
@@ -185,6 +198,7 @@ class _Side:
         self.exact = ~self._over_inputs(differs) & (run.ops.rounding * self._over_inputs(~made) == 0)
         self.chosen = self._over_inputs((own > 0) & ~floating)  # it read indices or a mask that differ
         own = np.maximum(own * floating, run.ops.rounding[writes.op] * (differs & floating))
+        own = own if unseen is None else np.maximum(own, unseen)
         partial = np.flatnonzero((run.previous >= 0) & made)
         earlier = run.previous[partial]
         partial = partial[
@@ -213,7 +227,7 @@ class _Side:
         """How many times larger than the result are the terms that it was made from."""
         run, writes = self._run, self._run.writes
         ops, count = writes.op[self._rows], np.maximum(writes.numel[self._rows], 1)
-        norms = _norm(writes, slice(None)) * (writes.rounding > 0)
+        norms = norm_of(writes, slice(None)) * (writes.rounding > 0)
         rms = norms / np.sqrt(np.maximum(writes.numel, 1))
         terms = np.zeros(len(ops), np.float32)
         for kind, size in (
@@ -221,7 +235,7 @@ class _Side:
             (Response.SUMMING, self._over_inputs(norms)[ops]),
             (
                 Response.EXPONENTIAL,
-                np.minimum(self._over_inputs(_peak(writes, slice(None)))[ops], _LARGEST_EXPONENT) * norm,
+                np.minimum(self._over_inputs(peak_of(writes, slice(None)))[ops], _LARGEST_EXPONENT) * norm,
             ),
         ):
             np.copyto(terms, size, where=response == kind)

@@ -44,6 +44,18 @@ _FAMILIES = {
 _CHOOSES = re.compile(r"sort|topk|mode|kthvalue|(nan)?median|(arg|cum)?(max|min)|\w*max_pool\w*")
 
 
+_ROUNDS = re.compile(r"round|floor|ceil|trunc|frac|fmod|remainder|floor_divide|histc|fake_quantize\w+")
+_STEPS = re.compile(
+    r"(threshold|hard\w+|leaky_relu|_prelu_kernel|softshrink|\w*max_pool\w*)_backward|threshold|hardshrink|sign|sgn"
+    r"|heaviside|angle"
+)
+_SELECTS = re.compile(
+    r"clone|copy|_to_copy|lift_fresh_copy|cat|stack|index|index_select|gather|embedding|where|masked_fill|flip|roll"
+    r"|repeat|tri[lu]|constant_pad_nd|clamp(_min|_max)?|relu|abs|neg|a?(max|min)(imum)?|fill|zero|scalar_tensor"
+    r"|(new_)?(zeros|ones|full)(_like)?"
+)
+
+
 def _base(op: str) -> str:
     """add for aten.add_.Tensor and for aten._foreach_add.List."""
     return op.partition(".")[2].partition(".")[0].removeprefix("_foreach_").removesuffix("_")
@@ -85,6 +97,29 @@ def divides(op: str) -> bool:
 def breaks_ties(op: str) -> bool:
     """Whether equal inputs may rightly give other indices on another device."""
     return bool(_CHOOSES.fullmatch(_base(op)))
+
+
+def rounds(op: str) -> bool:
+    """Whether it has a step at each round number, which is where a program's data often lie."""
+    return bool(_ROUNDS.fullmatch(_base(op)))
+
+
+def has_step(op: str) -> bool:
+    return bool(_STEPS.fullmatch(_base(op)))
+
+
+def selects(op: str) -> bool:
+    """Whether it only moves, picks or fills in values, so that any kernel gives the same bits."""
+    return bool(_SELECTS.fullmatch(_base(op)))
+
+
+def adds(op: str) -> bool:
+    return _base(op) in ("add", "sub", "rsub")
+
+
+def scales_by_history(op: str) -> bool:
+    """As Adam's update does."""
+    return _base(op) == "addcdiv" or is_fused(op)
 
 
 def heeds_grad_mode(op: str) -> bool:

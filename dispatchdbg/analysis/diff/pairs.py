@@ -7,6 +7,7 @@ import numpy as np
 from dispatchdbg.analysis.diff.alignment import Alignment
 from dispatchdbg.analysis.diff.arrays import Array, group_max, inverse, join
 from dispatchdbg.analysis.diff.columns import SOURCES, Run
+from dispatchdbg.analysis.diff.regions import Regions
 from dispatchdbg.model.events import Source
 
 _LONGEST_DEAD_CHAIN = 16  # ops, such as those of trunc_normal_ and an upload
@@ -15,9 +16,9 @@ _LONGEST_DEAD_CHAIN = 16  # ops, such as those of trunc_normal_ and an upload
 class Pairs:
     """`ops`, `writes` and `reads` each hold the rows in the first run, then the rows of their partners."""
 
-    def __init__(self, a: Run, b: Run) -> None:
+    def __init__(self, a: Run, b: Run, regions: Regions | None = None) -> None:
         self.runs = self.a, self.b = a, b
-        alignment = Alignment(a, b)
+        alignment = Alignment(a, b, regions)
         self.ops, self.pair_of = (alignment.a, alignment.b), alignment.pair_of
         self.size = len(alignment.a)
         left, right = self._by_name(a.writes.op, a.writes.name, b.writes.op, b.writes.name)

@@ -48,22 +48,22 @@ class Wording:
         self._pairs = pairs
         self.sources: dict[tuple[str | None, int | None], str | None] = {}  # the two runs' files may differ
 
-    def _quote(self, run: Run, place: Finding | Related) -> None:
+    def quote(self, run: Run, place: Finding | Related) -> None:
         self.sources.setdefault((place.file, place.line), run.trace.info.source(place.file, place.line))
 
     def finding(self, run: Run, op: int, cause: Cause, message: str, **more: Any) -> Finding:
         event = run.event(op)
         finding = Finding.at(event, cause, message, **more)
         finding.evidence = {"run": run.label, run.label: event.index, **finding.evidence}
-        self._quote(run, finding)
+        self.quote(run, finding)
         for place in finding.related:
-            self._quote(run, place)
+            self.quote(run, place)
         return finding
 
     def relate(self, finding: Finding, run: Run, event: Event, role: str, message: str) -> None:
         finding.related.append(Related.at(event, role, f"{message} (op {event.index} of {run.label.upper()})"))
         finding.evidence.setdefault("related_runs", {})[role] = run.label
-        self._quote(run, finding.related[-1])
+        self.quote(run, finding.related[-1])
 
     def at_both(self, ops: tuple[int, int], cause: Cause, message: str, side: int = 0, **more: Any) -> Finding:
         """At one run's op, showing what each of the two made."""

@@ -1,0 +1,133 @@
+"""The compiled regions of a run that is compared with an eager one, and what their graphs say."""
+
+import re
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from dispatchdbg.analysis.diff.arrays import Array
+from dispatchdbg.analysis.diff.columns import Run
+from dispatchdbg.analysis.diff.stored import Stored
+from dispatchdbg.model.errors import TraceError
+from dispatchdbg.model.events import GRAPH, Event, Frame, Source, TensorRef
+from dispatchdbg.model.graph import Graph, Node, position_in, tagged
+from dispatchdbg.store import limits
+
+# Their result holds each element of their first argument once.
+_REARRANGES = re.compile(
+    r"aten\.(t|transpose|permute|movedim|swapaxes|m?T|numpy_T|(_unsafe_)?view(_as)?|reshape(_as)?|(un)?flatten"
+    r"|(un)?squeeze|contiguous|detach|alias)\..*"
+)
+
+
+class Regions:
+    """`side` is the compiled run's, and `ops` are the rows of its regions' calls, forward and backward."""
+
+    def __init__(self, runs: tuple[Run, Run], side: int) -> None:
+        self.side, self.compiled, self.eager = side, runs[side], runs[1 - side]
+        self.ops = np.flatnonzero(self.compiled.is_region)
+        self.events = {op: self.compiled.event(op) for op in self.ops.tolist()}
+        self._stored = Stored(self.compiled)
+        self._graphs: dict[int, Graph | None] = {}
+        self._makers: dict[int, dict[int, Node]] = {}  # by a graph's id and a value's
+
+    @classmethod
+    def of_one(cls, runs: tuple[Run, Run]) -> Self | None:
+        """None unless just one of the runs is compiled."""
+        sides = [side for side, run in enumerate(runs) if run.is_region.any()]
+        return cls(runs, sides[0]) if len(sides) == 1 else None
+
+    def graph(self, op: int) -> Graph | None:
+        index = self.events[op].details.get(GRAPH) if op in self.events else None
+        if type(index) is not int:
+            return None
+        if index not in self._graphs:
+            self._graphs[index] = self._read_graph(index)
+        return self._graphs[index]
+
+    def _read_graph(self, index: int) -> Graph | None:
+        """The digests are compared without it too, so a graph that is lost or damaged is no error."""
+        try:
+            details = self.compiled.trace.event(index).details
+            if details.get("source") != Source.GRAPH or details["stop"] > limits.JSON_BYTES:
+                return None
+            data = self._stored.raw(index, details["stop"])
+            return None if data is None else Graph.from_json(limits.json_object(data.tobytes().decode(), "it"))
+        except (TraceError, limits.Malformed, LookupError, ValueError):
+            return None
+
+    @cached_property
+    def lines(self) -> Array | None:
+        """Those of all graphs' nodes, as `Run.ops` has lines. None if a graph is missing."""
+        graphs = {id(graph): graph for graph in map(self.graph, self.events)}.values()
+        if not all(graphs):
+            return None
+        frames = {site.stack[0] for graph in graphs if graph for site in graph.sites if site.stack}
+        return np.array([self.line_of(frame) for frame in frames], np.uint32)
+
+    def line_of(self, frame: Frame) -> int:
+        return self.compiled.line(frame.file, frame.line) & 0xFFFFFFFF
+
+    @cached_property
+    def glue(self) -> Array:
+        """The compiled run's ops that exist because of a region: its kernels, and autograd's sums and copies."""
+        ops = self.compiled.ops
+        return ops.within | (ops.backward & ((ops.forward < 0) | np.isin(ops.forward, ops.index[self.ops])))  # type: ignore[no-any-return]
+
+    def may_pair(self, side: int, by_line: bool) -> Array:
+        """The ops that the alignment may give a partner."""
+        if side == self.side:
+            return ~self.compiled.is_region & ~self.glue  # type: ignore[no-any-return]
+        ops = self.eager.ops
+        # Gradients reach `.grad` one by one in eager mode, and together, in another order, after a region.
+        free: Array = ~(ops.backward & (ops.forward < 0))
+        if by_line:
+            return free
+        # An op in a region's place must not pass for a like op next to the region.
+        return free & (False if self.lines is None else ~np.isin(ops.line, self.lines))
+
+    def output(self, write: int) -> TensorRef:
+        writes = self.compiled.writes
+        op = int(writes.op[write])
+        event = self.events.get(op) or self.compiled.event(op)
+        return event.outputs[write - int(np.searchsorted(writes.index, event.index))]
+
+    def node(self, write: int) -> tuple[Node, Frame] | None:
+        """The node that makes a forward's result, or last writes its input, and that node's line."""
+        op = int(self.compiled.writes.op[write])
+        graph = self.graph(op)
+        if graph is None or is_backward(self.events[op]):
+            return None
+        if id(graph) not in self._makers:
+            self._makers[id(graph)] = {value: node for node in graph.nodes for value in node.results}
+        makers, name = self._makers[id(graph)], self.output(write).name
+        try:
+            if name.startswith("input"):
+                node = _last_writer(graph, graph.inputs[position_in(name)].value)
+            else:
+                node = makers.get(next(tagged(graph.outputs[position_in(name)], "tensor"), -1))
+        except (LookupError, TypeError, ValueError):  # the graph is not that of this event
+            return None
+        for _ in graph.nodes:
+            if not (node and node.reads and _REARRANGES.fullmatch(node.op) and node.reads[0] in makers):
+                break
+            node = makers[node.reads[0]]
+        stack = graph.sites[node.site].stack if node else []
+        return (node, stack[0]) if node and stack else None
+
+
+def is_backward(event: Event) -> bool:
+    """Not by its phase, which a forward shares when checkpointing runs it again."""
+    return any(ref.name.startswith("grad") for ref in event.inputs)
+
+
+def _last_writer(graph: Graph, value: int) -> Node | None:
+    names, found = {value}, None
+    for node in graph.nodes:
+        if node.reads and node.reads[0] in names:
+            in_place = node.op.rpartition(".")[0].endswith("_")
+            found = node if in_place else found
+            if in_place or _REARRANGES.fullmatch(node.op) or node.op.startswith(("aten.slice.", "aten.select.")):
+                names.update(node.results)
+    return found
