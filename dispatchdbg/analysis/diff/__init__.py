@@ -264,13 +264,16 @@ class Differ:
             judged = np.zeros(pairs.size, bool)
             judged[pairs.pair_of[0][drift.ops[0][drift.paired]]] = True
             unjudged |= pairs.any_output(pairs.unequal) & ~judged
-        unjudged &= ~pairs.undigested
-        coverage.checked = int((~pairs.undigested & ~unjudged).sum())
-        coverage.matched = int((~pairs.undigested & ~pairs.differs & ~unjudged).sum())
+        comparable = ~pairs.undigested
+        if self._region_causes and not found.bitwise:
+            comparable &= ~self._region_causes.beyond
+        unjudged &= comparable
+        coverage.checked = int((comparable & ~unjudged).sum())
+        coverage.matched = int((comparable & ~pairs.differs & ~unjudged).sum())
         coverage.close = 0 if found.bitwise or found.findings else coverage.checked - coverage.matched
         reasons = {"with no digest": pairs.undigested.sum(), "where sums cannot tell a jump from drift": unjudged.sum()}
         reasons |= {f"only in {'AB'[side]}": len(self._extra(side)) for side in (0, 1)}
-        if self._region_causes:
+        if self._region_causes and not found.bitwise:
             self._region_causes.count(found)
         coverage.unchecked.update({reason: int(count) for reason, count in reasons.items() if count})
         shorter = min(run.ops.size for run in self.runs)

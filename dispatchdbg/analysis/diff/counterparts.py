@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dispatchdbg.analysis.diff import operators
-from dispatchdbg.analysis.diff.arrays import Array
+from dispatchdbg.analysis.diff.arrays import Array, inverse
 from dispatchdbg.analysis.diff.columns import Run, Table
 from dispatchdbg.analysis.diff.drift import JUMP, norm_of, peak_of, relative_errors
 from dispatchdbg.analysis.diff.pairs import Pairs
@@ -42,13 +42,13 @@ class Counterparts:
         self._stand_ins = StandIns(eager, measured)
         self.matches: dict[int, Match] = {}
         self.missing: list[int] = []
+        self.unlike: set[int] = set()  # outputs that agree with none of the eager tensors that could be theirs
         self.unseen = np.zeros(compiled.writes.size, np.float32)  # the error of a write that could not be measured
         self.gaps = [np.searchsorted(pairs.ops[at], np.arange(run.ops.size)) for at, run in enumerate(pairs.runs)]
         self._families = eager.by_name(operators.family, object)
         self._unread, self._eager_unread = _unread(compiled), _unread(eager)
         self._taken = np.zeros(eager.writes.size, bool)
-        self._next = np.full(eager.writes.size, -1)  # the following write to the same storage
-        self._next[eager.previous[eager.previous >= 0]] = np.flatnonzero(eager.previous >= 0)
+        self._next, self._eager_next = _following(compiled), _following(eager)
         self._follow_readers()
         ours, theirs = (self._unpaired_writes(at) for at in (side, 1 - side))
         our_gaps, their_gaps = self.gaps[side][compiled.writes.op[ours]], self.gaps[1 - side][eager.writes.op[theirs]]
@@ -107,7 +107,7 @@ class Counterparts:
 
     def _most_expected(self, write: int, theirs: Array) -> float:
         """Of the eager writes that a reader of this one may have read in its place."""
-        storage = self._storages.get(self._compiled.writes.storage[write])
+        storage = self._storages.get(self._compiled.writes.storage[write], -1)
         rows = theirs[self._eager.writes.storage[theirs] == storage].tolist()
         return min(max((self._stand_ins.reach(row).expected for row in rows), default=0.0), 1)
 
@@ -127,6 +127,8 @@ class Counterparts:
         is_like = match.agrees and match.error < _UNRELATED
         if len(sure) or is_like:
             return match
+        if a.overwrites[write] and not self._regions.is_part(write):
+            self.unlike.add(write)
         # What autograd leaves in `.grad`, or a result that is all rounding, has no likeness to go by.
         ends = like[self._eager_unread[like] & ~self._taken[like]]
         if self._unread[write] and len(ends) and self._regions.glue[a.op[write]]:
@@ -134,37 +136,31 @@ class Counterparts:
         return None
 
     def _sure(self, write: int, like: Array, theirs: Array) -> Array:
-        """Those among which the counterpart must be, or none."""
+        """Those among which the counterpart of a region's output must be, or none."""
         a, b, regions = self._compiled.writes, self._eager.writes, self._regions
-        op, following = int(a.op[write]), self._next[like]
+        op, following = int(a.op[write]), self._eager_next[like]
         if not a.overwrites[write]:
-            storage = self._storages.get(a.storage[write])
-            rows = theirs[(b.storage[theirs] == storage) & ~self._taken[theirs]]
-            if storage is None:
-                return like[:0]
-            calls = self._calls_that_write(write)
-            return rows[calls] if np.isin(rows[calls], like).all() else like[:0]
+            return self._sure_of_mutated(write, like, theirs)
         like = like[(following < 0) | (following > theirs[-1])]
         like = like[self._eager.ops.backward[b.op[like]] == self._compiled.ops.backward[op]]
-        ends = like[self._eager_unread[like]] if self._unread[write] else like[:0]
+        ends: Array = like[self._eager_unread[like]] if self._unread[write] else like[:0]
         if is_backward(regions.events[op]):
             return ends
         if not (made := regions.node(write)):
             return like[:0]
-        node, frame = made
-        on_line = like[self._eager.ops.line[b.op[like]] == regions.line_of(frame)]
-        named = on_line[self._families[b.op[on_line]] == operators.family(node.op)]
-        graph = regions.graph(op)
-        if graph and not any(value in other.reads for other in graph.nodes[::-1] for value in node.results):
-            ends = np.intersect1d(ends, named if len(named) else on_line)
-            return ends if len(ends) else named
-        return named
+        rows: Array = like[self._eager.ops.line[b.op[like]] == regions.line_of(made.frame)]
+        named = rows[self._families[b.op[rows]] == operators.family(made.node.op)]
+        rows = named if len(named) or not operators.computes_whole(made.node.op) else rows
+        ends = np.intersect1d(ends, rows)
+        return ends if made.is_last and len(ends) else rows
 
-    def _calls_that_write(self, write: int) -> slice:
-        """Which of the gap's eager writes to a mutated input may be this call's last."""
-        a, gaps = self._compiled.writes, self.gaps[self._regions.side]
-        later = np.flatnonzero((a.storage == a.storage[write]) & (a.op > a.op[write]))
-        return slice(None) if len(later) and gaps[a.op[later[0]]] == gaps[a.op[write]] else slice(-1, None)
+    def _sure_of_mutated(self, write: int, like: Array, theirs: Array) -> Array:
+        """The last eager write to that memory, or any of them if a later region of the gap writes it too."""
+        a, gaps, later = self._compiled.writes, self.gaps[self._regions.side], self._next[write]
+        rows = theirs[self._eager.writes.storage[theirs] == self._storages.get(a.storage[write], -1)]
+        rows = rows[~self._taken[rows]]
+        rows = rows if later >= 0 and gaps[a.op[later]] == gaps[a.op[write]] else rows[-1:]
+        return rows if np.isin(rows, like).all() else like[:0]
 
     def _best(self, write: int, rows: Array, before: float, in_order: Array) -> Match:
         a, b, left = self._compiled.writes, self._eager.writes, np.full(len(rows), write)
@@ -182,6 +178,12 @@ class Counterparts:
         if not a.rounding[write] and not reach.level and match.error:  # integers from the same bits have no rounding
             match.error = max(match.error, 2 * JUMP * reach.expected)
         return match
+
+
+def _following(run: Run) -> Array:
+    """For each write, the next one to its storage, or -1."""
+    later = np.flatnonzero(run.previous >= 0)
+    return inverse(run.previous[later], later, run.writes.size)
 
 
 def _unread(run: Run) -> Array:

@@ -52,7 +52,9 @@ def relative_errors(a: Table, left: Array, b: Table, right: Array, by_shape: boo
         extreme = np.where(writes.rounding[rows] == _HALF_ROUNDING, _HALF_LARGEST, 3e38)
         error[(peak_of(writes, rows) >= extreme) | np.isinf(writes.abs_sum[rows])] = np.nan
     error[a.nonfinite[left] != b.nonfinite[right]] = np.nan
-    error[((a.nonfinite[left] > 0) != (b.nonfinite[right] > 0)) | (by_shape & (a.shape[left] != b.shape[right]))] = np.inf
+    error[((a.nonfinite[left] > 0) != (b.nonfinite[right] > 0)) | (by_shape & (a.shape[left] != b.shape[right]))] = (
+        np.inf
+    )
     error[~(a.digested[left] & b.digested[right])] = np.nan
     return error
 

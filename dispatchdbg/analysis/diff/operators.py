@@ -49,6 +49,9 @@ _STEPS = re.compile(
     r"(threshold|hard\w+|leaky_relu|_prelu_kernel|softshrink|\w*max_pool\w*)_backward|threshold|hardshrink|sign|sgn"
     r"|heaviside|angle"
 )
+_WHOLE = re.compile(
+    r"linear|matmul|einsum|conv\w+|\w+_norm|scaled_dot_product_attention|(log_)?softmax|\w+_pool\dd|\w+_loss|square"
+)
 _SELECTS = re.compile(
     r"clone|copy|_to_copy|lift_fresh_copy|cat|stack|index|index_select|gather|embedding|where|masked_fill|flip|roll"
     r"|repeat|tri[lu]|constant_pad_nd|clamp(_min|_max)?|relu|abs|neg|a?(max|min)(imum)?|fill|zero|scalar_tensor"
@@ -111,6 +114,11 @@ def has_step(op: str) -> bool:
 def selects(op: str) -> bool:
     """Whether it only moves, picks or fills in values, so that any kernel gives the same bits."""
     return bool(_SELECTS.fullmatch(_base(op)))
+
+
+def computes_whole(op: str) -> bool:
+    """Whether it is a composite op, whose result some op of another name writes in eager mode."""
+    return bool(_WHOLE.fullmatch(_base(op)))
 
 
 def adds(op: str) -> bool:

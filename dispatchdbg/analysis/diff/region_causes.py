@@ -28,6 +28,7 @@ class RegionCauses:
         self._unordered = {write for write, match in self._matches.items() if not match.in_order}
         self._unmeasured = {*drift.counterparts.missing}
         self._unmeasured |= {write for write, match in self._matches.items() if np.isnan(match.error)}
+        self.beyond = pairs.ops[regions.side] >= drift.horizon  # the pairs that follow other random numbers
         self._bisect = f"dispatchdbg bisect {shown(self._compiled.trace.path)}"
 
     def explain(self, row: int, otherwise: Finding) -> Finding | str | None:
@@ -44,18 +45,21 @@ class RegionCauses:
         return self._other_data(write) or self._finding(write, row, shows_in)
 
     def _origin(self, write: int) -> int | None:
-        """The write itself if a region made it, or else the nearest region's output that it may have its error from."""
+        """The region's output that a write has its error from: the earliest one on the way that is not known to agree."""
         run, found = self._compiled, [write]
         for current in found:
             op = int(run.writes.op[current])
             if op in self._regions.events:
+                while earlier := self._sources(current) & self._unmeasured & self._drift.counterparts.unlike:
+                    current = min(earlier)
                 return current
-            for read in run.reads_of(op):
-                for source in run.history(read):
-                    is_open = source in self._unmeasured or source in self._unordered
-                    if is_open and source not in found and len(found) < _LONGEST_SEARCH:
-                        found.append(source)
+            sources = self._sources(current) & (self._unmeasured | self._unordered)
+            found += sorted(sources.difference(found))[: _LONGEST_SEARCH - len(found)]
         return None
+
+    def _sources(self, write: int) -> set[int]:
+        run = self._compiled
+        return {source for read in run.reads_of(int(run.writes.op[write])) for source in run.history(read)}
 
     def _what(self, write: int) -> str:
         op, ref = int(self._compiled.writes.op[write]), self._regions.output(write)
@@ -117,7 +121,9 @@ class RegionCauses:
                 ref = [ref for ref in event.inputs if ref.is_read][read - self._compiled.reads_of(reader).start]
                 message = f"{event.name} is given different data or weights in `{ref.name}`"
                 finding = self._words.finding(self._compiled, reader, Cause.DATA, message, evidence={"input": ref.name})
-                finding.details.append(f"{ref.name}  {ref}  is none of the tensors that the eager ops in its place read")
+                finding.details.append(
+                    f"{ref.name}  {ref}  is none of the tensors that the eager ops in its place read"
+                )
                 finding.help.append("if it is drawn or shuffled, seed numpy and Python's random as well as torch")
                 return finding
         return None
@@ -138,7 +144,7 @@ class RegionCauses:
             "confidence": "high" if ratio >= SURE and shows_in == write else "medium",
         }
         if made := regions.node(write):
-            node, frame = made
+            node, frame, _ = made
             if (frame.file, frame.line) != (finding.file, finding.line):
                 self._words.relate(finding, self._compiled, regions.events[op], "region", "the region begins here")
             finding.file, finding.line = frame.file, frame.line
@@ -154,10 +160,18 @@ class RegionCauses:
         if np.isfinite(error):
             finding.details.append(f"relative error  {error:.2g}, where drift explains {drift.expected[row]:.2g}")
         if shows_in != write:
-            finding.notes.append("no eager op wrote that tensor whole and in its order, so a later op shows the error")
+            finding.notes.append(
+                "the error was measured at a later op, where both runs are sure to hold the same tensor"
+            )
+        if unknown := self._sources(write) & self._unmeasured:
+            finding.evidence["confidence"] = "medium"
+            where = self._where(int(self._compiled.writes.op[min(unknown)]))
+            finding.notes.append(f"it reads {self._what(min(unknown))} of {where}, which could not be compared")
         if (eager.file, eager.line) != (finding.file, finding.line):
             self._words.relate(finding, self._eager, eager, "counterpart", f"the eager run has {eager.name} here")
-        is_foreign = regions.lines is not None and self._eager.ops.line[self._eager.writes.op[theirs]] not in regions.lines
+        is_foreign = (
+            regions.lines is not None and self._eager.ops.line[self._eager.writes.op[theirs]] not in regions.lines
+        )
         if is_foreign and shows_in == write and not self._compiled.ops.backward[op]:
             finding.evidence["confidence"] = "medium"
             finding.notes.append("the eager op's line is not in the region, so the two programs may differ there")
@@ -205,7 +219,7 @@ class RegionCauses:
                 "op is known to write that tensor whole, and no later op reads it. Have both runs clone it, or run "
                 f"`{self._bisect}`"
             )
-        elif unordered := sorted(write for write in self._unordered if write not in self._compiled.producer):
+        elif unordered := sorted(self._unordered.difference(self._compiled.producer.tolist())):
             found.notes.append(
                 f"{self._what(unordered[0])} of {self._where(int(writes.op[unordered[0]]))} is another view of what the "
                 "eager op wrote, so its values were compared and their order was not"
@@ -228,8 +242,10 @@ class RegionCauses:
         coverage.checked += len(checked)
         coverage.matched += matched
         coverage.close += 0 if found.findings else len(checked) - matched
-        if rest := len(self._regions.ops) - len(checked):
-            coverage.unchecked["of the compiled regions' calls"] = rest
+        if rest := int((self._regions.ops < drift.horizon).sum()) - len(checked):
+            coverage.unchecked["compiled, with no result that can tell a jump from drift"] = rest
+        if later := int(self.beyond.sum() + (self._regions.ops >= drift.horizon).sum()):
+            coverage.unchecked["after other random numbers"] = later
 
 
 def _summary(ref: TensorRef) -> str:

@@ -8,8 +8,12 @@ from dispatchdbg.analysis.diff.drift import Drift, Side
 from dispatchdbg.analysis.diff.pairs import Pairs
 from dispatchdbg.analysis.diff.regions import Regions
 
-# Drift that is too wide for a jump to show does not make an error this large, and this many times itself, clean.
-_GROSS, _SUSPECT = 1 / 8, 2
+_GROSS = 1 / 8
+
+
+def _is_suspect(match: Match) -> bool:
+    """Drift may be too wide for a jump to show. A gross error that is well above it still keeps the runs from clean."""
+    return min(match.error, 1) >= 2 * min(max(_GROSS / 2, match.reach.expected), max(_GROSS, match.reach.amplified))
 
 
 class RegionDrift(Drift):
@@ -62,7 +66,7 @@ class RegionDrift(Drift):
 
     def jumps(self) -> Array:
         """With the regions' outputs that are suspect, though no jump."""
-        suspect = [row for row in self.matches if self.error[row] >= _GROSS and self.ratio[row] >= _SUSPECT]
+        suspect = [row for row, match in self.matches.items() if _is_suspect(match)]
         return np.union1d(super().jumps(), np.array([row for row in suspect if not self.ignored[row]], int))
 
     def _first_other_draw(self) -> int:

@@ -2,7 +2,7 @@
 
 import re
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -19,6 +19,13 @@ _REARRANGES = re.compile(
     r"aten\.(t|transpose|permute|movedim|swapaxes|m?T|numpy_T|(_unsafe_)?view(_as)?|reshape(_as)?|(un)?flatten"
     r"|(un)?squeeze|contiguous|detach|alias)\..*"
 )
+_TAKES_PART = re.compile(r"aten\.(slice|select|narrow|\w*split\w*|chunk|unbind|diagonal|as_strided)\..*")
+
+
+class Maker(NamedTuple):
+    node: Node
+    frame: Frame  # its innermost
+    is_last: bool  # whether no other node reads what it makes
 
 
 class Regions:
@@ -30,7 +37,7 @@ class Regions:
         self.events = {op: self.compiled.event(op) for op in self.ops.tolist()}
         self._stored = Stored(self.compiled)
         self._graphs: dict[int, Graph | None] = {}
-        self._makers: dict[int, dict[int, Node]] = {}  # by a graph's id and a value's
+        self._makers: dict[tuple[int, str], Maker | None] = {}  # by a graph's event and an output's name
 
     @classmethod
     def of_one(cls, runs: tuple[Run, Run]) -> Self | None:
@@ -93,28 +100,39 @@ class Regions:
         event = self.events.get(op) or self.compiled.event(op)
         return event.outputs[write - int(np.searchsorted(writes.index, event.index))]
 
-    def node(self, write: int) -> tuple[Node, Frame] | None:
+    def node(self, write: int) -> Maker | None:
         """The node that makes a forward's result, or last writes its input, and that node's line."""
         op = int(self.compiled.writes.op[write])
         graph = self.graph(op)
         if graph is None or is_backward(self.events[op]):
             return None
-        if id(graph) not in self._makers:
-            self._makers[id(graph)] = {value: node for node in graph.nodes for value in node.results}
-        makers, name = self._makers[id(graph)], self.output(write).name
-        try:
-            if name.startswith("input"):
-                node = _last_writer(graph, graph.inputs[position_in(name)].value)
-            else:
-                node = makers.get(next(tagged(graph.outputs[position_in(name)], "tensor"), -1))
-        except (LookupError, TypeError, ValueError):  # the graph is not that of this event
-            return None
-        for _ in graph.nodes:
-            if not (node and node.reads and _REARRANGES.fullmatch(node.op) and node.reads[0] in makers):
-                break
-            node = makers[node.reads[0]]
-        stack = graph.sites[node.site].stack if node else []
-        return (node, stack[0]) if node and stack else None
+        key = self.events[op].details[GRAPH], self.output(write).name
+        if key not in self._makers:
+            self._makers[key] = _maker(graph, key[1])
+        return self._makers[key]
+
+    def is_part(self, write: int) -> bool:
+        """Whether it is known to be a part of a larger tensor."""
+        ref, made = self.output(write), self.node(write)
+        return ref.numel * ref.itemsize < ref.nbytes or bool(made and _TAKES_PART.fullmatch(made.node.op))
+
+
+def _maker(graph: Graph, name: str) -> Maker | None:
+    makers, views = {value: node for node in graph.nodes for value in node.results}, list[Node]()
+    try:
+        if name.startswith("input"):
+            node = _last_writer(graph, graph.inputs[position_in(name)].value)
+        else:
+            node = makers.get(next(tagged(graph.outputs[position_in(name)], "tensor"), -1))
+    except (LookupError, TypeError, ValueError):  # the graph is not that of this event
+        return None
+    while node and node not in views and _REARRANGES.fullmatch(node.op) and node.reads and node.reads[0] in makers:
+        views.append(node)
+        node = makers[node.reads[0]]
+    if not (node and (stack := graph.sites[node.site].stack)):
+        return None
+    values = {value for one in (node, *views) for value in one.results}
+    return Maker(node, stack[0], all(one in views for one in graph.nodes if values.intersection(one.reads)))
 
 
 def is_backward(event: Event) -> bool:
@@ -128,6 +146,6 @@ def _last_writer(graph: Graph, value: int) -> Node | None:
         if node.reads and node.reads[0] in names:
             in_place = node.op.rpartition(".")[0].endswith("_")
             found = node if in_place else found
-            if in_place or _REARRANGES.fullmatch(node.op) or node.op.startswith(("aten.slice.", "aten.select.")):
+            if in_place or _REARRANGES.fullmatch(node.op) or _TAKES_PART.fullmatch(node.op):
                 names.update(node.results)
     return found
