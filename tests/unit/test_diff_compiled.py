@@ -73,6 +73,17 @@ def part(wrap, then=torch.exp):
     then(wrap(last_row)(torch.randn(4, 16)))
 
 
+def store(cache, x):
+    cache[1] = x.tanh()
+    return cache.sum(0)
+
+
+def cached(wrap):
+    cache, step = torch.ones(4, 16), wrap(store)
+    for x in torch.randn(3, 16).tolist():
+        step(cache, torch.tensor(x))
+
+
 def swap(old, new):
     def change(graph):
         for node in graph.find_nodes(op="call_function", target=old):
@@ -104,7 +115,7 @@ def record(name, work, *, compiled=True, fault=None, fallback=False, **arguments
         work(torch.compile if compiled else lambda function: function, **arguments)
 
 
-for work in (train, half, double, dropout, part):
+for work in (train, half, double, dropout, part, cached):
     record(f"{work.__name__}_eager", work, compiled=False)
     record(work.__name__, work)
 record("train_again", train)
@@ -143,7 +154,7 @@ def only(report, kind="different-result", op="inductor.compiled_region"):
     return report.findings[0]
 
 
-@pytest.mark.parametrize("name", ["train", "half", "double", "part", "dropout_fallback"])
+@pytest.mark.parametrize("name", ["train", "half", "double", "part", "cached", "dropout_fallback"])
 def test_a_healthy_compile_is_clean(diff, name):
     report = diff(name)
     assert (report.verdict, report.exit_status) == ("clean", 0), report

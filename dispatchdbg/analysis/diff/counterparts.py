@@ -157,7 +157,7 @@ class Counterparts:
     def _sure_of_mutated(self, write: int, like: Array, theirs: Array) -> Array:
         """The last eager write to that memory, or any of them if a later region of the gap writes it too."""
         a, gaps, later = self._compiled.writes, self.gaps[self._regions.side], self._next[write]
-        rows = theirs[self._eager.writes.storage[theirs] == self._storages.get(a.storage[write], -1)]
+        rows: Array = theirs[self._eager.writes.storage[theirs] == self._storages.get(a.storage[write], -1)]
         rows = rows[~self._taken[rows]]
         rows = rows if later >= 0 and gaps[a.op[later]] == gaps[a.op[write]] else rows[-1:]
         return rows if np.isin(rows, like).all() else like[:0]

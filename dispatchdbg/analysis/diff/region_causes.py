@@ -45,7 +45,7 @@ class RegionCauses:
         return self._other_data(write) or self._finding(write, row, shows_in)
 
     def _origin(self, write: int) -> int | None:
-        """The region's output that a write has its error from: the earliest one on the way that is not known to agree."""
+        """The region's output that a write has its error from: the earliest on the way that may disagree."""
         run, found = self._compiled, [write]
         for current in found:
             op = int(run.writes.op[current])
@@ -76,6 +76,9 @@ class RegionCauses:
     def _where(self, op: int) -> str:
         return f"the compiled region ({self._compiled.event(op).place} in {'AB'[self._side]})"
 
+    def _named(self, write: int) -> str:
+        return f"{self._what(write)} of {self._where(int(self._compiled.writes.op[write]))}"
+
     def _doubt(self, row: int, write: int) -> str | None:
         drift, op = self._drift, int(self._compiled.writes.op[write])
         match, error = drift.matches.get(row), float(drift.error[row])
@@ -89,7 +92,7 @@ class RegionCauses:
         else:
             return None
         return (
-            f"{self._what(write)} of {self._where(op)} differs from the eager run's by {error:.2g}, and that may be "
+            f"{self._named(write)} differs from the eager run's by {error:.2g}, and that may be "
             f"no fault: {why}; `{self._bisect}` checks the region on its own inputs"
         )
 
@@ -109,7 +112,7 @@ class RegionCauses:
                 found.append(dict.fromkeys(reads.tolist()))
         if found[0] and any(data is None for values in found for data in values.values()):
             return (
-                f"{self._what(write)} of {self._where(op)} differs from the eager run's, but without both values files "
+                f"{self._named(write)} differs from the eager run's, but without both values files "
                 "it is not known whether the runs were given the same data"
             )
         ours, theirs = ({data.tobytes(): read for read, data in one.items() if data is not None} for one in found)
@@ -165,8 +168,7 @@ class RegionCauses:
             )
         if unknown := self._sources(write) & self._unmeasured:
             finding.evidence["confidence"] = "medium"
-            where = self._where(int(self._compiled.writes.op[min(unknown)]))
-            finding.notes.append(f"it reads {self._what(min(unknown))} of {where}, which could not be compared")
+            finding.notes.append(f"it reads {self._named(min(unknown))}, which could not be compared")
         if (eager.file, eager.line) != (finding.file, finding.line):
             self._words.relate(finding, self._eager, eager, "counterpart", f"the eager run has {eager.name} here")
         is_foreign = (
@@ -179,7 +181,10 @@ class RegionCauses:
         return finding
 
     def _unchecked(self) -> list[int]:
-        """The regions' outputs that were not compared, and that reach nothing that was."""
+        """The regions' outputs that were not compared and reach nothing that was, in any call of their graph.
+
+        A cache's last update is read by nothing, but the same code made the earlier ones.
+        """
         run, drift = self._compiled, self._drift
         writes, reads = run.writes, run.reads
         witness = run.is_region.copy()
@@ -187,7 +192,7 @@ class RegionCauses:
         last_witness: dict[int, int] = {}
         for storage, op in zip(reads.storage[witness[reads.op]], reads.op[witness[reads.op]], strict=True):
             last_witness[storage] = op
-        found = []
+        found, witnessed = [], set()
         undigested = np.flatnonzero((writes.op >= 0) & run.is_region[writes.op] & ~writes.digested & (writes.numel > 0))
         for write in sorted({*self._unmeasured, *undigested.tolist()}, reverse=True):
             op, storage = int(writes.op[write]), writes.storage[write]
@@ -197,9 +202,16 @@ class RegionCauses:
                 continue
             if last_witness.get(storage, -1) > op:
                 last_witness.update({source: max(op, last_witness.get(source, -1)) for source in sources})
+                witnessed.add(self._code_of(write))
             elif op in self._regions.events:
                 found.append(write)
-        return found[::-1]
+        return [write for write in found[::-1] if self._code_of(write) not in witnessed]
+
+    def _code_of(self, write: int) -> tuple[int, ...]:
+        """The same for one output in each call of one region."""
+        run, op = self._compiled, int(self._compiled.writes.op[write])
+        graph = self._regions.graph(op)
+        return id(graph) if graph else int(run.ops.call[op]), int(run.ops.stack[op]), int(run.writes.name[write])
 
     def add_limits(self, found: Comparison) -> None:
         """What stands between runs with no finding and the verdict `clean`."""
@@ -209,20 +221,27 @@ class RegionCauses:
         if drift.horizon < self._compiled.ops.size:
             draw = self._eager.event(drift.drawing[int(self._gaps[self._side][drift.horizon])])
             found.inconclusive_reasons.append(
-                f"{self._where(drift.horizon)} draws random numbers ({draw.name} at {draw.location}), and Inductor draws "
-                "other ones than eager mode, so nothing from there on was compared: set "
+                f"{self._where(drift.horizon)} draws random numbers ({draw.name} at {draw.location}), and Inductor "
+                "draws other ones than eager mode, so nothing from there on was compared: set "
                 "torch._inductor.config.fallback_random = True, record again, and keep the values file"
             )
         elif unchecked := self._unchecked():
             found.inconclusive_reasons.append(
-                f"{self._what(unchecked[0])} of {self._where(int(writes.op[unchecked[0]]))} was not compared: no eager "
+                f"{self._named(unchecked[0])} was not compared: no eager "
                 "op is known to write that tensor whole, and no later op reads it. Have both runs clone it, or run "
                 f"`{self._bisect}`"
             )
-        elif unordered := sorted(self._unordered.difference(self._compiled.producer.tolist())):
+        elif alone := sorted(write for write in self._unmeasured if self._compiled.is_region[writes.op[write]]):
             found.notes.append(
-                f"{self._what(unordered[0])} of {self._where(int(writes.op[unordered[0]]))} is another view of what the "
-                "eager op wrote, so its values were compared and their order was not"
+                f"no eager tensor could be compared with {len(alone):,} of the regions' outputs, which are judged by "
+                f"the ops that read them; the first is {self._named(alone[0])}"
+            )
+        if found.inconclusive_reasons:
+            return
+        if unordered := sorted(self._unordered.difference(self._compiled.producer.tolist())):
+            found.notes.append(
+                f"{self._named(unordered[0])} is another view of what "
+                "the eager op wrote, so its values were compared and their order was not"
             )
 
     def accounts_for(self, side: int) -> Array:
@@ -230,7 +249,7 @@ class RegionCauses:
         ours = self._compiled.is_region | self._regions.glue
         if side == self._side:
             ours[self._compiled.writes.op[list(self._matches)]] = True
-            return ours  # type: ignore[no-any-return]
+            return ours
         return np.isin(self._gaps[side], self._gaps[self._side][ours]) | ~self._regions.may_pair(side, by_line=True)
 
     def count(self, found: Comparison) -> None:

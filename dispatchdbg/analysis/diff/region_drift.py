@@ -13,7 +13,7 @@ _GROSS = 1 / 8
 
 def _is_suspect(match: Match) -> bool:
     """Drift may be too wide for a jump to show. A gross error that is well above it still keeps the runs from clean."""
-    return min(match.error, 1) >= 2 * min(max(_GROSS / 2, match.reach.expected), max(_GROSS, match.reach.amplified))
+    return min(match.error, 1) >= max(_GROSS, 2 * match.reach.expected)
 
 
 class RegionDrift(Drift):

@@ -80,12 +80,12 @@ class Regions:
     def glue(self) -> Array:
         """The compiled run's ops that exist because of a region: its kernels, and autograd's sums and copies."""
         ops = self.compiled.ops
-        return ops.within | (ops.backward & ((ops.forward < 0) | np.isin(ops.forward, ops.index[self.ops])))  # type: ignore[no-any-return]
+        return ops.within | (ops.backward & ((ops.forward < 0) | np.isin(ops.forward, ops.index[self.ops])))
 
     def may_pair(self, side: int, by_line: bool) -> Array:
         """The ops that the alignment may give a partner."""
         if side == self.side:
-            return ~self.compiled.is_region & ~self.glue  # type: ignore[no-any-return]
+            return ~self.compiled.is_region & ~self.glue
         ops = self.eager.ops
         # Gradients reach `.grad` one by one in eager mode, and together, in another order, after a region.
         free: Array = ~(ops.backward & (ops.forward < 0))
