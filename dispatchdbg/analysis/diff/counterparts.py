@@ -127,7 +127,7 @@ class Counterparts:
         is_like = match.agrees and match.error < _UNRELATED
         if len(sure) or is_like:
             return match
-        if a.overwrites[write] and not self._regions.is_part(write):
+        if a.overwrites[write] and self._regions.is_whole_result(write):
             self.unlike.add(write)
         # What autograd leaves in `.grad`, or a result that is all rounding, has no likeness to go by.
         ends = like[self._eager_unread[like] & ~self._taken[like]]
@@ -147,7 +147,7 @@ class Counterparts:
         if is_backward(regions.events[op]):
             return ends
         if not (made := regions.node(write)):
-            return like[:0]
+            return ends[:0]
         rows: Array = like[self._eager.ops.line[b.op[like]] == regions.line_of(made.frame)]
         named = rows[self._families[b.op[rows]] == operators.family(made.node.op)]
         rows = named if len(named) or not operators.computes_whole(made.node.op) else rows

@@ -111,10 +111,13 @@ class Regions:
             self._makers[key] = _maker(graph, key[1])
         return self._makers[key]
 
-    def is_part(self, write: int) -> bool:
-        """Whether it is known to be a part of a larger tensor."""
+    def is_whole_result(self, write: int) -> bool:
+        """Not a part of a larger tensor, nor what may be a saved activation of a region with no graph."""
+        event = self.events.get(int(self.compiled.writes.op[write]))
+        if event is None or GRAPH not in event.details:
+            return False
         ref, made = self.output(write), self.node(write)
-        return ref.numel * ref.itemsize < ref.nbytes or bool(made and _TAKES_PART.fullmatch(made.node.op))
+        return ref.numel * ref.itemsize >= ref.nbytes and not (made and _TAKES_PART.fullmatch(made.node.op))
 
 
 def _maker(graph: Graph, name: str) -> Maker | None:
