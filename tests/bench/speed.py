@@ -27,12 +27,14 @@ import dispatchdbg
 from dispatchdbg.store import lifecycle
 
 
-def gpt2(batch, length, device="cuda", **sizes):
+def gpt2(batch, length, device="cuda", compiled=False, **sizes):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     with torch.device(device):
         model = GPT2LMHeadModel(GPT2Config(**sizes))
         tokens = torch.randint(model.config.vocab_size, (batch, length))
+    if compiled:
+        model.compile()
     return model, torch.optim.AdamW(model.parameters()), lambda: model(tokens, labels=tokens).loss
 
 
@@ -58,6 +60,7 @@ WORKLOADS = {
     "resnet50-256": resnet50,
     "gpt2-16x1024": lambda: gpt2(16, 1024),
     "gpt2-1x128": lambda: gpt2(1, 128),
+    "compiled-gpt2-16x1024": lambda: gpt2(16, 1024, compiled=True),
     "cpu-transformer": transformer,
 }
 
@@ -97,6 +100,9 @@ def make_step(name):
         optimizer.step()
         optimizer.zero_grad()
 
+    if name.startswith("compiled"):  # only what is compiled under a recording has a graph to store
+        with tempfile.TemporaryDirectory() as folder, dispatchdbg.trace(Path(folder, "trace.arrow")):
+            step()
     return step
 
 

@@ -157,8 +157,8 @@ class RegionHooks:
         saved = len(tensors) - len(tangents)
         names = (*(f"saved[{at}]" for at in range(saved)), *tangents)
         launch = Launch(
-            COMPILED_REGION, region.device, tuple((name, Access.READ) for name in names), Results.ANYWHERE, stores=Stores.ALL,
- unneeded=saved,
+            COMPILED_REGION, region.device, tuple((name, Access.READ) for name in names), Results.ANYWHERE,
+            stores=Stores.ALL, unneeded=saved,
             is_replayed=region.is_built_in and self._recorder.is_in_segment(forward.segment), subject=region,
         )  # fmt: skip
         at = Position(forward.at.site, BACKWARD, forward.event, self._recorder.step)

@@ -210,6 +210,9 @@ def summarize(results, planned, skipped, device):
     print(f"verdicts: {tally(result.verdict for result in results)}")
     print(f"outputs: {tally(result.output for result in results)}")
     print(f"ops: {checked:,} of {total:,} checked")
+    coverages = [result.report["coverage"] for result in results if result.report]
+    if nodes := sum(coverage["graph_nodes"] for coverage in coverages):
+        print(f"graph nodes: {sum(coverage['graph_nodes_checked'] for coverage in coverages):,} of {nodes:,} checked")
     if failed := sorted(result.job for result in results if not result.passed):
         print("failed:", *failed)
     if len(results) < planned:
