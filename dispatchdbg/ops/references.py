@@ -37,7 +37,7 @@ def _op_name(target: Any) -> str:
     qualified = target if isinstance(target, str) else torch_compat.qualified_name(target)
     parts = (qualified or "").replace("::", ".").split(".")
     if len(parts) not in (2, 3) or not all(map(str.isidentifier, parts)):
-        given = repr(target) if isinstance(target, str) else f"a {type(target).__name__}"
+        given = repr(target) if isinstance(target, str) else f"an object of type {type(target).__name__}"
         raise UsageError(
             "dispatchdbg.reference takes a custom op, its name such as 'mylib::rmsnorm', "
             f"or a Triton kernel, and not {given}"

@@ -47,6 +47,7 @@ def changes(values: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, A
 def applied(values: Mapping[str, Any]) -> Iterator[None]:
     """Afterwards every setting is as before, whoever changed it. Casts are not cached, as they are not in a graph."""
     before, caches = current(), torch.is_autocast_cache_enabled()
+    dtypes = {device: torch.get_autocast_dtype(device) for device in AUTOCAST.values()}  # kept even while it is off
     try:
         torch.set_autocast_cache_enabled(False)
         _apply(changes(values, before))
@@ -54,6 +55,8 @@ def applied(values: Mapping[str, Any]) -> Iterator[None]:
     finally:
         _apply(changes(before, current()))
         torch.set_autocast_cache_enabled(caches)
+        for device, dtype in dtypes.items():
+            torch.set_autocast_dtype(device, dtype)
 
 
 def without_autocast(values: Mapping[str, Any]) -> dict[str, Any]:

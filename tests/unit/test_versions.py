@@ -16,7 +16,7 @@ from dispatchdbg.replay.repro import settings
 from tests import support
 
 PACKAGE = support.ROOT / "dispatchdbg"
-ADAPTERS = (PACKAGE / "torch_compat.py", PACKAGE / "record" / "hooks" / "table.py")
+ADAPTERS = (PACKAGE / "torch_compat.py", PACKAGE / "compiler_compat.py", PACKAGE / "record" / "hooks" / "table.py")
 
 
 def private_torch_names(source):

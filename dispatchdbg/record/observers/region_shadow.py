@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -14,7 +14,7 @@ from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import describe
 from dispatchdbg.model.events import Event, Frame
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Related
-from dispatchdbg.model.graph import TANGENTS, Graph, Site, input_name, result_name
+from dispatchdbg.model.graph import HIGHER_ORDER, TANGENTS, Graph, Site, input_name, result_name
 from dispatchdbg.ops.call import Outputs
 from dispatchdbg.ops.generators import drawing_from
 from dispatchdbg.ops.operator import Operator, operator_of
@@ -39,8 +39,8 @@ class _Pending:
     python: tuple[RegionCall, list[torch.Tensor], Lineage, Lineage] | None = None  # if it runs other ops than the graph
 
 
-def _operator(name: str) -> Operator:
-    return operator_of(reduce(getattr, name.split("."), torch.ops))
+def _operator(name: str) -> Operator | None:
+    return None if name.startswith(HIGHER_ORDER) else operator_of(reduce(getattr, name.split("."), torch.ops))
 
 
 def _call_of(graph: Graph, device: torch.device, inputs: Sequence[Any]) -> RegionCall:
@@ -90,7 +90,11 @@ class RegionShadow:
                 why_not = f"on copies it raised {describe(error)}"
         stack = event.at.site.stack
         where = Event(0, "", file=stack[0].file, line=stack[0].line).location if stack else "an unknown line"
-        note = f"the compiled function at {where} was not run as Python, so a stale constant would not show: {why_not}"
+        self._note(
+            f"the compiled function at {where} was not run as Python, so a stale constant would not show: {why_not}"
+        )
+
+    def _note(self, note: str) -> None:
         self._conclusions.notes += [note] * (note not in self._conclusions.notes)
 
     def _site(self) -> Site:
@@ -121,7 +125,14 @@ class RegionShadow:
         """It counts the region too."""
         coverage, nodes = self._conclusions.coverage, sum(1 for _ in pending.call.graph.all_nodes())
         coverage.graph_nodes += nodes
-        outcome = on_own_thread(lambda: _guarded(lambda: self._judge(pending, results, row)))
+        outcome: Finding | Reason | None
+        try:
+            outcome = on_own_thread(lambda: self._judge(pending, results, row))
+        except UnmatchedDraws:
+            outcome = Reason.UNMATCHED_DRAWS
+        except Exception as error:  # one region that cannot be checked must not end the recording
+            outcome = Reason.CHECK_FAILED
+            self._note(f"{row.name} at {row.location} could not be checked: {describe(error.__cause__ or error)}")
         if isinstance(outcome, Reason):
             coverage.skip(outcome, row)
             return None
@@ -177,13 +188,3 @@ class RegionShadow:
             "it goes wrong in the capture: the graph was made for an earlier call, and no guard saw the change"
         )
         return finding
-
-
-def _guarded(judge: Callable[[], Finding | Reason | None]) -> Finding | Reason | None:
-    """One region that cannot be checked must not end the recording."""
-    try:
-        return judge()
-    except UnmatchedDraws:
-        return Reason.UNMATCHED_DRAWS
-    except Exception:
-        return Reason.CHECK_FAILED

@@ -1,0 +1,91 @@
+"""Custom ops: against the user's reference, or with none against themselves."""
+
+import pytest
+import torch
+
+import dispatchdbg
+from tests import support
+from tests.compiling import needs_the_compiler
+
+NORM = """
+    import os, torch, dispatchdbg
+
+    @torch.library.custom_op("mine::norm", mutates_args=())
+    def norm(x: torch.Tensor, eps: float) -> torch.Tensor:
+        columns = x if os.environ["HEALTHY"] else x[:, :32]
+        return x * (columns.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+    norm.register_fake(lambda x, eps: torch.empty_like(x))
+
+    @dispatchdbg.reference(norm)
+    def _(x, eps):
+        return x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
+
+    def model(x):
+        return norm(x.sin(), 1e-6) + 1  # culprit
+
+    if __name__ == "__main__":
+        torch.manual_seed(0)
+        {wrap}(model)(torch.randn(50, 40))
+"""
+
+
+def places(report):
+    return [(one["kind"], one["op"], one["line"]) for one in report["findings"]]
+
+
+@pytest.mark.parametrize("healthy", [False, True])
+@pytest.mark.parametrize("wrap", ["", pytest.param("torch.compile", marks=needs_the_compiler)])
+def test_an_op_is_judged_by_its_reference_shrunk_and_reproduced(tmp_path, wrap, healthy):
+    program = support.script(tmp_path, NORM.format(wrap=wrap))
+    trace, _ = support.record(tmp_path, program, healthy=healthy)
+    report = support.bisect(trace, "--import", program, healthy=healthy)
+    assert places(report) == [("wrong-result", "mine.norm.default", support.line_of(program))] * (not healthy)
+    assert report["coverage"]["unchecked"] == {}
+    if not healthy:
+        done = support.cli("repro", trace, "--import", program, "-o", tmp_path / "repro", env={"HEALTHY": ""})
+        assert (done.returncode, "float32[1, " in done.stdout + done.stderr) == (0, True), done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("healthy", [False, True])
+def test_the_shadow_uses_the_reference(tmp_path, healthy):
+    program = support.script(tmp_path, NORM.format(wrap=""))
+    report = support.bisect(support.record(tmp_path, program, "--shadow", healthy=healthy)[0], "--no-replay")
+    assert places(report) == [("wrong-result", "mine.norm.default", support.line_of(program))] * (not healthy)
+    assert report["coverage"]["unchecked"] == {}
+
+
+UNDEFINED = """
+    import os, torch
+
+    @torch.library.custom_op("mine::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x.contiguous() * 2 if os.environ["HEALTHY"] else {body}
+
+    if __name__ == "__main__":
+        torch.manual_seed(0)
+        double(torch.randn(6, 4).t())  # culprit
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "kind"),
+    [
+        ("x.as_strided([x.numel()], [1]).view(x.shape) * 2", "wrong-result"),
+        ("x.mul_(2).clone()", "corrupted-tensor"),
+    ],
+)
+def test_with_no_reference_an_op_must_agree_with_itself(tmp_path, body, kind):
+    program = support.script(tmp_path, UNDEFINED.format(body=body))
+    for healthy in (False, True):
+        trace, _ = support.record(tmp_path, program, healthy=healthy)
+        report = support.bisect(trace, "--import", program, healthy=healthy)
+        assert places(report) == [(kind, "mine.double.default", support.line_of(program))] * (not healthy)
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"), [("norm", "such as 'mylib::rmsnorm'"), (3, "type int"), (torch.ops.aten.sin, "torch's own")]
+)
+def test_a_reference_for_something_else_is_refused(target, cause):
+    with pytest.raises(dispatchdbg.UsageError, match=cause):
+        dispatchdbg.reference(target)

@@ -1,0 +1,128 @@
+"""Healthy compiled regions: what is stored, and that they are `clean`."""
+
+import pytest
+import torch
+from torch import nn
+from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
+
+import dispatchdbg
+from tests import support
+from tests.compiling import assert_clean, needs_the_compiler, regions
+
+pytestmark = needs_the_compiler
+
+
+@pytest.fixture(autouse=True)
+def _nothing_compiled():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+class Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return (x * 8).round() / 8
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def training():
+    """bfloat16, two kinds of dropout, a buffer that is written, checkpointing, a graph break and sizes that change."""
+    first = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.GELU(), nn.Dropout(0.2))
+    second = nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.1), nn.Tanh())
+
+    @torch.compile(dynamic=True)
+    def loss_of(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            hidden = first(x)
+        torch._dynamo.graph_break()
+        return checkpoint(second, Rounded.apply(hidden.float()), use_reentrant=False).square().mean()
+
+    for rows in (6, 9):
+        loss_of(torch.randn(rows, 8)).backward()
+
+
+def test_training_is_clean_and_each_graph_is_stored_once(path):
+    with dispatchdbg.trace(path):
+        training()
+    calls = regions(path)
+    assert [event.phase for event in calls] == ["forward", "forward", "backward", "backward"] * 2
+    assert len({event.details["graph"] for event in calls}) == 2
+    coverage = assert_clean(path).coverage
+    assert coverage.close == 0, "the replay has the bits of the run"
+
+
+def test_the_shadow_finds_it_clean_too(path):
+    with dispatchdbg.trace(path, shadow=True) as recording:
+        training()
+    assert recording.report.verdict == "clean", str(recording.report)
+    assert recording.report.coverage.graph_nodes_checked == recording.report.coverage.graph_nodes > 0
+
+
+def small(x):
+    return (x.sin() + 1).softmax(-1)
+
+
+def test_results_are_not_stored(path):
+    x = torch.randn(256, 256)
+    with dispatchdbg.trace(path):
+        compiled, y = torch.compile(small), x
+        for _ in range(8):
+            y = compiled(y) * 2
+    assert path.with_suffix(".values.arrow").stat().st_size < 1.5 * x.nbytes
+
+
+def test_recording_changes_no_generated_code_and_a_warm_cache_loses_no_graph(path):
+    def kernels():
+        torch.compiler.reset()
+        _, sources = run_and_get_code(torch.compile(small), torch.ones(3, 5))
+        return [line for source in sources for line in source.splitlines() if not line.lstrip().startswith("#")]
+
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        untraced = kernels()
+        with dispatchdbg.trace(path):
+            assert kernels() == untraced != []
+    for _ in range(2):
+        torch.compiler.reset()
+        hits = torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"]
+        with dispatchdbg.trace(path):
+            torch.compile(small)(torch.ones(3, 5))
+    assert torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"] == hits + 1
+    assert "graph" in regions(path)[0].details
+
+
+def test_a_function_that_was_compiled_before_the_trace_is_checked_or_the_report_says_why_not(path):
+    compiled = torch.compile(small)
+    compiled(torch.ones(3, 5))
+    with dispatchdbg.trace(path):
+        compiled(torch.ones(3, 5))
+    report = dispatchdbg.bisect(path)
+    if "graph" in regions(path)[0].details:  # this torch compiles it again under a mode
+        assert report.verdict == "clean"
+    else:
+        assert report.verdict == "inconclusive"
+        assert "compiled before the recording began" in str(report)
+
+
+STEPS = """
+    import torch
+
+    weight = torch.ones(5, requires_grad=True)
+    optimizer, loss_of = torch.optim.SGD([weight], 0.1), torch.compile(lambda x: (x * weight).sin().sum())
+    for _ in range(5):
+        loss_of(torch.randn(3, 5)).backward()
+        optimizer.step()
+"""
+
+
+def test_a_window_of_steps_has_the_graphs_that_were_compiled_before_it(tmp_path):
+    trace, _ = support.record(tmp_path, support.script(tmp_path, STEPS), "--steps", "2:4")
+    assert len(regions(trace)) == 4
+    assert_clean(trace)
+    assert support.bisect(trace, "--memory")["verdict"] == "clean"
+    status, shown, _ = support.in_process("show", trace, "--op", regions(trace)[0].index)
+    assert (status, "compiled_region" in shown) == (0, True)
+    assert support.in_process("export", trace, "-o", tmp_path / "page.html")[0] == 0
