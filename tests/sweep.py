@@ -55,7 +55,8 @@ def describe(trace, cases, finding):
     lines = [f"[{owner(trace, cases, event.index)}] x{finding.count} {finding.kind}: {finding.message}"]
     lines += [*finding.details, *finding.notes, f"settings {event.settings}"]
     try:
-        call = Replayer(trace, Setup(trace.info, None, [])).advance_to(event)
+        replayer = Replayer(trace, Setup(trace.info, None, []))
+        call = replayer.prepare(replayer.advance_to(event))
         lines.append(f"arguments {call.map(lambda *_: '...').arguments}")
         lines += [f"{name} {x.dtype}{list(x.shape)} {_strides(x)}: {values(x)}" for name, x in call.tensors()]
         if finding.kind == "wrong-result":

@@ -67,7 +67,7 @@ class _Run(click.Command):
 )
 @click.option("--shadow", is_flag=True, default=None, help="Check every op against the CPU as it runs.")
 @click.option("--light", is_flag=True, default=None, help="Record ops, streams and progress marks only; no replay.")
-@click.option("--eager", is_flag=True, default=None, help="Turn torch.compile off, so that each op is checked.")
+@click.option("--eager", is_flag=True, default=None, help="Turn torch.compile off while recording.")
 @click.option("--check-inputs", is_flag=True, default=None, help="Find tensors that change though no op wrote them.")
 @click.option("--stress", is_flag=True, default=None, help="Delay streams at random points, so that a rare race shows.")
 @click.option("--stress-seed", metavar="N", help="Choose other points for --stress.  [default: 0]")

@@ -1,12 +1,13 @@
 """Compiling a stored graph again, as the program's `torch.compile` did. That gives the run's code and bits."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from dispatchdbg import compiler_compat
-from dispatchdbg.model.graph import Graph, Input, Node
+from dispatchdbg.model.graph import Graph, Input, Node, tagged
 from dispatchdbg.ops.arguments import DTYPES
 from dispatchdbg.ops.call import Outputs
 from dispatchdbg.regions import settings, symbols
@@ -60,16 +61,18 @@ class Compiled:
         return codes[-1] if hints == values or is_static else self._code_for(call, inputs)
 
     def _compile(self, call: RegionCall, inputs: list[Any], hints: symbols.Symbols | None) -> _Code:
-        graph, mode = call.graph, compiler_compat.new_fake_mode()
-        known = symbol_values(graph, inputs)
+        mode, known = compiler_compat.new_fake_mode(), symbol_values(call.graph, inputs)
+        program = replace(call.program, graph=(graph := _without_unused_floats(call.graph)))
+        unused = _floats(call.graph).keys() - _floats(graph).keys()
         known |= {
             name: compiler_compat.new_symbol(mode, f"s{at}", hint)
             for at, (name, hint) in enumerate((hints or {}).items())
+            if name not in unused
         }
         fakes = [_fake(mode, item, given, known) for item, given in zip(graph.inputs, inputs, strict=True)]
         for name, position in _floats(graph).items():
             fakes[position].item_memo = known[name] if hints else None
-        module = as_module(lambda *given: _Tracing(call.program).run(given), len(fakes), len(graph.outputs))
+        module = as_module(lambda *given: _Tracing(program).run(given), len(fakes), len(graph.outputs))
         with compiler_compat.compiling_in(mode):
             return _Code(compiler_compat.BACKENDS[self._backend](module, fakes), mode, known)
 
@@ -83,6 +86,14 @@ def _floats(graph: Graph) -> dict[str, int]:
         for name in node.binds
         if isinstance(graph.hints.get(name), float) and node.op == "aten.item.default" and node.reads[0] in positions
     }
+
+
+def _without_unused_floats(graph: Graph) -> Graph:
+    """Dynamo may go on reading a float that it has made a constant. The compiler would ask it to start again."""
+    arguments = [graph.outputs, *([node.args, node.kwargs] for node in graph.all_nodes())]
+    unused, read = _floats(graph).keys() - tagged(arguments, "symbol"), set(tagged(arguments, "tensor"))
+    nodes = [node for node in graph.nodes if unused.isdisjoint(node.binds) or read.intersection(node.results)]
+    return replace(graph, nodes=nodes)
 
 
 def symbol_values(graph: Graph, inputs: Sequence[Any]) -> symbols.Symbols:

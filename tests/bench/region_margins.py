@@ -1,6 +1,6 @@
 """How near healthy compiled code comes to its tolerance: DEV=cuda python -m tests.bench.region_margins SCRIPT
 
-The script runs under the shadow. A check stops widening its tolerance as soon as a result fits; here it goes all the way.
+The script runs under the shadow. A check stops widening its tolerance once a result fits; here it goes all the way.
 """
 
 import runpy

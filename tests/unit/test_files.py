@@ -70,7 +70,7 @@ def test_a_newer_format_names_both_versions(path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(container, "FORMAT_VERSION", 7)
         record(path)
-    assert_one_line(support.cli("bisect", path), "format version 7", "up to 2", "upgrade")
+    assert_one_line(support.cli("bisect", path), "format version 7", "up to 3", "upgrade")
 
 
 def test_values_from_another_run(path):

@@ -119,7 +119,7 @@ STEPS = """
 
 
 def test_a_window_of_steps_has_the_graphs_that_were_compiled_before_it(tmp_path):
-    trace, _ = support.record(tmp_path, support.script(tmp_path, STEPS), "--steps", "2:4")
+    trace, _ = support.record(tmp_path, support.script(tmp_path, STEPS), "--steps", "2-3")
     assert len(regions(trace)) == 4
     assert_clean(trace)
     assert support.bisect(trace, "--memory")["verdict"] == "clean"

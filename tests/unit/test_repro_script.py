@@ -10,9 +10,7 @@ import torch.nn.functional as F
 
 import dispatchdbg
 from dispatchdbg.ops import flags
-from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.operator import operator_of
-from dispatchdbg.replay.isolate.case import Case
 from dispatchdbg.replay.isolate.messages import Symptom
 from dispatchdbg.replay.isolate.worker import IsolateWorker
 from dispatchdbg.replay.repro import script, settings
@@ -129,9 +127,9 @@ def test_every_setting_is_restored():
     changed = {name: not value for name, value in defaults.items() if isinstance(value, bool)}
     changed |= {name: "ieee" for name in defaults if name.endswith("_precision")}
     changed |= {"default_dtype": "float64", "fp16_reduction": [False, True], "bf16_reduction": [False, True]}
-    call = Call(operator_of(aten._native_multi_head_attention.default), {})  # it obeys them all
+    op = operator_of(aten._native_multi_head_attention.default)  # it obeys them all
     for device in ("cpu", "cuda"):
-        lines = settings.lines(Case(call, torch.device(device), changed), defaults)
+        lines = settings.lines_for(changed, device, op, defaults)
         wanted = flags.current(device)
         flags.apply(defaults)
         exec("\n".join(lines), {"torch": torch})

@@ -46,7 +46,7 @@ def with_graph(original, path, data, claimed=None):
     ("change", "claimed", "cause"),
     [
         (lambda data: data[:-9], None, "JSON"),
-        (lambda data: data.replace(b'"tensor": 0', b'"tensor": 99'), None, "does not come before it"),
+        (lambda data: data.replace(b'"tensor": 1', b'"tensor": 99'), None, "does not come before it"),
         (lambda data: data, limits.JSON_BYTES + 1, "the limit is"),
     ],
 )
@@ -80,3 +80,8 @@ def test_a_changed_graph_parses_or_is_refused(original):
         except ValueError:
             refused += 1
     assert 250 < refused < 500
+
+
+def test_the_graphs_of_a_format_3_trace_are_checked():
+    report = dispatchdbg.bisect(support.ROOT / "traces" / "formats" / "3" / "compiled.arrow")
+    assert (report.findings, report.coverage.graph_nodes_checked) == ([], 8)

@@ -176,21 +176,16 @@ COMPILED = """
 
 
 @pytest.mark.skipif(not COMPILES_UNDER_A_MODE, reason="this torch runs it eager")
-def test_compiled_code_stays_compiled_and_is_not_blamed(tmp_path):
+def test_compiled_code_stays_compiled_and_a_nan_is_followed_with_no_replay(tmp_path):
     scalar = {"TORCHINDUCTOR_VEC_ISA_OK": "0"}  # or inductor builds a program to try each vector extension
     done = support.python(support.script(tmp_path, COMPILED), cwd=tmp_path, env=scalar)
     assert done.returncode == 0, done.stderr
     assert "inductor.compiled_region" in dispatchdbg.load(tmp_path / "trace.arrow").table["op"].to_pylist()
-    report = support.bisect(tmp_path / "trace.arrow")
-    assert (report["verdict"], [one["reason"] for one in report["coverage"]["unchecked_ops"]]) == (
-        "inconclusive",
-        ["compiled-region"] * 2,
-    )
     healthy, (made,), (given,) = (
         dispatchdbg.bisect(tmp_path / f"{name}.arrow", replay=False).findings for name in ("healthy", "made", "given")
     )
     assert not healthy
-    assert made.message.startswith("inductor.compiled_region made Inf") and "--eager" in made.help[0]
+    assert made.message.startswith("inductor.compiled_region made Inf")
     assert given.message.startswith("inductor.compiled_region was given NaN")
 
 

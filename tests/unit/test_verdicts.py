@@ -142,8 +142,9 @@ def test_the_shadow_of_a_format_1_trace_still_counts():
     )
 
 
-def test_the_shadow_of_a_format_2_trace_names_its_unchecked_op():
-    report = dispatchdbg.bisect(support.ROOT / "traces" / "formats" / "2" / "shadow.arrow", replay=False)
+@pytest.mark.parametrize("version", ["2", "3"])
+def test_the_shadow_of_a_later_format_names_its_unchecked_op(version):
+    report = dispatchdbg.bisect(support.ROOT / "traces" / "formats" / version / "shadow.arrow", replay=False)
     assert [(one.op, one.line) for one in report.coverage.unchecked_ops] == [("demo.double.default", 11)]
 
 

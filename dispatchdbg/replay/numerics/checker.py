@@ -22,7 +22,7 @@ from dispatchdbg.replay.numerics.mismatch import DigestMismatch
 from dispatchdbg.replay.numerics.state import CheckState
 from dispatchdbg.replay.runtime.memory import Trust
 from dispatchdbg.replay.runtime.replayer import DeviceDied, OnProgress, Skipped
-from dispatchdbg.replay.runtime.setup import Setup
+from dispatchdbg.replay.runtime.setup import FRAMEWORK_OPS, Setup
 from dispatchdbg.store.reader import Trace
 
 if TYPE_CHECKING:
@@ -109,9 +109,9 @@ class Checker(CheckState):
         # The recorded flags set the tolerance, since the recorded digest is judged by it too.
         settings = {**flags.current(device.type, call.op), **event.settings}
         check = Check(call, settings, device.type, exhaustive=self.setup.exhaustive)
-        inconsistency = (
-            self._kernels.consistency(event, call) if call.op.role == Role.OPAQUE and not on_fallback else None
-        )
+        # FSDP's own ops write arguments that their schemas only read, and its code knows that.
+        is_custom = call.op.role == Role.OPAQUE and call.op.name.partition(".")[0] not in FRAMEWORK_OPS
+        inconsistency = self._kernels.consistency(event, call) if is_custom and not on_fallback else None
         self._graphs.may_vary |= rule_for(call.op).unrepeatable or call.draws
         may_repeat = trust == Trust.EXACT and not (rule_for(call.op).unrepeatable or on_fallback)
         before = {name: tensor.clone() for name, tensor in call.tensors(Access.UPDATE)} if may_repeat else {}

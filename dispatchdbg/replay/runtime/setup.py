@@ -23,7 +23,7 @@ from dispatchdbg.replay.runtime.allowlist import may_run
 
 _CPU = torch.device("cpu")
 # The modules that register PyTorch's own custom ops, by namespace. A trace can choose among these, and no others.
-_FRAMEWORK_OPS = {"fsdp": "torch.distributed.fsdp", "torchvision": "torchvision.ops"}
+FRAMEWORK_OPS = {"fsdp": "torch.distributed.fsdp", "torchvision": "torchvision.ops"}
 
 
 def _present(name: str) -> torch.device | None:
@@ -97,9 +97,9 @@ class Setup:
             return None
         namespace, base, overload = name.split(".")
         qualified = f"{namespace}::{base}" + ("" if overload == "default" else f".{overload}")
-        if namespace in _FRAMEWORK_OPS:
+        if namespace in FRAMEWORK_OPS:
             with contextlib.suppress(ImportError, RuntimeError):  # it is missing, or built for another torch
-                importlib.import_module(_FRAMEWORK_OPS[namespace])
+                importlib.import_module(FRAMEWORK_OPS[namespace])
                 self._allowed |= {qualified} & _registered()
         if _is_built_in(qualified) and qualified not in self._allowed:  # the compiler adds some when it is imported
             self._allowed |= {qualified} & _registered()
