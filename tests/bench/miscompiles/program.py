@@ -96,7 +96,7 @@ class Recurrent(nn.Module):
             reset, update = gates.sigmoid().chunk(2, 1)
             candidate = self.candidate(torch.cat([x, reset * state], 1))
             candidate = candidate.tanh()
-            state = torch.lerp(state, candidate, update)
+            state = state + update * (candidate - state)
         logits = self.head(state)
         return F.binary_cross_entropy_with_logits(logits, self.targets)
 

@@ -1,4 +1,4 @@
-"""Generate from a Llama with a static cache, whose forward is compiled with `reduce-overhead`."""
+"""Generate from a Llama with a static cache. On a GPU, the library then compiles decoding with `reduce-overhead`."""
 
 import os
 
@@ -11,9 +11,10 @@ torch.manual_seed(0)
 heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
 config = LlamaConfig(vocab_size=256, hidden_size=64, intermediate_size=128, num_hidden_layers=2, **heads)
 model = LlamaForCausalLM(config).to(device, torch.bfloat16).eval()
-model.forward = torch.compile(model.forward, mode="reduce-overhead", fullgraph=True)
+if device == "cpu":
+    model.forward = torch.compile(model.forward, fullgraph=True)
 
 prompt = torch.randint(3, 256, (2, 6)).to(device)
-options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "pad_token_id": 0, "disable_compile": True}
+options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
 tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), cache_implementation="static", **options)
 print(tokens.tolist())
