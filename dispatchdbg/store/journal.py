@@ -135,6 +135,9 @@ class Segment:
     def amend(self, index: int, **columns: object) -> None:
         self._write_bytes(Record.AMEND, json.dumps([index, columns]).encode())
 
+    def amend_as_json(self, index_and_columns: bytes) -> None:
+        self._write_bytes(Record.AMEND, index_and_columns)
+
     def write_digest(self, tag: int, digest: Sequence[float]) -> None:
         self._write_bytes(Record.DIGESTS, RECORD.pack(tag, *digest))
 

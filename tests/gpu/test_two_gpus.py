@@ -93,7 +93,8 @@ def test_a_healthy_program_runs_unchanged_and_is_clean(tmp_path, two, program, f
         ("exchange_after_a_fault", "--light", "device-fault", "aten.gather.default", "before-exchange"),
         ("graph", "", "device-fault", "cuda.graph_replay", "graph"),
         ("data_parallel", "", "non-finite", "aten.div.Tensor", "root"),
-        ("compiled", "", "device-fault", "triton.", "compiled"),
+        ("compiled", "--light", "device-fault", "triton.", "compiled"),
+        ("compiled", "", "bad-input", "aten.index.Tensor", "compiled"),
     ],
 )
 def test_a_fault_on_one_is_one_finding(tmp_path, two, program, flags, kind, op, marker):

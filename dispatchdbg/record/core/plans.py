@@ -105,6 +105,7 @@ class CallPlan:
     needs_keys: bool = False  # whether to restore the caller's dispatch keys around the call
     blocks: bool = False  # it is a copy that itself waits for its stream
     is_async_download: bool = False
+    keeps_layouts: bool = False  # its outputs are its mutated inputs, which it cannot resize
     outputs: dict[tuple[Any, ...], OutputSpec] = field(default_factory=dict)
     # The rest follows from the above, and is here since the hot path cannot afford to work it out.
     device_type: str = field(init=False)
@@ -170,6 +171,8 @@ def plan_op(
     plan.stores = Stores.FROM_OUTSIDE if op.is_collective else Stores.ALL
     plan.is_replayed = role == Role.COMPUTE
     plan.needs_keys = role == Role.OPAQUE or _needs_keys(op, arguments, tensors)
+    is_over_lists = op.base.startswith(("_foreach_", "_fused_")) and op.base.endswith("_") and not op.schema.returns
+    plan.keeps_layouts = is_over_lists and plan.is_replayed and all(state.id for state in states)
     if op.is_transfer and plan.computes and tensors:
         _plan_copy(plan, bool(arguments.get("non_blocking")), tensors, target)
     return plan

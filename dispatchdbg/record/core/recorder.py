@@ -30,6 +30,7 @@ from dispatchdbg.store.journal import keep_segment
 PATIENCE_S = 10.0  # for other threads' events, when the recording ends
 _MOST_PLANS = 20_000  # dynamic shapes make plans without end
 _MOST_OUTPUT_SPECS = 64  # of one plan, whose shapes depend on its data
+_NUMBERS = (int, float, complex)
 _get_ident = threading.get_ident
 
 
@@ -105,7 +106,7 @@ class Recorder:
             refs: list[int] = []
             plan = event.plan = self._plan(event, thread, tensors, floats, refs)
             self._place_on_stream(event)
-            if event.runs:
+            if event.runs and (self._before or not self._light):
                 self._prepare_to_run(event, tensors)
             elif plan.computes and event.backend and not self._light:  # a graph keeps a host scalar as it is now
                 self._segments.store_inputs(event, tensors, on_host=True)
@@ -221,7 +222,7 @@ class Recorder:
                 self._update_storages(event, spec, outputs, states)
             if plan.computes and not event.runs:
                 writer.segment.amend(index, captured=True)
-            if not outputs and plan.computes and plan.op and isinstance(result, int | float | complex):
+            if not outputs and plan.computes and plan.op and isinstance(result, _NUMBERS):
                 writer.store_number(index, result)
             for ended in self._ended:
                 ended(event, result, outputs)
@@ -234,6 +235,11 @@ class Recorder:
         self, event: OpenEvent, result: Any, refs: list[int]
     ) -> tuple[OutputSpec, list[torch.Tensor], list[StorageState]]:
         plan, work, storages = event.plan, event.work, self._storages
+        if plan.keeps_layouts and plan.outputs:  # an optimizer's lists are long, so they are not looked at twice
+            states = [event.states[number] for number in plan.written]
+            for state in states:
+                refs += state.ref
+            return next(iter(plan.outputs.values())), event.mutated, states
         if type(work) is Launch:
             named = output_specs.outputs_of_launch(event, work, result, storages)
             outputs, key = list(named.values()), list[Any](named)

@@ -149,5 +149,7 @@ class RecordWriter:
 
     def store_number(self, index: int, value: complex) -> None:
         """A Python result, as strict JSON."""
-        is_plain = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
-        self.segment.amend(index, result=value if is_plain else repr(value))
+        if type(value) is int or (type(value) is float and math.isfinite(value)):  # Adam reads two for each parameter
+            self.segment.amend_as_json(b'[%d,{"result":%r}]' % (index, value))
+        else:
+            self.segment.amend(index, result=value if isinstance(value, bool) else repr(value))

@@ -43,13 +43,12 @@ class HostAccessHooks:
         return result
 
     def address_taken(self, original: Callable[..., int], memory: _Memory) -> int:
-        caller, event = (sys._getframe(1).f_back or sys._getframe()).f_code, self._recorder.current
+        if (event := self._recorder.current) and not event.plan.op:  # a launch's event says what it may write
+            return original(memory)
+        caller = (sys._getframe(1).f_back or sys._getframe()).f_code
         # torch itself only compares addresses, except where it hands one to CuPy or Numba.
         file = caller.co_filename
-        is_exposed = (
-            not frames.is_internal(file) or frames.is_triton(file) or caller.co_name == "__cuda_array_interface__"
-        )
-        if is_exposed and (event is None or event.plan.op):  # a launch's event says what it may write
+        if not frames.is_internal(file) or frames.is_triton(file) or caller.co_name == "__cuda_array_interface__":
             self._share(memory)
         return original(memory)
 

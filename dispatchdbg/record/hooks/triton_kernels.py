@@ -112,13 +112,12 @@ class TritonHooks:
         }
 
     def generated_kernel_launched(self, original: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        work, region = partial(original, kernel, *args, **kwargs), self._recorder.current
-        if region is None or not self._stands_alone():  # outside a region, Inductor is tuning it
-            return work()
-        name, device = (
-            kernel.inductor_meta.get("kernel_name", "kernel"),
-            torch.device("cuda", torch.cuda.current_device()),
-        )
+        """Only in a region with no stored graph, where a kernel's name is all that says what failed."""
+        region = self._recorder.current  # outside a region, Inductor is tuning the kernel
+        if region is None or getattr(region.work, "subject", None) or not self._stands_alone():
+            return original(kernel, *args, **kwargs)
+        name, work = kernel.inductor_meta.get("kernel_name", "kernel"), partial(original, kernel, *args, **kwargs)
+        device = torch.device("cuda", torch.cuda.current_device())
         return self._mode.launch(f"triton.{name}", device, {}, work, at=region.at)
 
 
