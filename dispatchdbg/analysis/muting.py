@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import pyarrow.compute as pc
 
-from dispatchdbg.model.events import short_name
+from dispatchdbg.model.events import COMPILED_REGION, short_name
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind
 from dispatchdbg.model.patterns import line_named, names_file, names_finding, names_op, names_unchecked, words
 from dispatchdbg.model.run import RunInfo
@@ -57,7 +57,7 @@ def unmatched(trace: Trace) -> list[str]:
             file, line = wanted
             if not any(str(line) in lines and names_file(file, name) for name, lines in trace.info.sources.items()):
                 warnings.append(f"`ignore` has {pattern}, but no op of this trace was called from that line")
-        elif not any(names_op(pattern, op) for op in ops):
+        elif COMPILED_REGION not in ops and not any(names_op(pattern, op) for op in ops):  # a region holds more ops
             guess = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(pattern, names, 1))
             warnings.append(f"`ignore` has {pattern}, which is no kind of finding and no op of this trace{guess}")
     return warnings

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any, NamedTuple, Self
 
 from dispatchdbg.model import traits
-from dispatchdbg.model.events import COMPILED_REGION, GRAPH_REPLAY, TRIAL, Event, Kind, project_frame
+from dispatchdbg.model.events import COMPILED_REGION, GRAPH, GRAPH_REPLAY, TRIAL, Event, Kind, project_frame
 
 _MOST_SITES = 2000  # beyond this many, unchecked ops are counted by reason alone
 
@@ -161,6 +161,7 @@ class Unchecked:
     index: int | None = None  # of the first call
     count: int = 0
     ignored: bool = False
+    in_region: bool = False  # it is a node of a compiled region's graph
 
     @property
     def prevents_clean(self) -> bool:
@@ -204,6 +205,7 @@ class Coverage:
 
     def skip(self, reason: Reason, event: Event) -> None:
         new = Unchecked(reason, event.op, event.file, event.line, index=event.index, count=1)
+        new.in_region = GRAPH in event.details and event.op != COMPILED_REGION
         if caller := project_frame(event.stack):
             new.caller_file, new.caller_line = caller.file, caller.line
         self._add(new)

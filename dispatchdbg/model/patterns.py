@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from dispatchdbg.model.coverage import Unchecked
+from dispatchdbg.model.events import COMPILED_REGION
 from dispatchdbg.model.findings import Finding
 
 _FOREVER = 2**62
@@ -61,7 +62,7 @@ def names_finding(pattern: str, finding: Finding) -> bool:
 def names_unchecked(pattern: str, unchecked: Unchecked) -> bool:
     """By its op, or FILE:LINE."""
     places = [(unchecked.file, unchecked.line), (unchecked.caller_file, unchecked.caller_line)]
-    return _names_call(pattern, unchecked.op, places)
+    return _names_call(pattern, unchecked.op, places) or (unchecked.in_region and names_op(pattern, COMPILED_REGION))
 
 
 def words(value: str | Iterable[str]) -> tuple[str, ...]:

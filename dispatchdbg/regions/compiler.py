@@ -1,5 +1,6 @@
 """Compiling a stored graph again, as the program's `torch.compile` did. That gives the run's code and bits."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,7 +13,8 @@ from dispatchdbg.ops.arguments import DTYPES
 from dispatchdbg.ops.call import Outputs
 from dispatchdbg.regions import settings, symbols
 from dispatchdbg.regions.call import RegionCall
-from dispatchdbg.regions.draws import DrawLog
+from dispatchdbg.regions.draws import DrawLog, SeedLog, SeedsDrawn, UnmatchedDraws
+from dispatchdbg.regions.eager import EagerRun
 from dispatchdbg.regions.interpreter import Interpreter, as_module, bind_symbols
 
 
@@ -35,8 +37,20 @@ class Compiled:
         self._backend, self._options, self._static = backend, options or {}, static
         self._codes: dict[tuple[Any, ...], list[_Code]] = {}
 
-    def run(self, call: RegionCall) -> tuple[Outputs, DrawLog]:
-        log = DrawLog()
+    def run_op_by_op(self, call: RegionCall) -> None:
+        """For code that may be fatal. Raises OpFailed if an op fails by itself, with eager's draws or with its own."""
+        EagerRun(call, None).evaluate()
+        if call.graph.draws:
+            with contextlib.suppress(UnmatchedDraws):
+                EagerRun(call, self.first_draw(call)).evaluate()
+
+    def first_draw(self, call: RegionCall) -> DrawLog:
+        with contextlib.suppress(SeedsDrawn):
+            self.run(call, log := SeedLog())
+        return log
+
+    def run(self, call: RegionCall, into: DrawLog | None = None) -> tuple[Outputs, DrawLog]:
+        log = into or DrawLog()
 
         def function(inputs: list[Any]) -> Any:
             compiled = self._code_for(call, inputs).function

@@ -104,6 +104,20 @@ class DrawLog(Mode):
         return result
 
 
+class SeedsDrawn(Exception):
+    """Ends a run under `SeedLog`."""
+
+
+class SeedLog(DrawLog):
+    """Stops the compiled code at its first draw, before any kernel can be given a random index."""
+
+    def handle(self, call: Call, run: Callable[[], Any], generator: torch.Generator | None = None) -> Any:
+        result = super().handle(call, run, generator)
+        if call.draws:
+            raise SeedsDrawn
+        return result
+
+
 def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:
     """With its strides, which may be 0 or padded for the kernel's sake."""
     extent = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))

@@ -2,12 +2,16 @@
 
 from dataclasses import replace
 
+from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import describe
-from dispatchdbg.model.events import Event, Phase
+from dispatchdbg.model.events import Event, Phase, Role
 from dispatchdbg.model.findings import Finding, FindingKind, Related
 from dispatchdbg.model.graph import Graph
+from dispatchdbg.regions.call import RegionCall
 from dispatchdbg.regions.check import Judgement
+from dispatchdbg.regions.draws import DrawLog
 from dispatchdbg.regions.eager import OpFailed, Place
+from dispatchdbg.regions.single_ops import judged_ops
 
 
 def event_at(region: Event, graph: Graph, place: Place) -> Event:
@@ -42,6 +46,16 @@ def op_error(region: Event, graph: Graph, failure: OpFailed) -> Finding | None:
     finding.related.append(part_of(region))
     finding.evidence["stage"] = "kernel"
     return finding
+
+
+def of_custom_ops(region: Event, call: RegionCall, log: DrawLog | None) -> Finding | tuple[Reason, Event] | None:
+    """The graph's definition takes a custom op at its word, so each is checked by itself. Gives one that is not."""
+    for place, _, judgement in () if call.graph.is_built_in else judged_ops(call, log, Role.OPAQUE):
+        if judgement.mismatch:
+            return wrong_result(region, call.graph, Judgement(mismatch=judgement.mismatch, kernel=place), False)
+        if judgement.unchecked:
+            return judgement.unchecked, event_at(region, call.graph, place)
+    return None
 
 
 def wrong_result(region: Event, graph: Graph, judgement: Judgement, is_recorded: bool) -> Finding:

@@ -8,7 +8,7 @@ from dispatchdbg.model.events import Access, Role
 from dispatchdbg.ops import flags
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.check import Check, Judgement
-from dispatchdbg.regions.call import RegionCall
+from dispatchdbg.regions.call import RegionCall, copies
 from dispatchdbg.regions.draws import DrawLog
 from dispatchdbg.regions.eager import EagerRun, OpFailed, Place
 
@@ -40,6 +40,20 @@ def judged_ops(region: RegionCall, log: DrawLog | None, role: Role) -> list[Judg
     except OpFailed as failure:
         faulty += [JudgedOp(failure.place, failure.call, Judgement(Reason.BAD_INPUT))] if failure.call else []
     return faulty[:1] + unchecked
+
+
+def custom_calls(region: RegionCall, log: DrawLog | None) -> list[tuple[Place, Call]]:
+    """The first call of each node's custom ops, on copies of what it was given."""
+    found: dict[tuple[int, str], tuple[Place, Call]] = {}
+
+    def keep(place: Place, call: Call, run: Callable[[], Any]) -> Any:
+        if call.op.role == Role.OPAQUE and (id(place.node), place.op) not in found:
+            made: dict[Any, Any] = {}
+            found[id(place.node), place.op] = place, call.map(lambda _, tensor: copies([tensor], made=made)[0])
+        return run()
+
+    EagerRun(region, log, keep).evaluate()
+    return list(found.values())
 
 
 def first_faulty_op(region: RegionCall, log: DrawLog | None) -> JudgedOp | None:

@@ -140,8 +140,8 @@ def _merge(trace: Trace, found: Conclusions, replayed: Replayed, total: int) -> 
     _explain_ending(trace, found, replayed)
     ended_there = any(finding.index == replayed.at and finding.kind in _ENDINGS for finding in found.findings)
     new.coverage.skip_many(Reason.AFTER_FAULT if ended_there else Reason.NOT_REPLAYED, total - new.coverage.total)
-    shadowed = trace.info.shadow is not None and found.coverage.checked >= new.coverage.checked
-    if shadowed:
+    in_part = sum(one.count for one in new.coverage.unchecked_ops if one.in_region)  # regions, but for a custom op
+    if trace.info.shadow is not None and found.coverage.checked >= new.coverage.checked + in_part:
         found.coverage.matched, found.coverage.close = new.coverage.matched, new.coverage.close
     else:
         found.coverage = new.coverage

@@ -91,7 +91,7 @@ def test_a_healthy_program_runs_unchanged_and_is_clean(tmp_path, two, program, f
         ("split nan", "", "non-finite", "aten.sqrt.default", "nan"),
         ("fault_before_a_copy op", "--light", "device-fault", "aten.gather.default", "gather"),
         ("exchange_after_a_fault", "--light", "device-fault", "aten.gather.default", "before-exchange"),
-        ("graph", "", "device-fault", "cuda.graph_replay", "graph"),
+        ("graph", "", "bad-input", "aten.gather.default", "graph"),
         ("data_parallel", "", "non-finite", "aten.div.Tensor", "root"),
         ("compiled", "--light", "device-fault", "triton.", "compiled"),
         ("compiled", "", "bad-input", "aten.index.Tensor", "compiled"),

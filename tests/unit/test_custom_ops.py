@@ -47,9 +47,11 @@ def test_an_op_is_judged_by_its_reference_shrunk_and_reproduced(tmp_path, wrap, 
         assert (done.returncode, "float32[1, " in done.stdout + done.stderr) == (0, True), done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("healthy", [False, True])
-def test_the_shadow_uses_the_reference(tmp_path, healthy):
-    program = support.script(tmp_path, NORM.format(wrap=""))
+@pytest.mark.parametrize(
+    ("wrap", "healthy"), [("", False), ("", True), pytest.param("torch.compile", False, marks=needs_the_compiler)]
+)
+def test_the_shadow_uses_the_reference(tmp_path, wrap, healthy):
+    program = support.script(tmp_path, NORM.format(wrap=wrap))
     report = support.bisect(support.record(tmp_path, program, "--shadow", healthy=healthy)[0], "--no-replay")
     assert places(report) == [("wrong-result", "mine.norm.default", support.line_of(program))] * (not healthy)
     assert report["coverage"]["unchecked"] == {}
@@ -62,25 +64,40 @@ UNDEFINED = """
     def double(x: torch.Tensor) -> torch.Tensor:
         return x.contiguous() * 2 if os.environ["HEALTHY"] else {body}
 
+    double.register_fake(lambda x: x.new_empty(x.shape))
+
     if __name__ == "__main__":
         torch.manual_seed(0)
-        double(torch.randn(6, 4).t())  # culprit
+        {wrap}(lambda x: double(x.t()))(torch.randn(6, 4))  # culprit
 """
 
 
 @pytest.mark.parametrize(
-    ("body", "kind"),
+    ("body", "wrap", "kind"),
     [
-        ("x.as_strided([x.numel()], [1]).view(x.shape) * 2", "wrong-result"),
-        ("x.mul_(2).clone()", "corrupted-tensor"),
+        ("x.as_strided([x.numel()], [1]).view(x.shape) * 2", "", "wrong-result"),
+        ("x.mul_(2).contiguous()", "", "corrupted-tensor"),
+        pytest.param("x.mul_(2).contiguous()", "torch.compile", "corrupted-tensor", marks=needs_the_compiler),
     ],
 )
-def test_with_no_reference_an_op_must_agree_with_itself(tmp_path, body, kind):
-    program = support.script(tmp_path, UNDEFINED.format(body=body))
+def test_with_no_reference_an_op_must_agree_with_itself(tmp_path, body, wrap, kind):
+    program = support.script(tmp_path, UNDEFINED.format(body=body, wrap=wrap))
     for healthy in (False, True):
         trace, _ = support.record(tmp_path, program, healthy=healthy)
         report = support.bisect(trace, "--import", program, healthy=healthy)
         assert places(report) == [(kind, "mine.double.default", support.line_of(program))] * (not healthy)
+
+
+@needs_the_compiler
+def test_a_random_op_inside_a_region_is_not_accused_and_can_be_accepted(tmp_path):
+    program = support.script(
+        tmp_path, UNDEFINED.format(body="torch.randn(x.shape) + x.contiguous()", wrap="torch.compile")
+    )
+    trace, _ = support.record(tmp_path, program, "--shadow")
+    assert support.bisect(trace, "--no-replay")["verdict"] == "inconclusive"
+    for pattern in ("mine.double", "compiled_region"):
+        report = support.bisect(trace, "--import", program, "--ignore", pattern)
+        assert report["verdict"] == "clean", report
 
 
 @pytest.mark.parametrize(

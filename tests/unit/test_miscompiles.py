@@ -94,9 +94,32 @@ def test_a_failure_inside_is_placed_on_its_line(tmp_path, token, shift, kind, ma
     report = support.bisect(trace := support.record(tmp_path, program)[0])
     places = [(one["kind"], one["line"]) for one in report["findings"]]
     assert places == ([(kind, support.line_of(program, marker))] if kind else []), report
-    if marker in ("index", "logarithm"):
+    if marker in ("index", "root"):
         done = support.cli("repro", trace, "-o", tmp_path / "repro")
         assert done.returncode == 0, done.stdout + done.stderr
+
+
+RANDOM_INDEX = """
+    import os, torch
+
+    torch.manual_seed(0)
+    table = torch.nn.Embedding(50, 4)
+
+    @torch.compile
+    def sample():
+        chosen = torch.randint(0, 50 if os.environ["HEALTHY"] else 51, [2])
+        return table(chosen).sum()  # culprit
+
+    with torch.no_grad():
+        for _ in range(200):
+            sample()
+"""
+
+
+def test_a_bad_random_index_is_not_blamed_on_the_compiler(tmp_path):
+    program = support.script(tmp_path, RANDOM_INDEX)
+    (finding,) = support.bisect(support.record(tmp_path, program)[0])["findings"]
+    assert place(finding) == ("bad-input", "aten.embedding.default", support.line_of(program))
 
 
 CRASHING = """

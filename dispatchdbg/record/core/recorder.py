@@ -66,7 +66,7 @@ class Recorder:
 
     @property
     def has_recorded_this_thread(self) -> bool:
-        return any(thread == _get_ident() for _, thread, *_ in list(self._plans))
+        return any(thread == this_thread.key for _, thread, *_ in list(self._plans))
 
     def record(
         self, work: Operator | Launch, args: Any, kwargs: dict[str, Any], at: Position, run: Callable[[OpenEvent], Any]
@@ -79,7 +79,7 @@ class Recorder:
         event = OpenEvent(work, args, kwargs, at, current.get(thread))
         try:
             current[thread] = event
-            if not self._begin(event, thread):
+            if not self._begin(event):
                 return run(event)
             try:
                 result = run(event)
@@ -95,7 +95,7 @@ class Recorder:
             self._check_size(between_steps=False)
         return result
 
-    def _begin(self, event: OpenEvent, thread: int) -> bool:
+    def _begin(self, event: OpenEvent) -> bool:
         """False if the recording is over, or fails here."""
         try:
             if self._closed or not self.session.active:
@@ -104,26 +104,16 @@ class Recorder:
             tensors: list[torch.Tensor] = []
             floats: list[str] = []
             refs: list[int] = []
-            plan = event.plan = self._plan(event, thread, tensors, floats, refs)
-            self._place_on_stream(event)
-            if event.runs and (self._before or not self._light):
-                self._prepare_to_run(event, tensors)
-            elif plan.computes and event.backend and not self._light:  # a graph keeps a host scalar as it is now
-                self._segments.store_inputs(event, tensors, on_host=True)
-            settings = self._settings(event) if plan.computes and plan.op and event.backend else -1
+            plan = event.plan = self._plan(event, tensors, floats, refs)
+            backend = event.backend = self._devices.backends.get(plan.device) or self._devices.backend_of(plan.device)
+            event.stream = backend.stream() if backend else NO_STREAM
             event.needs_keys, event.newest_storage = plan.needs_keys, self._storages.newest
             event.mutated = [tensors[number] for number in plan.written] if plan.written else []
-            if plan.is_async_download:
-                event.source = tensors[-1]
-            self._write_begin(event, floats, settings, refs)
-            for begun in self._begun:
-                begun(event)
-            if plan.computes and not event.runs:
-                self._capture(event, tensors)
-            if plan.other_devices and event.runs:
-                self._devices.peers(plan.other_devices).begin(event.writer.segment, event.index)
-            if event.is_marked:
-                event.backend.begin(event.index, event.stream)  # type: ignore[union-attr]
+            if plan.computes and backend:
+                self._begin_computing(event, backend, tensors, floats, refs)
+            else:  # a view or an allocation, as half of all ops are
+                event.runs = event.is_marked = False
+                self._write_begin(event, floats, -1, refs)
             return True
         except Exception as error:
             self.session.abandon(error)
@@ -132,12 +122,35 @@ class Recorder:
             if type(event.work) is Launch:
                 event.args.clear()
 
-    def _plan(
-        self, event: OpenEvent, thread: int, tensors: list[torch.Tensor], floats: list[str], refs: list[int]
-    ) -> CallPlan:
+    def _begin_computing(
+        self, event: OpenEvent, backend: Backend, tensors: list[torch.Tensor], floats: list[str], refs: list[int]
+    ) -> None:
+        """During stream capture, work does not run. Queue no marks or digests, or they become part of the graph."""
+        plan = event.plan
+        runs = not (event.stream > 0 and backend.is_capturing(event.stream))
+        if peers := plan.other_devices and self._devices.peers(plan.other_devices):
+            runs = runs and not peers.is_capturing()
+        event.runs, event.is_marked = runs, runs and backend.marks
+        if not self._light:
+            self._store_for_replay(event, tensors)
+        for before in self._before if runs else ():
+            before(event, tensors)
+        event.newest_storage = self._storages.newest  # an observer may have met more
+        if plan.is_async_download:
+            event.source = tensors[-1]
+        self._write_begin(event, floats, self._settings(event) if plan.op else -1, refs)
+        if not runs:
+            for observer in self._observers:
+                observer.captured(event, tensors)
+        elif peers:
+            peers.begin(event.writer.segment, event.index)
+        if event.is_marked:
+            backend.begin(event.index, event.stream)
+
+    def _plan(self, event: OpenEvent, tensors: list[torch.Tensor], floats: list[str], refs: list[int]) -> CallPlan:
         """Find the call's plan, and collect what a plan leaves out: its tensors, floats and storages."""
         work, kwargs = event.work, event.kwargs
-        key: list[Any] = [work, thread]
+        key: list[Any] = [work, this_thread.key]
         scan(event.args, key, tensors, floats)
         if kwargs:
             key += kwargs
@@ -155,75 +168,60 @@ class Recorder:
             )
         return plan
 
-    def _place_on_stream(self, event: OpenEvent) -> None:
-        """During stream capture, work does not run. Queue no marks or digests, or they become part of the graph."""
-        plan, devices = event.plan, self._devices
-        backend = event.backend = devices.backends.get(plan.device) or devices.backend_of(plan.device)
-        stream = event.stream = backend.stream() if backend else NO_STREAM
-        runs = plan.computes and backend is not None and not (stream > 0 and backend.is_capturing(stream))
-        if plan.other_devices and devices.peers(plan.other_devices).is_capturing():
-            runs = False
-        event.runs, event.is_marked = runs, runs and backend.marks  # type: ignore[union-attr]
+    def _store_for_replay(self, event: OpenEvent, tensors: list[torch.Tensor]) -> None:
+        plan, op = event.plan, event.plan.op
+        self._segments.store_inputs(event, tensors, on_host=not event.runs)  # a graph keeps a host scalar as it is now
+        if event.runs and (op.random if op else event.work.draws):  # type: ignore[union-attr]
+            generator = op.bind(event.args, event.kwargs).get("generator") if op else None
+            event.writer.store_generator(plan.device, generator, event.at)
 
-    def _prepare_to_run(self, event: OpenEvent, tensors: list[torch.Tensor]) -> None:
-        """Store what a replay of the event needs."""
-        plan, op, writer = event.plan, event.plan.op, event.writer
-        if not self._light:
-            self._segments.store_inputs(event, tensors)
-            if op and op.random:
-                writer.store_generator(plan.device, op.bind(event.args, event.kwargs).get("generator"), event.at)
-            elif op is None and event.work.draws:  # type: ignore[union-attr]
-                writer.store_generator(plan.device, None, event.at)
-        for before in self._before:
-            before(event, tensors)
-
-    def _capture(self, event: OpenEvent, tensors: list[torch.Tensor]) -> None:
-        for observer in self._observers:
-            observer.captured(event, tensors)
-
-    @staticmethod
-    def _settings(event: OpenEvent) -> int:
+    def _settings(self, event: OpenEvent) -> int:
         """The entry of those that an op runs under."""
         readers, writer = flags.readers_in_handler(event.plan.device_type, event.plan.op), event.writer
         key = (readers, *map(call, readers.getters))
         settings = writer.entries.get(key)
         return writer.define_settings(key, readers.names, key[1:]) if settings is None else settings
 
-    @staticmethod
-    def _write_begin(event: OpenEvent, floats: list[str], settings: int, refs: list[int]) -> None:
+    def _write_begin(self, event: OpenEvent, floats: list[str], settings: int, refs: list[int]) -> None:
         plan, writer, at, arguments = event.plan, event.writer, event.at, None
-        key = (plan, this_thread.name, *floats) if floats else (plan, this_thread.name)
+        key = (plan, *floats) if floats else plan
         if (entry := writer.entries.get(key)) is None:
             entry, arguments = writer.define_plan(key, plan, floats)
         if (site := writer.entries.get(at.site)) is None:
             site = writer.define_site(at.site)
-        index, head = writer.next_index(), plan.head
-        stream, is_marked, pack = event.stream, event.is_marked, plan.record.pack
-        writer.segment.put(
-            pack(head, index, entry, site, settings, at.forward, stream, at.step, at.phase, is_marked, *refs, head)
-        )
+        index, head = writer.counter.take(), plan.head
+        writer.segment.put(plan.record.pack(
+            head, index, entry, site, settings, at.forward, event.stream, at.step, at.phase, event.is_marked,
+            *refs, head,
+        ))  # fmt: skip
         event.index = index
         if arguments:
             writer.segment.amend(index, args=arguments)
         if event.outer and not plan.op:
             writer.segment.amend(index, within=event.outer.index)
+        for begun in self._begun:
+            begun(event)
 
     def _end(self, event: OpenEvent, result: Any) -> None:
         try:
             plan, writer, index = event.plan, event.writer, event.index
             refs: list[int] = []
             spec, outputs, states = self._outputs(event, result, refs)
-            if event.is_marked or (event.runs and spec.digests):
-                self._queue_end(event, spec, outputs, states)
+            if event.runs:
+                if spec.digests or plan.other_devices:
+                    self._queue_end(event, spec, outputs, states)
+                elif event.is_marked:
+                    event.backend.end(index, event.stream)  # type: ignore[union-attr]
             if (entry := writer.entries.get(spec)) is None:
                 entry = writer.define_outputs(spec)
             writer.segment.put(spec.record.pack(spec.head, index, entry, *refs, spec.head))
             if not (plan.is_view or self._light):
                 self._update_storages(event, spec, outputs, states)
-            if plan.computes and not event.runs:
-                writer.segment.amend(index, captured=True)
-            if not outputs and plan.computes and plan.op and isinstance(result, _NUMBERS):
-                writer.store_number(index, result)
+            if plan.computes:
+                if not event.runs:
+                    writer.segment.amend(index, captured=True)
+                if not outputs and plan.op and isinstance(result, _NUMBERS):
+                    writer.store_number(index, result)
             for ended in self._ended:
                 ended(event, result, outputs)
             if self.session.has_found:

@@ -13,6 +13,7 @@ from dispatchdbg.record.core.storages import StorageState, shape_of
 
 _TENSOR, _END, _TRUE, _FALSE = (object() for _ in range(4))
 _AS_THEY_ARE = frozenset({int, str, type(None), torch.dtype, torch.layout, torch.memory_format})
+_INTEGERS = frozenset({int})
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
 
 
@@ -29,6 +30,9 @@ def scan(values: Iterable[Any], key: list[Any], tensors: list[torch.Tensor], flo
         elif kind in _AS_THEY_ARE:
             key.append(value)
         elif kind is list or kind is tuple:
+            if _INTEGERS.issuperset(map(type, value)):  # sizes, mostly
+                key.append(tuple(value))
+                continue
             key.append(list)
             scan(value, key, tensors, floats)
             key.append(_END)

@@ -25,12 +25,13 @@ _MOST_REPEATED = 8  # a plan with more inputs and more variants than this gets n
 
 
 class _ThisThread(threading.local):
-    """Entries go by a thread's name, since a new thread can get the id, and so the plans, of one that has ended."""
+    """Plans go by a thread's id and name, since a new thread can get the id of one that has ended."""
 
     def __init__(self) -> None:
         # Asking `threading` about a thread that it did not start would add one to `threading.enumerate()`.
         names = (thread.name for thread in threading.enumerate() if thread.ident == threading.get_ident())
         self.name = next(names, f"{NATIVE_THREAD}{threading.get_native_id()}")
+        self.key = f"{threading.get_ident()} {self.name}"
 
 
 this_thread = _ThisThread()
@@ -52,10 +53,10 @@ class RecordWriter:
     """Owns one segment, and the ids of the entries in its tables. A segment is read alone, so each defines its own."""
 
     def __init__(self, journal: Journal, counter: EventCounter) -> None:
-        self.segment, self.next_index = journal.open_segment(), counter.take
+        self.segment, self.counter = journal.open_segment(), counter
         # The hot path looks these up itself, and calls the matching `define_` method on a miss.
-        self.entries: dict[object, int] = {}  # by plan, thread and floats, site, output spec, or values of settings
-        self._variants: dict[tuple[CallPlan, str], deque[object]] = {}
+        self.entries: dict[object, int] = {}  # by plan and floats, site, output spec, or values of settings
+        self._variants: dict[CallPlan, deque[object]] = {}
 
     def _define(self, key: object, table: Table, entry: object) -> int:
         number = self.entries[key] = self.segment.define(table, entry)
@@ -63,7 +64,7 @@ class RecordWriter:
 
     def define_plan(self, key: object, plan: CallPlan, floats: list[str]) -> tuple[int, str | None]:
         """Its entry, and its `args` if the entry has others. A learning rate gives a plan new floats at each step."""
-        variants, arguments = self._variants.setdefault((plan, this_thread.name), deque()), plan.arguments_with(floats)
+        variants, arguments = self._variants.setdefault(plan, deque()), plan.arguments_with(floats)
         if min(len(variants), len(plan.inputs)) > _MOST_REPEATED:  # a `foreach` op's entry is too large for each step
             return self.entries[variants[0]], arguments
         if len(variants) == _MOST_VARIANTS:
@@ -90,7 +91,7 @@ class RecordWriter:
         if (entry := self.entries.get(key)) is None:
             entry = self._define(key, Table.PLAN, {**columns, "thread": this_thread.name, "inputs": inputs})
         site = self.entries[at.site] if at.site in self.entries else self.define_site(at.site)
-        index = self.next_index()
+        index = self.counter.take()
         self.segment.write(Record.BEGIN, (index, entry, site, -1, at.forward, stream, at.step, at.phase, marked, *refs))
         return index
 

@@ -12,12 +12,13 @@ import torch
 from dispatchdbg import compiler_compat, torch_compat
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import describe
-from dispatchdbg.model.events import Event, Frame
+from dispatchdbg.model.events import Event, Frame, Role
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Related
 from dispatchdbg.model.graph import HIGHER_ORDER, TANGENTS, Graph, Site, input_name, result_name
 from dispatchdbg.ops.call import Outputs
 from dispatchdbg.ops.generators import drawing_from
 from dispatchdbg.ops.operator import Operator, operator_of
+from dispatchdbg.ops.registry import rule_for
 from dispatchdbg.record.callsite import frames
 from dispatchdbg.record.core import OpenEvent, Recorder
 from dispatchdbg.regions import capture, findings, python_function
@@ -60,6 +61,10 @@ class RegionShadow:
         assert region.graph is not None and event.backend is not None
         if any("c10d" in node.op for node in region.graph.all_nodes()):  # other ranks would have to join in
             return Reason.OPAQUE
+        # As in eager code, a custom op is run again only if it has a reference. It may draw numbers, or keep state.
+        custom = filter(None, (_operator(node.op) for node in region.graph.all_nodes()))
+        if any(op.role == Role.OPAQUE and not rule_for(op).reference for op in custom):
+            return Reason.CUSTOM_OP
         event.backend.synchronize()
         given = {item.name: tensor for item, tensor in zip(event.plan.inputs, tensors, strict=True)} | event.kwargs
         if tangents := {name: tensor for name, tensor in given.items() if name.startswith(TANGENTS)}:
@@ -153,6 +158,8 @@ class RegionShadow:
         if (judgement := check.judge(actual)).mismatch:
             is_unsure = call.graph.draws and call.tangents is None  # only narrowing it, in the replay, can tell
             return Reason.UNMATCHED_DRAWS if is_unsure else findings.wrong_result(row, call.graph, judgement, True)
+        if outcome := findings.of_custom_ops(row, call, pending.log):
+            return outcome[0] if isinstance(outcome, tuple) else outcome
         return self._against_python(pending, results, row) if pending.python else None
 
     def _against_python(self, pending: _Pending, results: Any, row: Event) -> Finding | None:

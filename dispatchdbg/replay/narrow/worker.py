@@ -19,7 +19,7 @@ from dispatchdbg.regions import cut
 from dispatchdbg.regions.call import RegionCall
 from dispatchdbg.regions.check import RegionCheck
 from dispatchdbg.regions.compiler import Compiled
-from dispatchdbg.regions.eager import EagerRun, Place
+from dispatchdbg.regions.eager import Place
 from dispatchdbg.regions.findings import event_at, part_of
 from dispatchdbg.replay.ipc.messages import Send
 from dispatchdbg.replay.isolate.messages import Symptom
@@ -101,7 +101,7 @@ class RegionWorker:
 
     def _symptom(self, call: RegionCall, compiled: Compiled) -> Symptom:
         backend = self._setup.backend(call.device)
-        EagerRun(call, None).evaluate()  # what fails here too is no fault of the compiler's
+        compiled.run_op_by_op(call)  # what fails here too is no fault of the compiler's
         self._send(running=True)
         try:
             outputs, log = compiled.run(call)

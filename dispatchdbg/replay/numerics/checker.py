@@ -75,7 +75,7 @@ class Checker(CheckState):
     def _regions(self) -> "RegionChecker":
         from dispatchdbg.replay.numerics.regions import RegionChecker
 
-        return RegionChecker(self)
+        return RegionChecker(self, self._kernels)
 
     def _outside_domain(self, event: Event, call: Call, violation: domains.Violation, failed: bool) -> None:
         """An op with an invalid input could kill the replay, so it runs only if the user has muted the finding."""

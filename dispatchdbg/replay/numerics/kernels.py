@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import torch
+
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Event
 from dispatchdbg.model.findings import Finding, FindingKind, add_once
@@ -43,7 +45,7 @@ class KernelChecker:
 
     def consistency(self, event: Event, call: Call) -> Finding | None:
         """Once for each way in which a kernel or a custom op is called."""
-        key = (event.op, event.file, event.line, *((ref.shape, ref.stride, ref.dtype) for ref in event.inputs))
+        key = (event.op, event.file, event.line, *((one.shape, _strides(one), one.dtype) for _, one in call.tensors()))
         if key in self._examined:
             return None
         self._examined.add(key)
@@ -57,6 +59,10 @@ class KernelChecker:
         if isinstance(outcome, str):
             self._state.note(event, outcome)
         return outcome if isinstance(outcome, Finding) else None
+
+
+def _strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    return tensor.stride() if tensor.layout == torch.strided else ()
 
 
 def _is_as_recorded(digests: Digests) -> bool:

@@ -9,7 +9,7 @@ import torch
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.digest import Digest
 from dispatchdbg.model.errors import describe
-from dispatchdbg.model.events import Access, Event, Progress, Role, TensorRef, short_name
+from dispatchdbg.model.events import Access, Event, Progress, TensorRef
 from dispatchdbg.model.findings import Finding, FindingKind, Related, add_once
 from dispatchdbg.model.graph import Graph
 from dispatchdbg.ops.arguments import dtype_name
@@ -17,9 +17,10 @@ from dispatchdbg.regions import settings
 from dispatchdbg.regions.call import RegionCall
 from dispatchdbg.regions.check import Judgement, RegionCheck
 from dispatchdbg.regions.draws import UnmatchedDraws
-from dispatchdbg.regions.eager import EagerRun, OpFailed
-from dispatchdbg.regions.findings import bad_input, op_error, wrong_result
-from dispatchdbg.regions.single_ops import judged_ops
+from dispatchdbg.regions.eager import OpFailed
+from dispatchdbg.regions.findings import bad_input, event_at, of_custom_ops, op_error, part_of, wrong_result
+from dispatchdbg.regions.single_ops import custom_calls
+from dispatchdbg.replay.numerics.kernels import KernelChecker
 from dispatchdbg.replay.numerics.state import CheckState
 from dispatchdbg.replay.runtime.digests import Digests, beyond_rounding
 from dispatchdbg.replay.runtime.memory import Trust
@@ -31,6 +32,7 @@ from dispatchdbg.replay.runtime.replayer import DeviceDied
 class RegionVerdict:
     finding: Finding | None = None
     unchecked: Reason | None = None
+    unchecked_op: Event | None = None  # inside the region, if that alone was not checked
     note: str | None = None
     divergence: float = 0.0
 
@@ -38,9 +40,9 @@ class RegionVerdict:
 class RegionChecker:
     """It remembers the forwards that were replayed to their recorded bits, and so drew the run's random numbers."""
 
-    def __init__(self, state: CheckState) -> None:
+    def __init__(self, state: CheckState, kernels: KernelChecker) -> None:
         self._state, self._trace, self._setup, self._replayer = state, state.trace, state.setup, state.replayer
-        self._reproduced: set[int] = set()
+        self._kernels, self._reproduced = kernels, set[int]()
 
     def visit(self, event: Event, failed: bool) -> bool:
         """Whether it was checked. Raises Skipped if it cannot be run at all."""
@@ -59,7 +61,7 @@ class RegionChecker:
         if verdict.finding:
             add_once(state.conclusions.findings, verdict.finding)
         if verdict.unchecked:
-            coverage.skip(verdict.unchecked, event)
+            coverage.skip(verdict.unchecked, verdict.unchecked_op or event)
             return False
         state.divergences[event.index] = verdict.divergence
         coverage.checked += 1
@@ -70,7 +72,7 @@ class RegionChecker:
         """If no op of its graph fails by itself, its code is run again."""
         self._state.note_cause(event)
         try:
-            EagerRun(prepared.call, None).evaluate()
+            self._replayer.regions.run_op_by_op(event, prepared.call)
         except OpFailed as failure:
             if failure.violation:
                 return RegionVerdict(bad_input(event, prepared.call.graph, failure), Reason.BAD_INPUT)
@@ -88,7 +90,7 @@ class RegionChecker:
     def _run_and_judge(self, event: Event, prepared: Prepared) -> tuple[RegionVerdict, Digests | None]:
         try:
             if "replay" in event.details:  # in a CUDA graph, no mark says that it was this region that failed
-                EagerRun(prepared.call, None).evaluate()
+                self._replayer.regions.run_op_by_op(event, prepared.call)
             ran = self._replayer.run_region(event, prepared)
         except OpFailed as failure:
             return self._of_failure(event, prepared, failure), None
@@ -117,6 +119,8 @@ class RegionChecker:
         if ran.log is None and (call.graph.draws or not is_exact):
             return RegionVerdict(unchecked=Reason.NOT_COMPILED, note=f"ran op by op in the replay: {ran.failure}")
         try:
+            if verdict := self._of_inconsistency(event, call, ran):
+                return verdict
             check = RegionCheck(call, ran.log)
             judgement = check.judge(ran.outputs)
             if judgement.mismatch:
@@ -179,18 +183,18 @@ class RegionChecker:
         return RegionVerdict(finding)
 
     def _of_custom_ops(self, event: Event, call: RegionCall, ran: Ran) -> RegionVerdict | None:
-        """The graph's definition takes a custom op at its word, so each is checked by itself as well."""
-        if call.graph.is_built_in:
+        if isinstance(outcome := of_custom_ops(event, call, ran.log), tuple):
+            return RegionVerdict(unchecked=outcome[0], unchecked_op=outcome[1])
+        return RegionVerdict(outcome) if outcome else None
+
+    def _of_inconsistency(self, event: Event, call: RegionCall, ran: Ran) -> RegionVerdict | None:
+        if call.graph.is_built_in or event.device in self._setup.cpu_fallback:
             return None
-        for place, _, judgement in judged_ops(call, ran.log, Role.OPAQUE):
-            if judgement.mismatch:
-                return RegionVerdict(
-                    wrong_result(event, call.graph, Judgement(mismatch=judgement.mismatch, kernel=place), False)
-                )
-            if judgement.unchecked:
-                return RegionVerdict(
-                    unchecked=judgement.unchecked, note=f"holds {short_name(place.op)}, which was not checked"
-                )
+        for place, inner in custom_calls(call, ran.log):
+            if finding := self._kernels.consistency(event_at(event, call.graph, place), inner):
+                finding.related.append(part_of(event))
+                finding.evidence["stage"] = "kernel"
+                return RegionVerdict(finding)
         return None
 
     def _say_why_it_did_not_repeat(self, finding: Finding, event: Event, graph: Graph, ran: Ran) -> None:

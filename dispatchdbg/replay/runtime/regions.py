@@ -126,6 +126,13 @@ class Regions:
     def compiled(self, call: RegionCall) -> Compiled:
         return self._setup.compiled.setdefault(id(call.program), Compiled())  # type: ignore[no-any-return]
 
+    def run_op_by_op(self, event: Event, call: RegionCall) -> None:
+        """Raises OpFailed."""
+        if event.device in self._setup.cpu_fallback:
+            EagerRun(call, None).evaluate()
+        else:
+            self.compiled(call).run_op_by_op(call)
+
     def run(self, event: Event, call: RegionCall) -> Ran:
         """Through the compiler where that works here, since only that gives the recorded bits. Raises OpFailed."""
         key = (id(call.program), call.tangents is None)

@@ -128,12 +128,12 @@ def graph():
     other, side = torch.ones(4, device=FIRST), torch.cuda.Stream(SECOND)
     total += x.gather(0, index)
     with torch.cuda.device(SECOND), torch.cuda.graph(captured := torch.cuda.CUDAGraph(), stream=side):
-        total += x.gather(0, index)
+        total += x.gather(0, index)  # graph
         with torch.cuda.device(FIRST):
             total += x
     for step in range(3):
         index[0] = 4 if step == 2 and not HEALTHY else 0
-        captured.replay()  # graph
+        captured.replay()
         print((total.to(FIRST) + other).sum().item())
 
 
