@@ -6,7 +6,7 @@ CONDA ?= micromamba
 MATRIX ?= 2.6-3.11-oldest 2.9-3.11-oldest 2.10-3.14-newest 2.14-3.13-newest
 # What depends most on the small dependencies, and with it what depends most on torch and Python.
 QUICK := $(patsubst %,tests/unit/test_%.py,versions gpu_traces show digests diff)
-SLICE := $(QUICK) $(patsubst %,tests/unit/test_%.py,recording replay modern classified_ops transparency threads)
+SLICE := $(QUICK) $(patsubst %,tests/unit/test_%.py,recording replay modern classified_ops transparency threads regions)
 PYTEST := -m pytest -q -p no:cacheprovider
 
 .PHONY: test unit lint demo oldest matrix

@@ -155,6 +155,10 @@ def is_compiling_a_frame() -> bool:
     return frame is not None and not frame.output.export
 
 
+def is_whole_graph_of_frame(graph: torch.fx.Graph) -> bool:
+    return graph is symbolic_convert.InstructionTranslator.current_tx().output.graph
+
+
 def frame_being_compiled() -> tuple[CodeType, str | None]:
     """The code that dynamo is compiling, and why it may have effects besides those of its graph."""
     frame = symbolic_convert.InstructionTranslator.current_tx()

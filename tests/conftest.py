@@ -9,6 +9,9 @@ pytest.register_assert_rewrite("tests.support", "tests.opinfo", "tests.replaying
 # A shell starts its background jobs with SIGINT ignored, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Inductor's pool of threads would outlive a test, and a thread from before a trace could have written anything.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
 _startup = str(Path(__file__).with_name("startup"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _startup]))
 

@@ -126,3 +126,30 @@ def test_a_window_of_steps_has_the_graphs_that_were_compiled_before_it(tmp_path)
     status, shown, _ = support.in_process("show", trace, "--op", regions(trace)[0].index)
     assert (status, "compiled_region" in shown) == (0, True)
     assert support.in_process("export", trace, "-o", tmp_path / "page.html")[0] == 0
+
+
+BUCKETS = """
+    import torch
+    import torch.distributed as dist
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = torch.nn.Linear(600, 600), torch.nn.Linear(600, 600)
+
+        def forward(self, x):
+            return self.second(self.first(x).relu()).tanh()
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    model = torch.compile(torch.nn.parallel.DistributedDataParallel(Net(), bucket_cap_mb=1))
+    model(torch.randn(2, 600)).sum().backward()
+    dist.destroy_process_group()
+"""
+
+
+def test_the_parts_that_ddp_splits_a_graph_into_are_checked(tmp_path):
+    program = support.script(tmp_path, BUCKETS)
+    trace, _ = support.record(tmp_path, program, "--shadow", env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert [event.phase for event in regions(trace)] == ["forward", "forward", "backward", "backward"]
+    report = support.bisect(trace, "--no-replay")
+    assert (report["verdict"], any("was split" in note for note in report["notes"])) == ("clean", True), report

@@ -25,17 +25,22 @@ class InductorHooks:
 
     def graph_compiled(self, original: Callable[..., Any], module: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """The graph is worked out afterwards, so that doing so cannot change what is generated."""
-        from dispatchdbg.compiler_compat import is_compiling_a_frame
+        from dispatchdbg import compiler_compat
 
         session = self._mode.session
-        if self._is_compiling or not session.active or session.options.light or not is_compiling_a_frame():
+        is_wanted = session.active and not (self._is_compiling or session.options.light)
+        if not (is_wanted and compiler_compat.is_compiling_a_frame()):
             return original(module, inputs, *args, **kwargs)
+        is_whole = compiler_compat.is_whole_graph_of_frame(module.graph)
         pristine, self._is_compiling = copy.deepcopy(module.graph), True  # Inductor's passes change it
         try:
             compiled = original(module, inputs, *args, **kwargs)
         finally:
             self._is_compiling = False
-        return _announcing(_captured(module, pristine, inputs, kwargs.get("config_patches") or {}), compiled)
+        region = _captured(module, pristine, inputs, kwargs.get("config_patches") or {})
+        if not is_whole:
+            region.impurity = "its graph was split or rewritten, as DDP does for its buckets"
+        return _announcing(region, compiled)
 
     @contextmanager
     def compilation_began(self, original: Callable[[], Any]) -> Iterator[None]:
@@ -92,6 +97,8 @@ def _announcing(region: Region, compiled: Callable[..., Any]) -> Callable[..., A
     """It outlives the recording, so at each call it looks for one."""
 
     def call(*args: Any) -> Any:
+        if torch_compat.is_tracing():  # DDP calls each part of a graph on fake tensors, to compile the next
+            return compiled(*args)
         for mode in torch_compat.mode_stack():
             if isinstance(mode, RecordingMode) and mode.is_recording_here() and not mode.session.options.light:
                 return mode.region_called(region, compiled, args)
