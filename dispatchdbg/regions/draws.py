@@ -84,7 +84,7 @@ class DrawLog(Mode):
             return run()
         result = run()
         outputs = [tensor.clone() for tensor in call.outputs(result).values()]
-        if call.get("low") == _SEEDS_FROM:
+        if call.get("low") == _SEEDS_FROM or call.op.base == "inductor_seeds":
             self.seeds.append([seed.clone() for seed in outputs[0].split(1)])
         else:
             self.calls.append(_Drawn(_family(call), outputs))

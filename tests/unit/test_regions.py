@@ -11,6 +11,7 @@ from tests import support
 from tests.compiling import assert_clean, needs_the_compiler, regions
 
 pytestmark = needs_the_compiler
+compiles_training = pytest.mark.skipif(torch.__version__ < "2.10", reason="Inductor raises on it, recorded or not")
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +46,7 @@ def training():
         loss_of(torch.randn(rows, 8)).backward()
 
 
+@compiles_training
 def test_training_is_clean_and_each_graph_is_stored_once(path):
     with dispatchdbg.trace(path):
         training()
@@ -55,6 +57,7 @@ def test_training_is_clean_and_each_graph_is_stored_once(path):
     assert coverage.close == 0, "the replay has the bits of the run"
 
 
+@compiles_training
 def test_the_shadow_finds_it_clean_too(path):
     with dispatchdbg.trace(path, shadow=True) as recording:
         training()
