@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -152,6 +152,16 @@ def _column(name: str, values: list[Any]) -> pa.Array:
     return pa.array(list(map(clean, values)) if kind == schema.TEXT else values, kind)
 
 
+def _details(amendments: list[dict[str, Any]], columns: Container[str]) -> pa.Array:
+    """The fields that have no column. Each distinct row is encoded once, since Adam repeats its step count."""
+    keys = list(map(repr, amendments))
+    distinct = dict(zip(keys, amendments, strict=True))
+    details = ({key: value for key, value in row.items() if key not in columns} for row in distinct.values())
+    positions = {key: at for at, key in enumerate(distinct)}
+    encoded = _column("detail", [json.dumps(row) if row else None for row in details])
+    return encoded.take(pa.array(map(positions.get, keys), pa.int64(), size=len(keys)))
+
+
 class SegmentRows:
     """Joins a segment's records with its tables, its digests and the devices' marks."""
 
@@ -222,8 +232,7 @@ class SegmentRows:
         columns["args"] = pc.coalesce(
             _column("args", [row.get("args") for row in amendments]).take(rows), columns["args"]
         )
-        details = ({key: value for key, value in row.items() if key not in columns} for row in amendments)
-        columns["detail"] = _column("detail", [json.dumps(row) if row else None for row in details]).take(rows)
+        columns["detail"] = _details(amendments, columns).take(rows)
         return pa.record_batch([columns[name] for name in schema.EVENTS.names], schema=schema.EVENTS)
 
     def _output_column(self, index: Ints, output_spec: Ints, refs: Ints) -> pa.Array:

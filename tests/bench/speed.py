@@ -1,7 +1,8 @@
 """What recording costs, beside the other ways to debug: python -m tests.bench.speed [--workloads ...] [--modes ...]
 
 Each round times every mode once, so that they all meet the same machine. CUDA_LAUNCH_BLOCKING and the stream sanitizer
-cannot be switched off again, so each has a process of its own, which waits its turn. It needs transformers.
+cannot be switched off again, so each has a process of its own, which waits its turn. It needs
+transformers, peft and torchvision.
 """
 
 import argparse
@@ -38,6 +39,31 @@ def gpt2(batch, length, device="cuda", compiled=False, **sizes):
     return model, torch.optim.AdamW(model.parameters()), lambda: model(tokens, labels=tokens).loss
 
 
+def llama(device, **sizes):
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    with torch.device(device):
+        return AutoModelForCausalLM.from_config(LlamaConfig(**sizes), dtype=torch.bfloat16)
+
+
+def decoding(device="cuda"):
+    """Greedy, so each of a step's 32 tokens has new shapes. It has no optimizer."""
+    model = llama(device, hidden_size=1024, intermediate_size=2816, num_hidden_layers=8, num_attention_heads=16).eval()
+    prompt = torch.randint(3, model.config.vocab_size, (1, 16), device=device)
+    options = {"min_new_tokens": 32, "max_new_tokens": 32, "do_sample": False, "pad_token_id": 0}
+    return model, None, lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+
+
+def lora(device="cuda", **sizes):
+    """The default sizes are those of a Llama with 7B parameters."""
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(llama(device, **sizes), LoraConfig(r=16, target_modules=["q_proj", "v_proj"]))
+    tokens = torch.randint(model.config.vocab_size, (4, 512), device=device)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return model, torch.optim.AdamW(trained), lambda: model(tokens, labels=tokens).loss
+
+
 def resnet50():
     from torchvision.models import resnet50
 
@@ -61,6 +87,8 @@ WORKLOADS = {
     "gpt2-16x1024": lambda: gpt2(16, 1024),
     "gpt2-1x128": lambda: gpt2(1, 128),
     "compiled-gpt2-16x1024": lambda: gpt2(16, 1024, compiled=True),
+    "llama-decoding": decoding,
+    "lora-7b": lora,
     "cpu-transformer": transformer,
 }
 
@@ -91,6 +119,8 @@ MODES = ["nothing", "empty mode", *OURS, *list(THEIRS)[2:], *APART]
 def make_step(name):
     torch.manual_seed(0)
     model, optimizer, loss = WORKLOADS[name]()
+    if optimizer is None:
+        return loss
     on_gpu = next(model.train().parameters()).is_cuda
 
     def step():
@@ -283,7 +313,7 @@ def main():
             for name, variables in {"": {}, **APART}.items()
             if not name or (has_gpu and name in modes)
         }
-        if has_gpu:
+        if has_gpu and options.workloads == usable:
             digest_bandwidth()
         for workload in options.workloads:
             compare(servers, workload, modes, options.rounds, options.seconds)
