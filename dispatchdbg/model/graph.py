@@ -17,7 +17,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from dispatchdbg.model.conformance import conforms
-from dispatchdbg.model.events import Frame
+from dispatchdbg.model.events import Event, Frame
 
 HIGHER_ORDER = "higher_order."
 
@@ -91,6 +91,15 @@ class Graph:
     def is_built_in(self) -> bool:
         """Whether it has no custom op and no collective."""
         return all(node.op.startswith(("aten.", "prims.", HIGHER_ORDER)) for node in self.all_nodes())
+
+    def leading_to(self, output: Any) -> list[int]:
+        """The positions of the nodes that an output is computed from, in order."""
+        needed, found = set(tagged(output, "tensor")), []
+        for at, node in reversed(list(enumerate(self.nodes))):
+            if needed.intersection(node.results):
+                found.append(at)
+                needed.update(node.reads)
+        return found[::-1]
 
     def part(self, kept: Iterable[int], inputs: list[Input], outputs: list[int]) -> Self:
         """Some of its nodes, by position, as a graph of their own."""
@@ -166,3 +175,8 @@ def position_in(name: str) -> int:
 
 # The gradient that a backward is given is that of an output, of the tensor that an output views, or of a mutated input.
 OF_OUTPUT, OF_BASE, OF_INPUT = TANGENTS = ("grad_output", "grad_base", "grad_input")
+
+
+def is_backward(event: Event) -> bool:
+    """Of a region's call. Not by its phase, which a forward shares when checkpointing runs it again."""
+    return any(ref.name.startswith(TANGENTS) for ref in event.inputs)

@@ -64,9 +64,7 @@ def cut(call: RegionCall, kept: Sequence[int], outputs: list[int], *, dynamic: b
     for name in dict.fromkeys(name for name in used if name not in bound):
         inputs.append(Input(-len(inputs) - 1, number={"symbol": name}))
         given.append(collector.symbols[name])
-    part = replace(
-        graph.part(kept, inputs, outputs), hints={name: collector.symbols[name] for name in collector.symbols}
-    )
+    part = replace(graph.part(kept, inputs, outputs), hints=dict(collector.symbols))
     smaller = RegionCall(replace(call.program, graph=part), call.device, given, call.generator)
     trial = _Writes(smaller, None)
     trial.evaluate()

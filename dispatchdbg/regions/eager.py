@@ -172,11 +172,11 @@ class EagerRun(OpByOp):
     def call_node(self, node: Node, target: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
         given = tree_leaves([args, kwargs])
         result = target(*args, **kwargs)
-        storages = {item.untyped_storage() for item in given if _is_dense(item)}
+        storages = {item.untyped_storage() for item in given if is_strided(item)}
         self.facts[id(node)] = NodeFacts(
             [item.dtype if torch.is_tensor(item) else None for item in given],
             [
-                Result(item.dtype, item.stride(), item.untyped_storage() not in storages) if _is_dense(item) else None
+                Result(item.dtype, item.stride(), item.untyped_storage() not in storages) if is_strided(item) else None
                 for item in tree_leaves(result)
             ],
         )
@@ -184,7 +184,7 @@ class EagerRun(OpByOp):
 
     def run_op(self, place: Place, call: Call, run: Callable[[], Any]) -> Any:
         self.written.update(
-            one.untyped_storage() for _, one in call.tensors(Access.WRITE, Access.UPDATE) if _is_dense(one)
+            one.untyped_storage() for _, one in call.tensors(Access.WRITE, Access.UPDATE) if is_strided(one)
         )
         result = self._watch(place, call, run) if self._watch else run()
         self._note(place, list(call.outputs(result).values()))
@@ -202,5 +202,5 @@ class EagerRun(OpByOp):
             self.coarsest[key] = max(dtypes, key=roundoff)
 
 
-def _is_dense(item: Any) -> bool:
+def is_strided(item: Any) -> bool:
     return torch.is_tensor(item) and item.layout == torch.strided

@@ -20,7 +20,7 @@ from dispatchdbg.ops.precision import Precision, is_inexact, roundings, roundoff
 from dispatchdbg.ops.registry import is_elementwise, rule_for
 from dispatchdbg.regions import settings
 from dispatchdbg.regions.draws import DrawLog
-from dispatchdbg.regions.eager import EagerRun, NodeFacts, OpByOp, Place, Result
+from dispatchdbg.regions.eager import EagerRun, NodeFacts, OpByOp, Place, Result, is_strided
 
 # Pointwise ops that give the exact result wherever their dtype has it. A compiler may approximate any other.
 _CORRECTLY_ROUNDED = frozenset(
@@ -61,9 +61,9 @@ class Float64Run(OpByOp):
                 if op is None or isinstance(error, torch.OutOfMemoryError):
                     raise
                 result = self._in_own_dtypes(node, op, facts, args, kwargs)
-        given = {item.untyped_storage() for item in tree_leaves([args, kwargs]) if _is_strided(item)}
+        given = {item.untyped_storage() for item in tree_leaves([args, kwargs]) if is_strided(item)}
         wanted = iter(one for one in facts.results if one)
-        return tree_map_only(_is_strided, lambda tensor: _conformed(tensor, next(wanted), given), result)
+        return tree_map_only(is_strided, lambda tensor: _conformed(tensor, next(wanted), given), result)
 
     def _in_own_dtypes(
         self, node: Node, op: Operator, facts: NodeFacts, args: list[Any], kwargs: dict[str, Any]
@@ -132,7 +132,7 @@ class Float64Run(OpByOp):
     def _unwritten(self, tensor: torch.Tensor) -> torch.Tensor:
         """What the graph makes of memory that it never wrote differs between the runs, so anything is allowed there."""
         garbage = math.nan if is_inexact(tensor.dtype) else 1
-        return tensor.fill_(0 if self._seed is None else garbage) if _is_strided(tensor) else tensor
+        return tensor.fill_(0 if self._seed is None else garbage) if is_strided(tensor) else tensor
 
     def _run_on_rounded_inputs(self, call: Call, dtype: torch.dtype, precision: Precision) -> Any:
         """Roundings inside an op follow the size of its terms, which may cancel in the result."""
@@ -144,7 +144,7 @@ class Float64Run(OpByOp):
         unit = max(precision.unit(inner), growth * precision.accumulator(inner))
 
         def shaken(name: str, tensor: torch.Tensor) -> torch.Tensor:
-            if call.access(name) != Access.READ or not _is_strided(tensor) or not tensor.is_floating_point():
+            if call.access(name) != Access.READ or not is_strided(tensor) or not tensor.is_floating_point():
                 return tensor
             error = self._error(tensor, inner, unit)
             return tensor + error.masked_fill_(tensor == tensor.round(), 0)  # sums of small integers are exact
@@ -162,7 +162,7 @@ class Float64Run(OpByOp):
         return error.nan_to_num_(0.0, 0.0, 0.0).to(values.dtype)
 
     def _round(self, tensor: torch.Tensor, dtype: torch.dtype, unit: float, *, keeps_exact: bool) -> None:
-        if not (_is_strided(tensor) and is_inexact(tensor.dtype)) or 0 in tensor.stride() or tensor.itemsize == 1:
+        if not (is_strided(tensor) and is_inexact(tensor.dtype)) or 0 in tensor.stride() or tensor.itemsize == 1:
             return
         values = torch.view_as_real(tensor) if tensor.is_complex() and not tensor.is_conj() else tensor
         if values.is_complex():
@@ -182,10 +182,6 @@ def _rounded_number(number: float, dtype: torch.dtype) -> float:
         return number
     mantissa, exponent = math.frexp(number)
     return math.ldexp(round(mantissa / roundoff(dtype)) * roundoff(dtype), exponent)
-
-
-def _is_strided(item: Any) -> bool:
-    return torch.is_tensor(item) and item.layout == torch.strided
 
 
 def _conformed(tensor: torch.Tensor, own: Result, given: set[torch.UntypedStorage]) -> torch.Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from dispatchdbg.model.graph import Graph, Node, input_name, result_name, tagged
+from dispatchdbg.model.graph import Graph, Node, input_name, result_name
 from dispatchdbg.ops.arguments import Undecodable
 from dispatchdbg.ops.call import Outputs
 from dispatchdbg.regions import symbols
@@ -79,16 +79,9 @@ class Lineage:
 
     def first_not_in(self, other: "Lineage", leading_to: str | None = None) -> Node | None:
         """The first node that the other graph lacks, of all or of those that an output comes from."""
-        theirs, wanted = set(other.nodes), set[int]()
-        outputs = {result_name(at): output for at, output in enumerate(self.graph.outputs)}
-        wanted.update(tagged(outputs.get(leading_to or ""), "tensor"))
-        lacking, leading = [], []
-        for node, number in reversed(list(zip(self.graph.nodes, self.nodes, strict=True))):
-            lacking += [node] * (number not in theirs)
-            if wanted.intersection(node.results):
-                wanted.update(node.reads)
-                leading += [node] * (number not in theirs)
-        return next(reversed(leading or lacking), None)
+        theirs, outputs = set(other.nodes), {result_name(at): one for at, one in enumerate(self.graph.outputs)}
+        candidates = [*self.graph.leading_to(outputs.get(leading_to or "")), *range(len(self.nodes))]
+        return next((self.graph.nodes[at] for at in candidates if self.nodes[at] not in theirs), None)
 
 
 def matched(expected: Outputs, inputs: Sequence[torch.Tensor], results: Sequence[Any]) -> Outputs:

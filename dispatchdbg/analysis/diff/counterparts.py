@@ -14,8 +14,9 @@ from dispatchdbg.analysis.diff.arrays import Array, inverse
 from dispatchdbg.analysis.diff.columns import Run, Table
 from dispatchdbg.analysis.diff.drift import JUMP, norm_of, peak_of, relative_errors
 from dispatchdbg.analysis.diff.pairs import Pairs
-from dispatchdbg.analysis.diff.regions import Regions, is_backward
+from dispatchdbg.analysis.diff.regions import Regions
 from dispatchdbg.analysis.diff.stand_ins import Reach, StandIns
+from dispatchdbg.model.graph import is_backward
 
 _UNRELATED = 1 / 4  # an error at which a likeness of values may be luck
 

@@ -7,14 +7,14 @@ from dispatchdbg.analysis.diff.causes import Causes
 from dispatchdbg.analysis.diff.drift import JUMP, SURE
 from dispatchdbg.analysis.diff.pairs import Pairs
 from dispatchdbg.analysis.diff.region_drift import RegionDrift
-from dispatchdbg.analysis.diff.regions import Regions, is_backward
+from dispatchdbg.analysis.diff.regions import Regions
 from dispatchdbg.analysis.diff.stored import Stored
 from dispatchdbg.analysis.diff.wording import Cause
 from dispatchdbg.model.comparison import Comparison
 from dispatchdbg.model.errors import TraceError
 from dispatchdbg.model.events import GRAPH, TensorRef, short_name
 from dispatchdbg.model.findings import Finding
-from dispatchdbg.model.graph import input_name, position_in
+from dispatchdbg.model.graph import input_name, is_backward, position_in
 from dispatchdbg.store.paths import shown
 
 _LONGEST_SEARCH = 256  # writes, back from a jump to a region's output that could not be measured

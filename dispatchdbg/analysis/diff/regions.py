@@ -10,8 +10,8 @@ from dispatchdbg.analysis.diff.arrays import Array
 from dispatchdbg.analysis.diff.columns import Run
 from dispatchdbg.analysis.diff.stored import Stored
 from dispatchdbg.model.errors import TraceError
-from dispatchdbg.model.events import GRAPH, Event, Frame, Source, TensorRef
-from dispatchdbg.model.graph import Graph, Node, position_in, tagged
+from dispatchdbg.model.events import GRAPH, Frame, Source, TensorRef
+from dispatchdbg.model.graph import Graph, Node, is_backward, position_in, tagged
 from dispatchdbg.store import limits
 
 # Their result holds each element of their first argument once.
@@ -136,11 +136,6 @@ def _maker(graph: Graph, name: str) -> Maker | None:
         return None
     values = {value for one in (node, *views) for value in one.results}
     return Maker(node, stack[0], all(one in views for one in graph.nodes if values.intersection(one.reads)))
-
-
-def is_backward(event: Event) -> bool:
-    """Not by its phase, which a forward shares when checkpointing runs it again."""
-    return any(ref.name.startswith("grad") for ref in event.inputs)
 
 
 def _last_writer(graph: Graph, value: int) -> Node | None:

@@ -173,7 +173,7 @@ class Storages:
         if why := unusual(tensor):
             raise RuntimeError(why)
         self.newest = number = self._next_id()
-        memory = self._host if tensor.is_cpu else self._memories.get(tensor.device) or self.memory_of(tensor.device)
+        memory = self._host if tensor.is_cpu else self.memory_of(tensor.device)
         state = storage._dispatchdbg = StorageState(self._token, memory, number, _address_of(storage), storage.nbytes())
         if not fresh and is_foreign(storage):
             state.share()

@@ -11,7 +11,7 @@ from dispatchdbg import compiler_compat
 from dispatchdbg.model.errors import UsageError, describe
 from dispatchdbg.model.events import Role, TensorRef, short_name
 from dispatchdbg.model.findings import Finding, FindingKind, Related
-from dispatchdbg.model.graph import Node, position_in, tagged
+from dispatchdbg.model.graph import Node, position_in
 from dispatchdbg.ops.arguments import dtype_name
 from dispatchdbg.ops.call import Outputs
 from dispatchdbg.ops.precision import roundoff
@@ -163,14 +163,7 @@ class RegionWorker:
         graph = self.call.graph
         if self.call.tangents is not None or not all(name[0].isdigit() for name in wrong):
             return []
-        sources: list[set[int]] = []
-        for output in graph.outputs:
-            needed, found = set(tagged(output, "tensor")), set()
-            for at, node in reversed(list(enumerate(graph.nodes))):
-                if needed.intersection(node.results):
-                    found.add(at)
-                    needed.update(node.reads)
-            sources.append(found)
+        sources = [set(graph.leading_to(output)) for output in graph.outputs]
         positions = set(map(position_in, wrong))
         right = set().union(*(nodes for at, nodes in enumerate(sources) if at not in positions))
         return sorted(set.intersection(*(sources[at] for at in positions)) - right)

@@ -21,7 +21,7 @@ from dispatchdbg.replay.numerics.kernels import KernelChecker
 from dispatchdbg.replay.numerics.mismatch import DigestMismatch
 from dispatchdbg.replay.numerics.state import CheckState
 from dispatchdbg.replay.runtime.memory import Trust
-from dispatchdbg.replay.runtime.replayer import DeviceDied, OnProgress, Skipped
+from dispatchdbg.replay.runtime.replayer import OnProgress, Skipped
 from dispatchdbg.replay.runtime.setup import FRAMEWORK_OPS, Setup
 from dispatchdbg.store.reader import Trace
 
@@ -93,14 +93,7 @@ class Checker(CheckState):
 
     def _rerun_failed(self, event: Event, call: Call) -> None:
         self.note_cause(event)
-        if event.device not in self.setup.cpu_fallback and event.index != self.trace.info.hang.get("index"):
-            try:
-                self.replayer.execute(event, call)
-                self.outcomes[event.index] = None
-            except DeviceDied:
-                raise
-            except Exception as error:
-                self.outcomes[event.index] = describe(error)
+        self.rerun(event, partial(self.replayer.execute, event, call))
         raise Skipped(Reason.FAILED)
 
     def _compare(self, event: Event, call: Call) -> None:

@@ -77,14 +77,8 @@ class RegionChecker:
             if failure.violation:
                 return RegionVerdict(bad_input(event, prepared.call.graph, failure), Reason.BAD_INPUT)
             return RegionVerdict(op_error(event, prepared.call.graph, failure), Reason.FAILED)
-        if event.device not in self._setup.cpu_fallback and event.index != self._trace.info.hang.get("index"):
-            try:
-                self._replayer.guarded(event, lambda: self._replayer.regions.compiled(prepared.call).run(prepared.call))
-                self._state.outcomes[event.index] = None
-            except DeviceDied:
-                raise
-            except Exception as error:
-                self._state.outcomes[event.index] = describe(error)
+        compiled = self._replayer.regions.compiled(prepared.call)
+        self._state.rerun(event, lambda: self._replayer.guarded(event, lambda: compiled.run(prepared.call)))
         return RegionVerdict(unchecked=Reason.FAILED)
 
     def _run_and_judge(self, event: Event, prepared: Prepared) -> tuple[RegionVerdict, Digests | None]:

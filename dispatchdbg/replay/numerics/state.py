@@ -1,12 +1,15 @@
 """What the checks of ops, regions, CUDA graphs and kernels share as they go through a trace."""
 
+from collections.abc import Callable
+
+from dispatchdbg.model.errors import describe
 from dispatchdbg.model.events import Event
 from dispatchdbg.model.findings import Conclusions, Finding
 from dispatchdbg.ops.call import Outputs
 from dispatchdbg.replay.numerics.mismatch import MismatchClassifier
 from dispatchdbg.replay.runtime.digests import Digests, are_close
 from dispatchdbg.replay.runtime.memory import Trust
-from dispatchdbg.replay.runtime.replayer import OnProgress, Replayer
+from dispatchdbg.replay.runtime.replayer import DeviceDied, OnProgress, Replayer
 from dispatchdbg.replay.runtime.setup import Setup
 from dispatchdbg.store.reader import Trace
 
@@ -33,6 +36,17 @@ class CheckState:
     def _cause_of(self, event: Event) -> int | None:
         causes = (self.memory.slot(ref).cause for ref in event.inputs if ref.is_read)
         return min((cause for cause in causes if cause is not None), default=None)
+
+    def rerun(self, event: Event, work: Callable[[], object]) -> None:
+        """For an event that failed in the run: note whether it raises again. Raises DeviceDied."""
+        if event.device not in self.setup.cpu_fallback and event.index != self.trace.info.hang.get("index"):
+            try:
+                work()
+                self.outcomes[event.index] = None
+            except DeviceDied:
+                raise
+            except Exception as error:
+                self.outcomes[event.index] = describe(error)
 
     def note_cause(self, event: Event) -> None:
         if (cause := self._cause_of(event)) is not None and len(self.causes) < _MOST_CAUSES:

@@ -94,6 +94,8 @@ class _Writer:
     def __init__(self, call: RegionCall, data: literals.Data, *, is_static: bool) -> None:
         self._call, self._graph, self._data, self._is_static = call, call.graph, data, is_static
         self._names = {item.value: f"x{at}" for at, item in enumerate(call.graph.inputs)}
+        tensors = {f"x{at}": one for at, one in enumerate(call.inputs) if torch.is_tensor(one)}
+        self._tensors = script.Tensors(tensors | (call.tangents or {}), call.device, data)
         self._symbols: dict[str, str] = {}
         for at, item in enumerate(call.graph.inputs):
             places = [(item.number, f"x{at}"), *((size, f"x{at}.shape[{dim}]") for dim, size in enumerate(item.shape))]
@@ -154,16 +156,12 @@ class _Writer:
                     .view(shape)
                     .tolist()
                 )
-                return f"torch.tensor({literals.value(nested, self._device, str)}, dtype={DTYPES[dtype]})"
-        return literals.value(arguments.decode(item, _no_tensor, self._call.program.device), self._device, str)
-
-    def _device(self, device: torch.device) -> str:
-        return "DEVICE" if device == self._call.device else literals.string(str(device))
+                return f"torch.tensor({literals.value(nested, self._tensors.device, str)}, dtype={DTYPES[dtype]})"
+        return literals.value(arguments.decode(item, _no_tensor, self._call.program.device), self._tensors.device, str)
 
     def runner(self) -> list[str]:
         """`run` gives what is compared: the results and the inputs after the call, or the gradients."""
-        call, tensors = self._call, {f"x{at}": one for at, one in enumerate(self._call.inputs) if torch.is_tensor(one)}
-        inputs = script.Tensors(tensors | (call.tangents or {}), call.device, self._data)
+        call, inputs = self._call, self._tensors
         lines, leaves = ["def run(function):", *(f"    {line}" for line in inputs.shared_lines())], []
         for at, (item, value) in enumerate(zip(self._graph.inputs, call.inputs, strict=True)):
             source = inputs.source(value) if torch.is_tensor(value) else literals.number(value)

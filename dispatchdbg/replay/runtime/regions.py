@@ -9,7 +9,7 @@ from dispatchdbg.analysis.selection import matching
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import TraceError, describe
 from dispatchdbg.model.events import COMPILED_REGION, GRAPH, Event, Kind, Phase, Source
-from dispatchdbg.model.graph import TANGENTS, Graph, input_name
+from dispatchdbg.model.graph import TANGENTS, Graph, input_name, is_backward
 from dispatchdbg.ops import arguments
 from dispatchdbg.ops.call import Outputs
 from dispatchdbg.regions.call import RegionCall, copies
@@ -149,8 +149,3 @@ class Regions:
                     raise
                 failure = self._setup.compile_failures[key] = f"compiling it again raised {describe(error)}"
         return Ran(EagerRun(call, None).evaluate(), None, failure)
-
-
-def is_backward(event: Event) -> bool:
-    """Checkpointing runs a forward again during the backward pass."""
-    return any(ref.name.startswith(TANGENTS) for ref in event.inputs)
