@@ -41,6 +41,7 @@ def trace(
     max_size: int | str | None = None,
     stop_on_finding: bool | None = None,
     hang_timeout: float | None = None,
+    recorder: str | None = None,
 ) -> Recording: ...
 def trace(output: _Path | Callable[_P, _R] | None = None, **options: object) -> Recording | Callable[_P, _R]:
     """Record every op, to `trace.arrow` unless `output` says otherwise. It is a context manager and a decorator.
@@ -58,6 +59,7 @@ def trace(output: _Path | Callable[_P, _R] | None = None, **options: object) -> 
     max_size: drop the oldest ops to stay under this many bytes, or a size such as "2GB". The default is 8 GiB.
     stop_on_finding: raise SystemExit soon after the first finding.
     hang_timeout: report an op that takes longer than this many seconds.
+    recorder: "native" raises if the C++ front end cannot be built, and "python" never uses it. The default is "auto".
 
     An option that is not given is read from its variable, such as DISPATCHDBG_SYNC.
     """

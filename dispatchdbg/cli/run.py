@@ -79,6 +79,9 @@ class _Run(click.Command):
 @click.option("--stop-on-finding", is_flag=True, default=None, help="End the program at the first finding.")
 @click.option("--hang-timeout", metavar="SECONDS", help="Report an op that takes longer than this.")
 @click.option(
+    "--recorder", metavar="auto|native|python", help="The C++ front end, or the dispatch mode.  [default: auto]"
+)
+@click.option(
     "--bisect", "then_bisect", is_flag=True, envvar="DISPATCHDBG_BISECT", help="Bisect when the program ends."
 )
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as in python -m.")

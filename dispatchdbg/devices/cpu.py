@@ -38,10 +38,13 @@ class CpuBackend(Backend):
         addresses: list[int],
     ) -> None:
         for layout, address in zip(plan, addresses, strict=True):
-            segment.write_digest(index << POSITION_BITS | layout.position, digest_memory(address, layout))
+            segment.write_digest(index << POSITION_BITS | layout.position, self.digest_at(address, layout))
 
     def digest_now(self, tensor: torch.Tensor, layout: Layout) -> Digest:
-        return digest_memory(tensor.untyped_storage().data_ptr(), layout)
+        return self.digest_at(tensor.untyped_storage().data_ptr(), layout)
+
+    def digest_at(self, address: int, layout: Layout) -> Digest:
+        return digest_memory(address, layout)
 
     def capture(self, segment: Segment, index: int, storage: torch.UntypedStorage, start: int, stop: int) -> None:
         segment.append_value(index, 0, memory(storage.data_ptr() + start, stop - start))

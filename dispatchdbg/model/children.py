@@ -1,6 +1,7 @@
-"""Starting a module of this package in a process of its own."""
+"""Starting a module of this package in a process of its own, and the cache that such processes share."""
 
 import importlib.abc
+import os
 import sys
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -26,6 +27,11 @@ def python_command(module: str, *arguments: str, isolated: bool = True) -> list[
         module,
         *arguments,
     ]
+
+
+def cache_folder() -> Path:
+    """Where what is compiled once for a machine is kept."""
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "dispatchdbg")  # noqa: PTH111
 
 
 class _NoPandas(importlib.abc.Loader):

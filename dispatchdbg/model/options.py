@@ -11,6 +11,8 @@ from dispatchdbg.model.errors import UsageError
 
 DEFAULT_OUTPUT = "trace.arrow"
 LEAST_SIZE = 16_000_000
+RECORDERS = ("auto", "native", "python")
+_NEED_THE_MODE = ("sync", "shadow", "check_inputs", "stress")  # they work on each op in Python
 
 
 def _flag(value: object) -> bool:
@@ -32,6 +34,12 @@ def _seconds(value: Any) -> float:
     return float(value)
 
 
+def _recorder(value: object) -> str:
+    if (word := str(value).strip().lower()) not in RECORDERS:
+        raise ValueError("use auto, native or python")
+    return word
+
+
 def _list(value: Any) -> str:
     return ",".join(patterns.words(value))
 
@@ -46,6 +54,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "capture": lambda text: patterns.Call.parse(text) and text,
     "max_size": _size,
     "hang_timeout": _seconds,
+    "recorder": _recorder,
 }
 
 
@@ -66,6 +75,7 @@ class Options:
     max_size: int = 8 << 30
     stop_on_finding: bool = False
     hang_timeout: float | None = None
+    recorder: str = "auto"
 
     def __post_init__(self) -> None:
         if self.only and not self.shadow:
@@ -77,6 +87,13 @@ class Options:
                 raise UsageError(f"`{name}` needs the digests and values that `light` leaves out")
         if self.capture and not self.records(patterns.Call.parse(self.capture).step):
             raise UsageError(f"capture={self.capture} lies outside steps={self.steps}")
+        if self.recorder == "native" and self.needs_the_mode:
+            raise UsageError(f"`{self.needs_the_mode}` works on each op in Python, so it cannot use recorder=native")
+
+    @property
+    def needs_the_mode(self) -> str | None:
+        """The first option that only the dispatch mode serves."""
+        return next((name for name in _NEED_THE_MODE if getattr(self, name)), None)
 
     @property
     def waits_after_ops(self) -> bool:

@@ -102,10 +102,16 @@ def _is_below_another_handler() -> bool:
 
 def autocast_inside(op: Operator, device_type: str) -> torch.dtype | None:
     """From a handler: the dtype that autocast gives to the ops that this op calls."""
-    if not (op.calls_ops and torch.amp.is_autocast_available(device_type)):
+    if not op.calls_ops:
         return None
     with callers_keys(op):
-        return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+        return autocast_here(op, device_type)
+
+
+def autocast_here(op: Operator, device_type: str) -> torch.dtype | None:
+    """The same, from just above the op's kernel."""
+    is_on = op.calls_ops and torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if is_on else None
 
 
 def call_faithfully(op: Operator, /, *args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,6 @@ import torch
 
 from dispatchdbg import torch_compat
 from dispatchdbg.model import traits
-from dispatchdbg.ops import dispatch
 from dispatchdbg.ops.arguments import DTYPES
 from dispatchdbg.ops.operator import Operator
 from dispatchdbg.ops.registry import is_classified, uses_libraries
@@ -120,8 +119,9 @@ def _readers(flags: Mapping[str, Flag]) -> Readers:
 
 
 @cache
-def readers_in_handler(device_type: str, op: Operator) -> Readers:
-    autocast = Flag(partial(dispatch.autocast_inside, op, device_type), lambda _: None)
+def readers_of(device_type: str, op: Operator, autocast_inside: Callable[[Operator, str], Any]) -> Readers:
+    """How to find the autocast state that an op's inner ops get depends on the front end."""
+    autocast = Flag(partial(autocast_inside, op, device_type), lambda _: None)
     return _readers(flags_for(device_type, op) | ({AUTOCAST: autocast} if op.calls_ops else {}))
 
 

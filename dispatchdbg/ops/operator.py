@@ -59,8 +59,8 @@ class Operator:
             schema.is_mutable and self.role == Role.COMPUTE and not self.has_kernel(DispatchKey.ADInplaceOrView)
         )
         # A result that is a mutated argument again is listed once, under the argument's name.
-        self._fresh = [self.role == Role.VIEW or not _is_written(result) for result in schema.returns]
-        self._all_fresh = all(self._fresh)
+        self.fresh = [self.role == Role.VIEW or not _is_written(result) for result in schema.returns]
+        self._all_fresh = all(self.fresh)
 
     def _role(self) -> Role:
         if self.namespace in ("profiler", "prim") or self.base in ("_coalesced_", "_indices", "_values"):
@@ -120,15 +120,15 @@ class Operator:
 
     def results(self, result: Any) -> Iterator[tuple[str, Any]]:
         """Each new thing that a call returned, named by its position."""
-        returned = (result,) if len(self._fresh) == 1 else result or ()
-        for position, (fresh, value) in enumerate(zip(self._fresh, returned, strict=False)):
+        returned = (result,) if len(self.fresh) == 1 else result or ()
+        for position, (fresh, value) in enumerate(zip(self.fresh, returned, strict=False)):
             if fresh:
                 yield from leaves(str(position), value)
 
     def result_tensors(self, result: Any) -> list[torch.Tensor]:
         """The tensors of `results`, without the cost of naming them."""
         if isinstance(result, torch.Tensor):
-            return [result] if self._fresh[0] else []
+            return [result] if self.fresh[0] else []
         if result is None or type(result) is float:
             return []
         if type(result) in (tuple, list) and self._all_fresh and _ONLY_TENSORS.issuperset(map(type, result)):

@@ -14,12 +14,12 @@ from dispatchdbg.model.patterns import Call
 from dispatchdbg.model.version import untested_torch
 from dispatchdbg.ops import dispatch, flags
 from dispatchdbg.record.callsite import frames
-from dispatchdbg.record.callsite.locator import Locator
 from dispatchdbg.record.core import Observer, Recorder
 from dispatchdbg.record.hooks import table
 from dispatchdbg.record.hooks.c10d import CollectiveHooks
 from dispatchdbg.record.hooks.cuda_sync import SyncHooks
 from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
+from dispatchdbg.record.hooks.front_end import FrontEnd
 from dispatchdbg.record.hooks.graphs import GraphHooks
 from dispatchdbg.record.hooks.host_access import HostAccessHooks
 from dispatchdbg.record.hooks.imports import when_imported
@@ -61,56 +61,58 @@ def _optional_observers(recorder: Recorder) -> list[Observer]:
 class Attachment:
     """Owns the recorder and every hook, from when torch is imported until the recording stops."""
 
-    def __init__(self, session: Session, launcher: CodeType | None, mode: RecordingMode | None = None) -> None:
-        """`launcher` is the code that calls the program. `mode` is one that is on the stack already."""
+    def __init__(self, session: Session, launcher: CodeType | None, front_end: FrontEnd) -> None:
+        """`launcher` is the code that calls the program. The front end may be on already."""
         self._session, self._undo = session, ExitStack()
-        session.journal.update_metadata(
-            environment={"torch": str(torch.__version__), "torch_commit": torch.version.git_version}
-        )
-        if warning := untested_torch(torch.__version__):
+        versions = {"torch": str(torch.__version__), "torch_commit": torch.version.git_version}
+        session.journal.update_metadata(environment={**versions, "recorder": front_end.name})
+        for warning in filter(None, (untested_torch(torch.__version__), front_end.warning)):
             session.warn(warning)
-        self._recorder = Recorder(session)
-        locator = Locator(self._recorder)
+        front_end.bind(session)
+        self._front_end, self._recorder = front_end, front_end.recorder
         if launcher:
-            locator.sites.stop_at(launcher)
-        self._mode, self._is_inserted = mode or RecordingMode(), mode is not None
-        self._mode.bind(self._recorder, locator)
+            front_end.locator.sites.stop_at(launcher)
         self._has_failed = False  # a thread has
-        self._errors, self.steps = OpErrors(self._recorder), StepHooks(self._mode)
+        self._errors, self.steps = OpErrors(self._recorder), StepHooks(self._front_end)
 
     def _install(self, group: Group, hooks: object) -> None:
         table.install(group, hooks, self._undo, self._session.note_missing_hook)
 
     def attach(self) -> None:
-        mode, recorder, options = self._mode, self._recorder, self._session.options
-        collectives, host_access, inductor = CollectiveHooks(mode), HostAccessHooks(mode), InductorHooks(mode)
-        threads, regions = ThreadHooks(mode, self._thread_died), RegionHooks(mode)
-        mode.collective_begun, mode.region_called = collectives.collective_begun, regions.forward_called
-        for observer in (SyncHooks(mode, self._undo), self._errors, *_optional_observers(recorder)):
+        front_end, recorder, options = self._front_end, self._recorder, self._session.options
+        collectives, host_access, inductor = (
+            CollectiveHooks(front_end),
+            HostAccessHooks(front_end),
+            InductorHooks(front_end),
+        )
+        threads, regions = ThreadHooks(front_end, self._thread_died), RegionHooks(front_end)
+        front_end.collective_begun, front_end.region_called = collectives.collective_begun, regions.forward_called
+        for observer in (SyncHooks(front_end, self._undo), self._errors, *_optional_observers(recorder)):
             recorder.add_observer(observer)
         recorder.open_devices([torch.device("cpu"), *_devices_in_use()])
         self.steps.install(self._undo)
-        self._undo.enter_context(dispatch.watching_autocast())
         self._install(Group.HOST_ACCESS, host_access)
         # A storage's address is mostly taken to compare it. With check_inputs, a write through it would show.
         if not options.check_inputs:
             self._install(Group.STORAGE_ADDRESS, host_access)
-        self._install(Group.GRAPHS, GraphHooks(mode, self.steps.switch_mode))
+        self._install(Group.GRAPHS, GraphHooks(front_end, self.steps.switch_front_end))
         self._install(Group.INDUCTOR, inductor)
         self._install(Group.REGIONS, regions)
-        self._install(Group.TRITON, TritonHooks(mode))
-        self._install(Group.NCCL, NcclHooks(mode))
+        self._install(Group.TRITON, TritonHooks(front_end))
+        self._install(Group.NCCL, NcclHooks(front_end))
         self._install(Group.C10D, collectives)
         self._install(Group.THREADS, threads)
-        if torch_compat.GUARDS_SEE_MODES:
-            self._install(Group.GUARDS, inductor)
+        if isinstance(front_end, RecordingMode):
+            self._undo.enter_context(dispatch.watching_autocast())
+            if torch_compat.GUARDS_SEE_MODES:
+                self._install(Group.GUARDS, inductor)
         if not torch_compat.COMPILES_UNDER_A_MODE:
             self._install(Group.NO_COMPILER, inductor)
         if options.eager:
             self._undo.enter_context(when_imported("torch._dynamo", lambda _: self._turn_compilation_off(inductor)))
-        mode.live = True
-        if not self._is_inserted:
-            mode.insert()
+        front_end.go_live()
+        if not front_end.before_start:
+            front_end.insert()
         self._session.journal.update_metadata(unrecorded_threads=threads.unrecorded())
 
     def _turn_compilation_off(self, inductor: InductorHooks) -> None:
@@ -118,8 +120,7 @@ class Attachment:
         self._install(Group.EAGER, inductor)
 
     def remove_hooks(self) -> None:
-        self._mode.live = False
-        self._mode.remove()
+        self._front_end.close()
         self._undo.close()
 
     def detach(self) -> None:

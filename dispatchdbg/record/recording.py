@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 from types import CodeType, TracebackType
 from typing import TYPE_CHECKING, ClassVar, Self
 
+from dispatchdbg.model.children import python_command
 from dispatchdbg.model.errors import TraceError, UsageError, describe
 from dispatchdbg.model.identity import Identity
 from dispatchdbg.model.options import Options
@@ -26,7 +28,7 @@ from dispatchdbg.store.reader import OwnTrace
 
 if TYPE_CHECKING:
     from dispatchdbg.record.attachment import Attachment
-    from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
+    from dispatchdbg.record.hooks.front_end import FrontEnd
 
 
 class Recording(contextlib.ContextDecorator):
@@ -40,10 +42,10 @@ class Recording(contextlib.ContextDecorator):
         launcher: CodeType | None = None,
         *,
         shared: bool = False,
-        mode: "RecordingMode | None" = None,
+        front_end: "FrontEnd | None" = None,
     ) -> None:
-        """`shared` says that all ranks of a job get this same output path. `mode` is one that is on already."""
-        self._options, self._launcher, self._shared, self._mode = options, launcher, shared, mode
+        """`shared` says that all ranks of a job get this same output path. `front_end` is one that is on already."""
+        self._options, self._launcher, self._shared, self._front_end = options, launcher, shared, front_end
         self._template = Template(options.output)
         self._paths = self._template.for_process(Identity.current(), shared=shared)
         self._session: Session | None = None
@@ -66,7 +68,7 @@ class Recording(contextlib.ContextDecorator):
     def start(self) -> Self:
         if Recording._current is not None:
             raise UsageError(f"already recording to {shown(Recording._current.path)}: recordings cannot be nested")
-        if self._mode is None and whole_process.is_recorded:
+        if self._front_end is None and whole_process.is_recorded:
             raise UsageError("`dispatchdbg run` is already recording this process: recordings cannot be nested")
         Recording._current, self._report = self, None
         try:
@@ -77,6 +79,8 @@ class Recording(contextlib.ContextDecorator):
         return self
 
     def _open(self) -> None:
+        if self._options.recorder == "native":
+            _require_native()
         if "torch" in sys.modules:
             from dispatchdbg.record.attachment import dead_context
 
@@ -94,16 +98,18 @@ class Recording(contextlib.ContextDecorator):
         except OSError as error:
             console.warn(f"not recording: cannot write {shown(self.path)}: {error.strerror}")
             return
-        if self._paths != wanted and self._mode is None:
+        if self._paths != wanted and self._front_end is None:
             console.warn(f"{shown(wanted.trace)} belongs to another process, so this one writes {shown(self.path)}")
         self._waiting.enter_context(when_imported("torch", self._attach))
 
     def _attach(self, _: object) -> None:
         assert self._session is not None
         with self._session.guarded():
+            from dispatchdbg.record import front_ends
             from dispatchdbg.record.attachment import Attachment
 
-            self._attachment = Attachment(self._session, self._launcher, self._mode)
+            front_end = self._front_end or front_ends.choose(self._options)
+            self._attachment = Attachment(self._session, self._launcher, front_end)
             self._attachment.attach()
 
     def step(self) -> None:
@@ -177,6 +183,20 @@ class Recording(contextlib.ContextDecorator):
             session.leave_to_parent()
         if attachment:
             attachment.remove_hooks()
+
+
+def _require_native() -> None:
+    """Before anything is written. The program may set variables before it imports torch, so a child imports it."""
+    if "torch" in sys.modules:
+        from dispatchdbg.record import front_ends
+
+        cause = front_ends.why_not_native()
+    else:
+        command = python_command("dispatchdbg.record.front_ends")
+        child = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=False)
+        cause = "torch cannot be imported" if child.returncode else child.stdout.strip()
+    if cause:
+        raise UsageError(f"the native recorder is not available: {cause}")
 
 
 def _is_failure(error: BaseException) -> bool:

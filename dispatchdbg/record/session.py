@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 
 from dispatchdbg.analysis import capturing, muting
@@ -55,6 +55,7 @@ class Session:
         self.active = True  # until it ends or fails
         self.recording = True  # while it is active, and in a step that is to be recorded
         self.has_found = self.is_stopping = False
+        self.abandoned: Callable[[], None] = lambda: None  # hears when the recorder has failed
         self.pause(not options.records(0))
         self._dead: set[str] = set()
         self._watcher: Watcher | None = None
@@ -90,12 +91,13 @@ class Session:
             raise error
         if self.active:
             self.active = self.recording = False
+            self.abandoned()
             cause = error.strerror if isinstance(error, OSError) and error.strerror else describe(error)
             console.warn(f"recording stopped, and the program goes on without it: {cause}")
             with contextlib.suppress(OSError):
-                where = traceback.extract_tb(error.__traceback__)[-1]
+                where = [frame.name for frame in traceback.extract_tb(error.__traceback__)] or ["the native recorder"]
                 self.journal.update_metadata(
-                    state=State.ABANDONED, notes=[f"recording stopped early, in {where.name}: {cause}"]
+                    state=State.ABANDONED, notes=[f"recording stopped early, in {where[-1]}: {cause}"]
                 )
 
     @contextlib.contextmanager

@@ -24,7 +24,7 @@ import shutil
 import struct
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
@@ -72,74 +72,91 @@ def shape_of_record(kind: int, words: int) -> tuple[int, struct.Struct]:
     return words + 2 << 8 | kind, struct.Struct(f"<{words + 2}q")
 
 
+class Log:
+    """The writing end of a segment's log. The native front end has a twin that needs no GIL."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._files, self.log_bytes = folder, 0, 0
+        self._entries = [0] * len(Table)
+        self._lock = threading.RLock()
+        self._newest = self._new_file(0)
+
+    @property
+    def size(self) -> int:
+        return self.log_bytes
+
+    def _new_file(self, least: int) -> mmap.mmap:
+        size = max(LOG_BYTES, least)
+        with (self._folder / f"log-{self._files:06}").open("w+b") as file:
+            # Real zeros, not a hole: a full disk must fail here, and not later as a SIGBUS.
+            file.write(bytes(size))
+            file.flush()
+            mapped = mmap.mmap(file.fileno(), size)
+        self._files += 1
+        self.log_bytes += size
+        return mapped
+
+    def put(self, record: bytes) -> None:
+        try:
+            self._newest.write(record)  # one call, so the GIL keeps threads apart
+        except ValueError:
+            with self._lock:
+                mapped = self._new_file(len(record))
+                mapped.write(record)
+                self._newest = mapped
+
+    def define(self, table: int, entry: str) -> int:
+        """`entry` is JSON. Gives its id."""
+        with self._lock:
+            self.put(_framed(Record.DEFINE, f"[{table:d},{entry}]".encode()))
+            self._entries[table] += 1
+            return self._entries[table] - 1
+
+    def close(self) -> None:
+        self._newest.close()
+
+
+def _framed(kind: int, payload: bytes) -> bytes:
+    payload += b" " * (-len(payload) % 8)
+    head = (len(payload) // 8 + 2 << 8 | kind).to_bytes(8, "little")
+    return head + payload + head
+
+
 class Segment:
     """The writing end of one segment. Any thread may call any method."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, open_log: Callable[[Path], Log] = Log) -> None:
         folder.mkdir()
         self.folder = folder
         self.first = 2**62  # the index of its first event, once it is in use
-        self.log_bytes = self.value_bytes = self.digest_bytes = 0
-        self._entries = [0] * len(Table)
-        self._logs = 0
-        self._lock = threading.RLock()
+        self.value_bytes = self.digest_bytes = 0
+        self.log = open_log(folder)
+        self.put = self.log.put
         self._values_lock = threading.Lock()
-        self._log = self._new_log(0)
-        self._values = (folder / "values").open("wb", buffering=0)
+        self._values = (folder / "values").open("ab", buffering=0)
         self._digests = (folder / "digests").open("wb", buffering=0)  # held open, since the folder may be dropped
         for file in (self._values, self._digests):
             weakref.finalize(self, file.close).atexit = False
 
     @property
     def size(self) -> int:
-        return self.log_bytes + self.value_bytes + self.digest_bytes
-
-    def _new_log(self, least: int) -> mmap.mmap:
-        size = max(LOG_BYTES, least)
-        with (self.folder / f"log-{self._logs:06}").open("w+b") as file:
-            # Real zeros, not a hole: a full disk must fail here, and not later as a SIGBUS.
-            file.write(bytes(size))
-            file.flush()
-            log = mmap.mmap(file.fileno(), size)
-        self._logs += 1
-        self.log_bytes += size
-        return log
-
-    def _grow(self, record: bytes) -> None:
-        with self._lock:
-            log = self._new_log(len(record))
-            log.write(record)
-            self._log = log
+        return self.log.size + self.value_bytes + self.digest_bytes
 
     def write(self, kind: int, words: Sequence[int]) -> None:
         head, layout = shape_of_record(kind, len(words))
         self.put(layout.pack(head, *words, head))
 
-    def put(self, record: bytes) -> None:
-        try:
-            self._log.write(record)  # one call, so the GIL keeps threads apart
-        except ValueError:
-            self._grow(record)
-
-    def _write_bytes(self, kind: int, payload: bytes) -> None:
-        payload += b" " * (-len(payload) % 8)
-        head = (len(payload) // 8 + 2 << 8 | kind).to_bytes(8, "little")
-        self.put(head + payload + head)
-
     def define(self, table: Table, entry: object) -> int:
-        with self._lock:
-            self._write_bytes(Record.DEFINE, json.dumps([table, entry]).encode())
-            self._entries[table] += 1
-            return self._entries[table] - 1
+        return self.log.define(table, json.dumps(entry))
 
     def amend(self, index: int, **columns: object) -> None:
-        self._write_bytes(Record.AMEND, json.dumps([index, columns]).encode())
+        self.put(_framed(Record.AMEND, json.dumps([index, columns]).encode()))
 
     def amend_as_json(self, index_and_columns: bytes) -> None:
-        self._write_bytes(Record.AMEND, index_and_columns)
+        self.put(_framed(Record.AMEND, index_and_columns))
 
     def write_digest(self, tag: int, digest: Sequence[float]) -> None:
-        self._write_bytes(Record.DIGESTS, RECORD.pack(tag, *digest))
+        self.put(_framed(Record.DIGESTS, RECORD.pack(tag, *digest)))
 
     def append_digests(self, records: bytes) -> None:
         self.digest_bytes += len(records)
@@ -151,12 +168,13 @@ class Segment:
             for start in range(0, len(data), PIECE_BYTES):
                 piece = data[start : start + PIECE_BYTES]
                 head = PIECE.pack(index, offset + start, len(piece))
-                for part in (head + piece,) if len(piece) < 4096 else (head, piece):
-                    while part:
-                        part = part[self._values.write(part) :]
+                # One call, since the native front end appends to this file too. A short write means a full disk.
+                written = os.writev(self._values.fileno(), (head, piece))
+                while written < len(head) + len(piece):
+                    written += self._values.write((head + piece)[written:])
 
     def close(self) -> None:
-        self._log.close()
+        self.log.close()
         self._values.close()
         self._digests.close()
 
@@ -168,10 +186,11 @@ class Journal:
         self.folder = folder
         self.alive = alive
         self._count = 0
+        self.open_log: Callable[[Path], Log] = Log
         self.segments: list[Segment] = []  # the last few, to which late digests may still belong
 
     def open_segment(self) -> Segment:
-        segment = Segment(self.folder / f"{self._count:06}")
+        segment = Segment(self.folder / f"{self._count:06}", self.open_log)
         self._count += 1
         self.segments = [*self.segments[-3:], segment]
         return segment

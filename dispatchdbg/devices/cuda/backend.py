@@ -35,18 +35,18 @@ class CudaBackend(PlainCudaBackend):
 
     def __init__(self, device: torch.device, listener: Listener | None, *, light: bool) -> None:
         super().__init__(device, listener)
-        self._context = Context(device.index)
-        self._call, self._alone = self._context.call, self._context.alone
-        self._write = self._context.driver.cuStreamWriteValue32_v2
-        self._digests: DigestRing | None = None
+        self.context = Context(device.index)
+        self._call, self._alone = self.context.call, self.context.alone
+        self._write = self.context.driver.cuStreamWriteValue32_v2
+        self.digest_ring: DigestRing | None = None
         self._captures: CaptureRing | None = None
         self._streams: set[int] = set()
         self._stop = threading.Event()
         self._collector: threading.Thread | None = None
         self._marker_buffer = self._open_marker_buffer()
-        self._marks = self._marker_buffer.device
+        self.marks_address = self._marker_buffer.device
         try:
-            self._call(self._write, 0, self._marks, 0, 0)  # some drivers refuse stream writes
+            self._call(self._write, 0, self.marks_address, 0, 0)  # some drivers refuse stream writes
         except DriverError:
             self._marker_buffer.close()
             raise
@@ -64,21 +64,21 @@ class CudaBackend(PlainCudaBackend):
                 if not SHARED_MEMORY.is_dir():
                     raise DriverError(f"there is no {SHARED_MEMORY}")
                 return MappedMemory(
-                    self._context, MARKER_BUFFER_BYTES, marker_buffer_path(self.listener.run, self.device.index)
+                    self.context, MARKER_BUFFER_BYTES, marker_buffer_path(self.listener.run, self.device.index)
                 )
             except DriverError as error:
                 self._warn(f"marks on {self.name} will survive a CUDA error but not the death of the process ({error})")
-        return MappedMemory(self._context, MARKER_BUFFER_BYTES)
+        return MappedMemory(self.context, MARKER_BUFFER_BYTES)
 
     def _open_rings(self) -> None:
         try:
-            self._digests = DigestRing(self._context, self._marker_buffer)
+            self.digest_ring = DigestRing(self.context, self._marker_buffer)
             self.digests_freely = True
         except DriverError as error:
             self._warn(f"no digests on {self.name} without sync, so bisect cannot see what the run computed ({error})")
         if self.listener:
             try:
-                self._captures = CaptureRing(self._context)
+                self._captures = CaptureRing(self.context)
             except DriverError as error:
                 self._warn(f"storing a value on {self.name} waits for the device ({error})")
             self._collector = threading.Thread(target=self._collect_until_stopped, name="dispatchdbg", daemon=True)
@@ -95,22 +95,32 @@ class CudaBackend(PlainCudaBackend):
         self._streams.add(stream)
         flags = ctypes.c_uint(_NON_BLOCKING)
         with contextlib.suppress(DriverError):
-            self._call(self._context.driver.cuStreamGetFlags, stream, ctypes.byref(flags))
+            self._call(self.context.driver.cuStreamGetFlags, stream, ctypes.byref(flags))
         if self.listener and not flags.value & _NON_BLOCKING:
             self.listener.journal.update_metadata(devices={self.name: {"blocking_streams": [stream]}})
 
+    def meet_stream(self, stream: int) -> int:
+        """Before the native front end first uses a stream. Gives the digest kernel's scratch memory for it."""
+        if stream > 0 and stream not in self._streams:
+            self._meet(stream)
+        return self.digest_ring.scratch_of(stream) if self.digest_ring else 0
+
+    def check_status(self, status: int) -> None:
+        """Of a call that the native front end made."""
+        self.context.check("queueing a mark or a digest", status)
+
     def begin(self, index: int, stream: int) -> None:
-        slot = self._marks + index % MARK_SLOTS * MARK_BYTES
+        slot = self.marks_address + index % MARK_SLOTS * MARK_BYTES
         if not self._alone or self._write(stream, slot, index + 1, 0):  # the direct call saves a frame for each mark
             self._call(self._write, stream, slot, index + 1, 0)
 
     def end(self, index: int, stream: int) -> None:
-        slot = self._marks + index % MARK_SLOTS * MARK_BYTES + 4
+        slot = self.marks_address + index % MARK_SLOTS * MARK_BYTES + 4
         if not self._alone or self._write(stream, slot, index + 1, 0):
             self._call(self._write, stream, slot, index + 1, 0)
 
     def plan(self, layouts: list[Layout]) -> Any:
-        return self._digests.plan(layouts) if self._digests else layouts
+        return self.digest_ring.plan(layouts) if self.digest_ring else layouts
 
     def digest(
         self,
@@ -121,7 +131,7 @@ class CudaBackend(PlainCudaBackend):
         tensors: Sequence[torch.Tensor],
         addresses: list[int],
     ) -> None:
-        ring = self._digests
+        ring = self.digest_ring
         if ring is None:
             self.end(index, stream)
             super().digest(plan, segment, index, stream, tensors, addresses)
@@ -134,12 +144,12 @@ class CudaBackend(PlainCudaBackend):
 
     def digest_now(self, tensor: torch.Tensor, layout: Layout) -> Digest:
         address = tensor.untyped_storage().data_ptr()
-        digest = self._digests.digest_now(layout, self.stream(), address) if self._digests else None
+        digest = self.digest_ring.digest_now(layout, self.stream(), address) if self.digest_ring else None
         return digest or super().digest_now(tensor, layout)
 
     def capture(self, segment: Segment, index: int, storage: torch.UntypedStorage, start: int, stop: int) -> None:
         ring, stream = self._captures, self.stream()
-        if not self._context.can_address(storage.data_ptr() + start, stop - start):
+        if not self.context.can_address(storage.data_ptr() + start, stop - start):
             return  # a dangling tensor: the op is about to fault on it, and our read must not be what does
         if ring is None:
             super().capture(segment, index, storage, start, stop)
@@ -158,15 +168,15 @@ class CudaBackend(PlainCudaBackend):
             self._collect()
             if ready():
                 return True
-            if self._context.is_dead(stream):
+            if self.context.is_dead(stream):
                 return False
             if time.monotonic() > long and any(other.fault(other.stream()) for other in list(_OPEN)):
                 return False
             time.sleep(0.0005)
 
     def _collect(self) -> None:
-        if self._digests and self.listener:
-            self._digests.collect(self.listener.journal.segments)
+        if self.digest_ring and self.listener:
+            self.digest_ring.collect(self.listener.journal.segments)
         if self._captures:
             self._captures.collect()
 
@@ -179,16 +189,16 @@ class CudaBackend(PlainCudaBackend):
             self.listener.abandon(error)
 
     def settle(self, stream: int) -> None:
-        self._call(self._context.driver.cuStreamSynchronize, stream)
+        self._call(self.context.driver.cuStreamSynchronize, stream)
 
     def is_busy(self) -> bool:
-        return self._context.is_busy(self.stream())
+        return self.context.is_busy(self.stream())
 
     def fault(self, stream: int) -> str | None:
-        return self._context.fault if self._context.is_dead(stream) else None
+        return self.context.fault if self.context.is_dead(stream) else None
 
     def error(self) -> str | None:
-        return self._context.synchronize()
+        return self.context.synchronize()
 
     def close(self, *, release: bool = True) -> None:
         _OPEN.discard(self)
@@ -199,7 +209,7 @@ class CudaBackend(PlainCudaBackend):
             self._collector.join()
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._marker_buffer.unlink)
-            for resource in (self._marker_buffer, self._digests, self._captures):
+            for resource in (self._marker_buffer, self.digest_ring, self._captures):
                 if resource and release:
                     cleanup.callback(resource.close)
             if self.listener:

@@ -1,21 +1,11 @@
 // Digests several tensors in one launch, reading each element once, and publishes the results to host memory.
-// It must agree with devices/host.py. The upper-case constants come from kernel.py.
-
-typedef unsigned char u8;
-typedef unsigned short u16;
-typedef unsigned int u32;
-typedef unsigned long long u64;
-typedef long long i64;
+// It must agree with devices/host.py. The upper-case constants come from kernel.py, which puts launch.h first.
 
 #if __CUDA_ARCH__ < 700
 #define __grid_constant__
 #endif
 #define INF __longlong_as_double(0x7FF0000000000000ll)
 
-struct Sums {
-  u64 hash, nan, inf;
-  double low, high, total, magnitude, a, b;
-};
 struct Slot {
   i64 tag;
   Sums sums;
@@ -24,21 +14,6 @@ struct Slot {
 struct Scratch {  // one per stream
   u32 finished[32];
   Sums partial[MAX_BLOCKS];
-};
-struct Item {  // dimensions come in memory order, the innermost first
-  u64 offset, count;
-  u32 element, dims, position, first_block, blocks, vectors_fit;
-  u64 size[MAX_DIMS], stride[MAX_DIMS];
-  u32 step[MAX_DIMS];  // what one move along the dimension adds to a key's t
-};
-template <int N> struct Launch {
-  i64 index;
-  u64 ticket;
-  Scratch* scratch;
-  const char* storage[N];
-  char* marker_buffer;
-  u64 items;
-  Item item[N];
 };
 
 __device__ inline float half_to_float(u16 bits) {
@@ -275,7 +250,7 @@ __device__ inline Sums scan_any(const Item& item, const char* start, u32 block) 
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) digest(const __grid_constant__ Launch<MAX_ITEMS> launch) {
+template <int N> __device__ inline void digest_items(const Launch<N>& launch) {
   // The op is over, or this kernel would not have started: that makes it the op's end mark.
   if (blockIdx.x == 0 && threadIdx.x == 0)
     ((volatile u32*)launch.marker_buffer)[launch.index % MARK_SLOTS * 2 + 1] = (u32)(launch.index + 1);
@@ -314,3 +289,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) digest(cons
     *(volatile u64*)&slot.ticket = ticket + 1;
   }
 }
+
+#define KERNEL(name, N) \
+  extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) name(const __grid_constant__ Launch<N> launch) { digest_items(launch); }
+KERNEL(digest, MAX_ITEMS)
+KERNEL(digest_few, FEW_ITEMS)

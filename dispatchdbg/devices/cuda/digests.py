@@ -9,21 +9,24 @@ from dispatchdbg.devices.cuda import kernel
 from dispatchdbg.devices.cuda.driver import Context
 from dispatchdbg.devices.cuda.mapped import MappedMemory
 from dispatchdbg.devices.layout import Layout
+from dispatchdbg.model.counter import Counter
 from dispatchdbg.model.digest import POSITION_BITS, RECORD, Digest
 from dispatchdbg.store.journal import Segment
 from dispatchdbg.store.markers import DIGEST_SLOTS, digest_slots
 
 _STREAMS_PER_POOL = 64
+DIGEST_ROOM = DIGEST_SLOTS - 64 * kernel.MAX_ITEMS  # other threads may launch between a test for room and its launch
 
 
 class DigestRing:
     def __init__(self, context: Context, marker_buffer: MappedMemory) -> None:
         self._context, self._marker_buffer = context, marker_buffer
-        self._function = kernel.load(context.index)
+        self.function, self.function_for_few = kernel.load(context.index)
         self._launch_kernel = context.driver.cuLaunchKernelEx
-        self._grid = kernel.BLOCKS_PER_SM * torch.cuda.get_device_properties(context.index).multi_processor_count
+        processors = torch.cuda.get_device_properties(context.index).multi_processor_count
+        self.grid = min(kernel.BLOCKS_PER_SM * processors, kernel.MAX_BLOCKS - kernel.MAX_ITEMS)
         self._slots = digest_slots(marker_buffer.bytes)
-        self._issued = self._collected = 0
+        self.issued, self.collected = Counter(), Counter()  # tickets
         self._lock = threading.Lock()
         self._scratch: dict[int, int] = {}
         self._pools = [self._new_pool()]
@@ -31,7 +34,7 @@ class DigestRing:
     def _new_pool(self) -> int:
         return self._context.create(self._context.driver.cuMemAlloc_v2, _STREAMS_PER_POOL * kernel.SCRATCH_BYTES)
 
-    def _new_scratch(self, stream: int) -> int:
+    def scratch_of(self, stream: int) -> int:
         with self._lock:
             if stream not in self._scratch:
                 pool, place = divmod(len(self._scratch), _STREAMS_PER_POOL)
@@ -45,36 +48,34 @@ class DigestRing:
     def plan(self, layouts: list[Layout]) -> list[kernel.Launch]:
         members = [number for number, layout in enumerate(layouts) if kernel.fits(layout)]
         groups = (members[start : start + kernel.MAX_ITEMS] for start in range(0, len(members), kernel.MAX_ITEMS))
-        return [kernel.Launch(layouts, group, self._marker_buffer.device, self._grid) for group in groups]
+        return [kernel.Launch(layouts, group, self._marker_buffer.device, self.grid) for group in groups]
 
     def has_room(self) -> bool:
-        # The margin lets other threads launch between this test and our launch.
-        return self._issued - self._collected < DIGEST_SLOTS - 64 * kernel.MAX_ITEMS
+        return self.issued.next - self.collected.next < DIGEST_ROOM
 
     def launch(self, launch: kernel.Launch, index: int, stream: int, addresses: list[int]) -> None:
-        scratch = self._scratch.get(stream) or self._new_scratch(stream)
+        scratch = self._scratch.get(stream) or self.scratch_of(stream)
         count = len(launch.members)
         if count != len(addresses):
             addresses = [addresses[member] for member in launch.members]
-        ticket = self._issued
-        self._issued = ticket + count  # no call lies between the two lines, so no other thread runs there
+        ticket = self.issued.take(count)
         launch.pack_head(launch.buffer, 0, index, ticket, scratch, *addresses)
         launch.config.stream = stream
-        self._context.call(self._launch_kernel, launch.config_address, self._function, launch.parameters, None)
+        self._context.call(self._launch_kernel, launch.config_address, self.function, launch.parameters, None)
 
     def digest_now(self, layout: Layout, stream: int, address: int) -> Digest | None:
-        slot = self._issued % DIGEST_SLOTS
+        slot = self.issued.next % DIGEST_SLOTS
         for launch in self.plan([layout]):
             self.launch(launch, 0, stream, [address])
             self._context.call(self._context.driver.cuStreamSynchronize, stream)
-            if self._slots["ticket"][slot] == self._issued:
+            if self._slots["ticket"][slot] == self.issued.next:
                 return Digest(*RECORD.unpack(self._slots["record"][slot].tobytes())[1:])
         return None
 
     def collect(self, segments: list[Segment]) -> None:
         """Move the digests that have arrived, oldest first, to the segments of their events. Makes no CUDA call."""
         with self._lock:
-            tickets = np.arange(self._collected, self._issued, dtype=np.uint64)
+            tickets = np.arange(self.collected.next, self.issued.next, dtype=np.uint64)
             arrived = self._slots["ticket"][tickets % DIGEST_SLOTS] == tickets + 1
             count = len(tickets) if arrived.all() else int(arrived.argmin())
             if not count:
@@ -86,7 +87,7 @@ class DigestRing:
             for owner in np.unique(owners[owners >= 0]):
                 segments[owner].append_digests(records[owners == owner].tobytes())
             self._slots["ticket"][slots] = 0
-            self._collected += count
+            self.collected.take(count)
 
     def close(self) -> None:
         for pool in self._pools:

@@ -96,11 +96,11 @@ class Context:
         self.driver = library()
         self.fault: str | None = None  # what killed it
         self.alone = torch.cuda.device_count() == 1
-        self._handle, device = c_void_p(), c_int()
-        self._check("cuDeviceGet", self.driver.cuDeviceGet(byref(device), index))
-        self._check("cuDevicePrimaryCtxRetain", self.driver.cuDevicePrimaryCtxRetain(byref(self._handle), device))
+        self.handle, device = c_void_p(), c_int()
+        self.check("cuDeviceGet", self.driver.cuDeviceGet(byref(device), index))
+        self.check("cuDevicePrimaryCtxRetain", self.driver.cuDevicePrimaryCtxRetain(byref(self.handle), device))
 
-    def _check(self, name: str, status: int) -> None:
+    def check(self, name: str, status: int) -> None:
         if status in _STICKY:
             self.fault = self.fault or _explain(status)
         elif status and status != _NOT_READY:
@@ -108,7 +108,7 @@ class Context:
 
     @contextmanager
     def _pushed(self) -> Iterator[None]:
-        self._check("cuCtxPushCurrent", self.driver.cuCtxPushCurrent_v2(self._handle))
+        self.check("cuCtxPushCurrent", self.driver.cuCtxPushCurrent_v2(self.handle))
         try:
             yield
         finally:
@@ -118,7 +118,7 @@ class Context:
         """Not the same as torch's current device: torch puts off going back to one that it has not used."""
         current = c_void_p()
         self.driver.cuCtxGetCurrent(byref(current))
-        return current.value == self._handle.value
+        return current.value == self.handle.value
 
     def call(self, function: Any, *arguments: object) -> int:
         """The death of the context is no error here: it is noted in `fault`, and torch tells the program."""
@@ -127,12 +127,12 @@ class Context:
             if not status:
                 return 0
             if status == _NO_CONTEXT:  # a thread's first CUDA call; torch is about to do the same
-                self.driver.cuCtxSetCurrent(self._handle)
+                self.driver.cuCtxSetCurrent(self.handle)
                 status = function(*arguments)
         else:
             with self._pushed():
                 status = function(*arguments)
-        self._check(function.__name__, status)
+        self.check(function.__name__, status)
         return int(status)
 
     def create(self, function: Any, *arguments: object) -> int:

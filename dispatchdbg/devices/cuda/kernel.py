@@ -5,9 +5,8 @@ import ctypes
 import math
 import os
 import struct
-from functools import cache
+from functools import cache, partial
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ import xxhash
 from dispatchdbg.devices.cuda.driver import Context, DriverError
 from dispatchdbg.devices.layout import ELEMENTS, Layout
 from dispatchdbg.model import digest
+from dispatchdbg.model.children import cache_folder
 from dispatchdbg.model.errors import describe, first_line
 from dispatchdbg.store import markers
 
@@ -24,18 +24,22 @@ BLOCKS_PER_SM = 3
 MAX_BLOCKS = 1024
 MAX_DIMS = 6
 MAX_ITEMS = 20  # the parameters of a launch must fit in 4 KB
+FEW_ITEMS = 4  # most ops have no more outputs, and a launch with fewer parameters costs less
 SCRATCH_BYTES = 128 + MAX_BLOCKS * 72
-_ROUND_BYTES = THREADS * 64  # what a block reads in one round of the quick way
+ROUND_BYTES = THREADS * 64  # what a block reads in one round of the quick way
 _ITEM = struct.Struct(f"<2Q6I{2 * MAX_DIMS}Q{MAX_DIMS}I")
 _HEAD_BYTES = 8 * (3 + MAX_ITEMS)
 
 
 def source() -> str:
-    constants = {name: globals()[name] for name in ("THREADS", "BLOCKS_PER_SM", "MAX_BLOCKS", "MAX_DIMS", "MAX_ITEMS")}
+    names = ("THREADS", "BLOCKS_PER_SM", "MAX_BLOCKS", "MAX_DIMS", "FEW_ITEMS", "MAX_ITEMS")
+    constants = {name: globals()[name] for name in names}
     constants |= {name: getattr(markers, name) for name in ("MARK_SLOTS", "DIGEST_SLOTS", "DIGESTS_OFFSET")}
     constants |= {name: getattr(digest, name) for name in ("KEY_STEP", "KEY_START", "KEY_SECOND", "POSITION_BITS")}
     defines = "".join(f"#define {name} {value}u\n" for name, value in constants.items())
-    return defines + resources.files(__package__).joinpath("digest.cu").read_text()
+    return defines + "".join(
+        resources.files(__package__).joinpath(name).read_text() for name in ("launch.h", "digest.cu")
+    )
 
 
 def target_for(gpu: int, known: list[int]) -> str:
@@ -91,27 +95,27 @@ def compile_image(major: int, minor: int) -> bytes:
 def _cached_image(major: int, minor: int) -> bytes:
     """Compiling takes seconds, so it is done once per machine. A cache that cannot be used is only slower."""
     name = xxhash.xxh3_64_hexdigest(f"{source()} {major}.{minor} {torch.version.cuda}".encode())
-    path = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dispatchdbg", f"digest-{name}.cubin")
-    with contextlib.suppress(OSError, RuntimeError):
-        path = path.expanduser()
+    path = cache_folder() / f"digest-{name}.cubin"
+    with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:8] == xxhash.xxh3_64_digest(stored[8:]):
             return stored[8:]
     image = compile_image(major, minor)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
-        partial.write_bytes(xxhash.xxh3_64_digest(image) + image)
-        partial.replace(path)
+        unfinished = path.with_suffix(f".{os.getpid()}")
+        unfinished.write_bytes(xxhash.xxh3_64_digest(image) + image)
+        unfinished.replace(path)
     return image
 
 
 @cache
-def load(index: int) -> int:
-    """The kernel's handle on one device. Loading may wait for the device."""
+def load(index: int) -> tuple[int, int]:
+    """The kernel's handles on one device, for MAX_ITEMS and for FEW_ITEMS. Loading may wait for the device."""
     context = Context(index)
     module = context.create(context.driver.cuModuleLoadData, _cached_image(*torch.cuda.get_device_capability(index)))
-    return context.create(context.driver.cuModuleGetFunction, module, b"digest")
+    find = partial(context.create, context.driver.cuModuleGetFunction, module)
+    return find(b"digest"), find(b"digest_few")
 
 
 def memory_order(layout: Layout) -> list[tuple[int, int, int]]:
@@ -158,8 +162,8 @@ class Launch:
         sizes = [math.prod(layouts[member].shape) * layouts[member].itemsize for member in members]
         grid = 0
         for number, (member, size) in enumerate(zip(members, sizes, strict=True)):
-            share = min(full_grid, MAX_BLOCKS - MAX_ITEMS) * size // max(sum(sizes), 1)
-            blocks = max(1, min(size // _ROUND_BYTES, share))
+            share = full_grid * size // max(sum(sizes), 1)
+            blocks = max(1, min(size // ROUND_BYTES, share))
             self._pack_item(number, layouts[member], grid, blocks)
             grid += blocks
         self.config = _Config((grid, 1, 1), (THREADS, 1, 1))

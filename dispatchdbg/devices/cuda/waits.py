@@ -3,16 +3,18 @@
 torch reports these through `c10::impl::GPUTrace`. Its own bridge from there to Python cannot be used: it also enters
 Python whenever a tensor is freed, and if an exception is in flight just then, it destroys the exception (activation
 checkpointing then fails with a SystemError). Nor can it be switched off. So we give GPUTrace a table of functions of
-our own, in which only the four kinds of wait enter Python. Which entry is which is found by trying each.
+our own, in which only the four kinds of wait enter Python. Which entry is which is found by trying each. The native
+front end has a real subclass in place of this table.
 """
 
 import _thread
 import ctypes
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -25,6 +27,20 @@ Listener = Callable[[Sync, int, int], None]  # what, an event's handle, a stream
 _ENTRIES = 128  # the real table has about forty
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int8, ctypes.c_size_t, ctypes.c_size_t)
 _NOTHING = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value  # harmless, and needs no GIL
+
+
+class WaitSource(Protocol):
+    def listen(self, listener: Listener) -> None: ...
+    def stop(self) -> bool: ...
+
+
+@contextmanager
+def passing_interrupts() -> Iterator[None]:
+    """A KeyboardInterrupt cannot pass through torch's call of a listener, so it is sent again."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        threading.Timer(0.01, _thread.interrupt_main).start()
 
 
 class _Table:
@@ -91,11 +107,9 @@ class SyncCallbacks:
         return found
 
     def _heard(self, what: Sync, _object: Any, _device_type: int, first: int, second: int) -> None:
-        try:
+        with passing_interrupts():
             if listener := self._listener:
                 listener(what, first, first if what is Sync.STREAM_SYNCHRONIZE else second)
-        except KeyboardInterrupt:  # it cannot pass through C, so it is sent again
-            threading.Timer(0.01, _thread.interrupt_main).start()
 
     def listen(self, listener: Listener) -> None:
         """The first call waits for the current device."""

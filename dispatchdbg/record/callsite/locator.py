@@ -1,5 +1,6 @@
 """Working out an event's position from the Python stack and from autograd's state."""
 
+from collections.abc import Callable
 from types import FrameType
 
 import torch
@@ -16,10 +17,9 @@ _current_node = torch_compat.current_autograd_node
 class Locator:
     """Owns the sites and the links from backward to forward. Each hook asks it for the position of its event."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._origins = recorder, Origins()
-        self.sites = Sites(lambda stack: recorder.session.add_sources(frames.sources_of(stack)))
-        self.optimizer_step: int | None = None  # identifies the call of `step` that is running
+    def __init__(self, recorder: Recorder, origins: Origins, model_freed: Callable[[], None] = lambda: None) -> None:
+        self._recorder, self._origins = recorder, origins
+        self.sites = Sites(lambda stack: recorder.session.add_sources(frames.sources_of(stack)), model_freed)
         self.nodes_made = self._origins.made_inside
         recorder.add_observer(self._origins)
 
@@ -34,7 +34,8 @@ class Locator:
                 return Position(site, BACKWARD, origin.event if origin else -1, step)
             if not site.stack and torch_compat.current_backward_pass() >= 0:  # a callback at its end, as DDP has
                 return Position(self.sites.backward_call(), BACKWARD, -1, step)
-            in_step = self.optimizer_step is not None and not torch.is_grad_enabled()  # a closure turns grad back on
+            # A closure turns grad back on.
+            in_step = self._recorder.optimizer_step is not None and not torch.is_grad_enabled()
             return Position(site, OPTIMIZER if in_step else FORWARD, -1, step)
         except Exception as error:
             self._recorder.session.abandon(error)

@@ -11,8 +11,8 @@ from dispatchdbg import torch_compat
 from dispatchdbg.record.core import Launch, Observer, OpenEvent, Results, Site
 
 next_sequence_number = torch_compat.next_sequence_number
-_MOST_KEPT = 1 << 17
-_MOST_ENDED = 32  # threads
+MOST_ORIGINS = 1 << 17
+MOST_ENDED_THREADS = 32
 
 
 class Origin(NamedTuple):
@@ -33,16 +33,13 @@ class Origins(Observer):
         self._seen = {threading.get_ident(): next_sequence_number()}
         self._last: tuple[object, Origin | None] = (None, None)
         self._by_thread: dict[int, list[Origin]] = {}
-        self._ended: deque[list[Origin]] = deque(maxlen=_MOST_ENDED)
+        self._ended: deque[list[Origin]] = deque(maxlen=MOST_ENDED_THREADS)
 
     def begun(self, event: OpenEvent) -> None:
         """Autograd makes the node of an op, or of a compiled or custom function, just before the call."""
         upcoming, thread = next_sequence_number(), threading.get_ident()
-        if upcoming != self._seen.get(thread, 0):
-            if not isinstance(work := event.work, Launch):
-                self._add(thread, upcoming, event, work.base)
-            elif work.results != Results.UNKNOWN:
-                self._add(thread, upcoming, event, "")
+        if upcoming != self._seen.get(thread, 0) and (name := name_of_origin(event)) is not None:
+            self._add(thread, upcoming, event, name)
 
     def made_inside(self, event: OpenEvent, first: int) -> None:
         """A compiled region has made the nodes from this number on, during its call."""
@@ -58,8 +55,8 @@ class Origins(Observer):
         task = torch_compat.current_backward_pass()
         op = op if torch.is_grad_enabled() else ""
         origins.append(Origin(upcoming - 1, event.index, event.at.site, task, op, event.plan.device))
-        if len(origins) > _MOST_KEPT:
-            del origins[: _MOST_KEPT // 2]
+        if len(origins) > MOST_ORIGINS:
+            del origins[: MOST_ORIGINS // 2]
 
     def find(self, node: Any) -> Origin | None:
         """The op with its number or, for nodes that autograd adds after an op, the nearest below it."""
@@ -75,12 +72,19 @@ class Origins(Observer):
             at = bisect.bisect_left(origins, (number + 1,)) - 1
             if at >= 0 and origins[at].task != task:  # a node does not run in the backward pass that made it
                 candidates.append(origins[at])
-        best = _likeliest(node, candidates) if len(candidates) > 1 else next(iter(candidates), None)
+        best = likeliest(node, candidates) if len(candidates) > 1 else next(iter(candidates), None)
         self._last = (key, best)
         return best
 
 
-def _likeliest(node: Any, candidates: list[Origin]) -> Origin:
+def name_of_origin(event: OpenEvent) -> str | None:
+    """None for a launch that autograd knows nothing of."""
+    if not isinstance(work := event.work, Launch):
+        return work.base
+    return None if work.results == Results.UNKNOWN else ""
+
+
+def likeliest(node: Any, candidates: list[Origin]) -> Origin:
     """Threads repeat each other's numbers. A node is named after its op, and runs with that op's GPU current."""
     is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
     name = "" if is_custom else node.name().partition("Backward")[0].lower()

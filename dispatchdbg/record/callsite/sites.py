@@ -28,8 +28,9 @@ _Names = dict[tuple[int, type], str]
 class Sites:
     """Turns a Python stack into a `Site`, and owns the caches that make that cheap."""
 
-    def __init__(self, on_new_frames: Callable[[list[Frame]], None]) -> None:
-        self._on_new_frames = on_new_frames
+    def __init__(self, on_new_frames: Callable[[list[Frame]], None], model_freed: Callable[[], None]) -> None:
+        """After `model_freed`, a module's address may be that of one with another path."""
+        self._on_new_frames, self._model_freed = on_new_frames, model_freed
         self._kinds = {id(torch_compat.MODULE_CALL): _MODULE_CALL, id(_ENGINE): _BOUNDARY}
         self._codes: dict[int, CodeType] = {}  # keeps the ids above from being reused
         self._frames: dict[tuple[int, int], Frame] = {}
@@ -102,6 +103,8 @@ class Sites:
         names = {(id(module), type(module)): name or type(root).__name__ for name, module in root.named_modules()}
         self._roots[id(root)] = names
         weakref.finalize(root, self._roots.pop, id(root), None).atexit = False
+        if len(names) > 1:  # a loss module, which many programs make anew at each step, is named by its type alone
+            weakref.finalize(root, self._model_freed).atexit = False
         return names
 
     def backward_call(self) -> Site:

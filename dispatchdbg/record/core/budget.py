@@ -46,7 +46,7 @@ class Budget:
         """A new segment stores the model's state again, so a large state makes for long segments."""
         self._make_room(segment, 0)
         state = 0 if self._is_over_budget else self._state
-        if segment.log_bytes > slack * min(max(SEGMENT_BYTES, state // 8), self._room // 4):
+        if segment.log.log_bytes > slack * min(max(SEGMENT_BYTES, state // 8), self._room // 4):
             return True
         return segment.size > min(slack * max(self._room / 4, 1.5 * state), max(0.9 * self._room, state))
 

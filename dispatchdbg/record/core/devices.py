@@ -8,7 +8,6 @@ import torch
 
 from dispatchdbg.devices.base import Backend
 from dispatchdbg.devices.cuda.plain import is_capturing_here
-from dispatchdbg.devices.select import open_backend
 from dispatchdbg.model.events import START
 from dispatchdbg.record.core.peer_devices import PeerDevices
 from dispatchdbg.record.session import Session
@@ -17,8 +16,11 @@ from dispatchdbg.record.session import Session
 class Devices:
     """Owns the back ends, and is their listener. `waited` writes an event for a wait of the tool's own."""
 
-    def __init__(self, session: Session, waited: Callable[[str, str], None], opened: Callable[[Backend], None]) -> None:
-        self._session, self._opened = session, opened
+    def __init__(
+        self, session: Session, open_backend: Callable[..., Backend], waited: Callable[[str, str], None],
+        opened: Callable[[Backend], None],
+    ) -> None:  # fmt: skip
+        self._session, self._open, self._opened = session, open_backend, opened
         self.run, self.journal, self.warn, self.abandon = session.run, session.journal, session.warn, session.abandon
         self.waited = waited
         self.backends: dict[torch.device, Backend] = {}
@@ -31,7 +33,7 @@ class Devices:
             return None
         with self._opening:
             if device not in self.backends:
-                backend = self.backends[device] = open_backend(device, self, light=self._session.options.light)
+                backend = self.backends[device] = self._open(device, self, light=self._session.options.light)
                 self._drain(backend)
                 able = {"marks": backend.marks, "waits": False, "digests": self.digesting(device) is not None}
                 self.journal.update_metadata(devices={backend.name: {**backend.describe(), **able}})

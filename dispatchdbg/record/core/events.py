@@ -47,6 +47,10 @@ class Observer:
     If one raises, the recording stops and the program goes on.
     """
 
+    def needs_every_op(self, step: int) -> bool:
+        """The native front end tells observers of its ops only in such a step, or if their storages are watched."""
+        return False
+
     def before(self, event: OpenEvent, inputs: list[torch.Tensor]) -> None:
         """For an event that will run. Its inputs are stored, and it has no index yet."""
 

@@ -71,6 +71,10 @@ class MemoryTracker:
         """Code that is not recorded has written it."""
         self._storages.state_of(tensor).invalidate(Source.OUTSIDE)
 
+    def watch(self, state: StorageState) -> None:
+        """From now on, observers hear of each op on this storage, under either front end."""
+        self._storages.watch(state)
+
     def invalidate_device(self, device: torch.device) -> None:
         """Opaque work may write any tensor there."""
         self._storages.memory_of(device).invalidate(Source.OPAQUE)

@@ -16,7 +16,7 @@ from dispatchdbg.record.core.tensors import TensorMetadata, is_pinned
 from dispatchdbg.store.journal import Record, shape_of_record
 
 SMALL_RESULT_BYTES = 16 << 10  # integer results up to this size are stored
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 
 Label = tuple[str, str]  # an output's name and access
 
@@ -56,14 +56,13 @@ def specify(
     if not plan.computes or (plan.op and plan.op.is_collective):  # a collective's results are not there yet
         return spec
     spec.digests = list((_at_the_source if plan.is_async_download else _on_each_device)(plan, described, devices))
-    may_steer = bool(plan.op and plan.op.random) or any(is_floating(item.dtype) for item in plan.inputs)
     for at, (item, tensor, state) in enumerate(zip(described, outputs, states, strict=True)):
-        is_result = item.name[0].isdigit()
-        if state.id and is_result and may_steer and _is_small(tensor):
+        is_new = is_result(item)
+        if state.id and is_new and 0 < tensor.nbytes <= stored_up_to(plan, tensor.dtype):
             spec.small_results.append(at)
         # A launch may put its results in memory that it keeps from call to call.
-        is_placed = state.id and item.access != Access.NONE and not (is_result and plan.op)
-        if is_placed and (item.access == Access.UPDATE or is_result or is_dense(item.shape, item.stride)):
+        is_placed = state.id and item.access != Access.NONE and not (is_new and plan.op)
+        if is_placed and (item.access == Access.UPDATE or is_new or is_dense(item.shape, item.stride)):
             spec.replayable.append((at, *item.extent))
     return spec
 
@@ -77,13 +76,19 @@ def _at_the_source(plan: CallPlan, outputs: list[TensorMetadata], devices: Devic
 
 
 def _on_each_device(plan: CallPlan, outputs: list[TensorMetadata], devices: Devices) -> Iterator[Digests]:
-    for device in dict.fromkeys((plan.device, *([_CPU] if plan.op else plan.other_devices))):
+    for device in dict.fromkeys((plan.device, *([CPU] if plan.op else plan.other_devices))):
         members = [at for at, item in enumerate(outputs) if item.device == str(device) and item.has_memory]
         if members and (backend := devices.digesting(device)):
             yield Digests(device, backend.plan([outputs[at].layout(at) for at in members]), members)
 
 
-def _is_small(tensor: torch.Tensor) -> bool:
-    if tensor.dtype.is_floating_point or tensor.dtype.is_complex:
-        return tensor.numel() == 1
-    return 0 < tensor.nbytes <= SMALL_RESULT_BYTES
+def is_result(output: TensorMetadata) -> bool:
+    """And not a mutated argument."""
+    return output.name[0].isdigit()
+
+
+def stored_up_to(plan: CallPlan, dtype: torch.dtype) -> int:
+    """The bytes up to which a result may steer the program, and a replay might round it otherwise."""
+    if not ((plan.op and plan.op.random) or any(is_floating(item.dtype) for item in plan.inputs)):
+        return 0
+    return dtype.itemsize if dtype.is_floating_point or dtype.is_complex else SMALL_RESULT_BYTES

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from dispatchdbg import torch_compat
+from dispatchdbg.devices import select
 from dispatchdbg.devices.base import NO_STREAM, Backend
+from dispatchdbg.model.counter import Counter
 from dispatchdbg.model.errors import describe
 from dispatchdbg.model.events import Access, Kind, Role, Source, Status, Sync
-from dispatchdbg.ops import flags
+from dispatchdbg.ops import dispatch, flags
 from dispatchdbg.ops.operator import Operator
 from dispatchdbg.record.core import outputs as output_specs
 from dispatchdbg.record.core.devices import Devices
@@ -37,12 +39,19 @@ _get_ident = threading.get_ident
 class Recorder:
     """Owns all the state of a recording: plans, storages, devices, segments, and the event that each thread is in."""
 
-    def __init__(self, session: Session) -> None:
+    autocast_inside = staticmethod(dispatch.autocast_inside)
+
+    def __init__(
+        self, session: Session, storages: Storages | None = None, counter: Counter | None = None,
+        open_backend: Callable[..., Backend] = select.open_backend,
+    ) -> None:  # fmt: skip
+        """The native front end passes parts that it shares with C++."""
         self.session, self.step = session, 0
+        self.optimizer_step: int | None = None  # identifies the call of `step` that is running
         self._light, self._waits = session.options.light, session.options.waits_after_ops
-        self._storages = Storages()
-        self._devices = Devices(session, self._waited, self._device_opened)
-        self._segments = Segments(session, self._storages, self._devices)
+        self._storages = storages or Storages()
+        self._devices = Devices(session, open_backend, self._waited, self._device_opened)
+        self._segments = Segments(session, self._storages, self._devices, counter or Counter())
         self._plans: dict[tuple[Any, ...], CallPlan] = {}
         self._current: dict[int, OpenEvent | None] = {}  # by thread
         self._closed = False
@@ -92,7 +101,7 @@ class Recorder:
         finally:
             current[thread] = event.outer
         if event.index >= self._segments.check_at:
-            self._check_size(between_steps=False)
+            self.check_size(between_steps=False)
         return result
 
     def _begin(self, event: OpenEvent) -> bool:
@@ -177,7 +186,7 @@ class Recorder:
 
     def _settings(self, event: OpenEvent) -> int:
         """The entry of those that an op runs under."""
-        readers, writer = flags.readers_in_handler(event.plan.device_type, event.plan.op), event.writer
+        readers, writer = flags.readers_of(event.plan.device_type, event.plan.op, self.autocast_inside), event.writer
         key = (readers, *map(call, readers.getters))
         settings = writer.entries.get(key)
         return writer.define_settings(key, readers.names, key[1:]) if settings is None else settings
@@ -364,15 +373,23 @@ class Recorder:
 
     def capture_began(self, graph: object) -> None:
         self._devices.graphs_in_capture.add(id(graph))
+        self.state_changed()
 
     def capture_ended(self, graph: object) -> None:
         self._devices.graphs_in_capture.discard(id(graph))
         self._pause_or_resume()
 
+    def optimizer_began(self, call: int) -> None:
+        self.optimizer_step = call
+        self.state_changed()
+
+    def state_changed(self) -> None:
+        """The step, the phase, or whether a graph is being captured. The native front end keeps a copy."""
+
     def next_step(self) -> None:
         self.step += 1
         self._pause_or_resume()
-        self._check_size(between_steps=True)
+        self.check_size(between_steps=True)
 
     def _pause_or_resume(self) -> None:
         """As the option `steps` asks. Recording resumes only once a capture is over; captured ops do not run anyway."""
@@ -383,8 +400,9 @@ class Recorder:
             if session.recording and was_paused:
                 self._storages.invalidate_all()
                 self._devices.drain()
+        self.state_changed()
 
-    def _check_size(self, *, between_steps: bool) -> None:
+    def check_size(self, *, between_steps: bool) -> None:
         with self.session.guarded():
             self._segments.rotate_if_full(self._others_have_begun, between_steps=between_steps)
         if torch_compat.current_autograd_node() is None:

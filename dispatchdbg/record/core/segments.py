@@ -2,30 +2,33 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from dispatchdbg.model.counter import Counter
 from dispatchdbg.model.events import Source
 from dispatchdbg.record.core.budget import Budget
 from dispatchdbg.record.core.devices import Devices
 from dispatchdbg.record.core.events import OpenEvent
 from dispatchdbg.record.core.plans import Stores
 from dispatchdbg.record.core.storages import Storages, StorageState
-from dispatchdbg.record.core.writer import EventCounter, RecordWriter
+from dispatchdbg.record.core.writer import RecordWriter
 from dispatchdbg.record.session import Session
 
-_CHECK_EVERY = 256  # events
+CHECK_EVERY = 256  # events
 
 
 class Segments:
     """Owns the current segment's writer, the event counter and the size budget."""
 
-    def __init__(self, session: Session, storages: Storages, devices: Devices) -> None:
+    def __init__(self, session: Session, storages: Storages, devices: Devices, counter: Counter) -> None:
         self._session, self._storages, self._devices = session, storages, devices
-        self._counter, self._budget, self._lock = EventCounter(), Budget(session), threading.RLock()
+        self._counter, self._budget, self._lock = counter, Budget(session), threading.RLock()
+        self.switching: Callable[[], AbstractContextManager[None]] = nullcontext  # holds native threads off
         self._next: RecordWriter | None = None
         self._switch_to(RecordWriter(session.journal, self._counter))
-        self.check_at = _CHECK_EVERY  # the index of the event after which the segment's size is checked
+        self.check_at = CHECK_EVERY  # the index of the event after which the segment's size is checked
 
     def _switch_to(self, writer: RecordWriter) -> None:
         writer.segment.first = self._counter.next
@@ -60,14 +63,15 @@ class Segments:
     def rotate_if_full(self, may_rotate: Callable[[], bool], *, between_steps: bool) -> None:
         """In mid-step, the next segment has to store activations too, so there the current one may grow further."""
         if not between_steps:
-            self.check_at = self._counter.next + _CHECK_EVERY
+            self.check_at = self._counter.next + CHECK_EVERY
         with self._lock:
             if self._session.recording and self._budget.is_full(self.writer.segment, 1.0 if between_steps else 1.5):
                 self._next = self._next or RecordWriter(self._session.journal, self._counter)
                 if may_rotate():
                     full, following, self._next = self.writer.segment, self._next, None
-                    self._switch_to(following)
-                    self._storages.invalidate_all()
+                    with self.switching():
+                        self._switch_to(following)
+                        self._storages.invalidate_all()
                     self._budget.retire(full)
 
 

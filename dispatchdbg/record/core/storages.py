@@ -5,7 +5,7 @@ The state rides on the storage's Python object, so it goes when the storage does
 
 import bisect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -51,16 +51,16 @@ class StorageState:
         self.tag = (memory.name, traits)
         self.all_valid_in = -1  # the epoch in which all of it is valid
         self.epoch = memory.epoch  # the epoch of what follows
-        self.ranges: list[int] | None = None  # sorted bounds of valid bytes: start, stop, start, stop, ...
+        self.ranges: Sequence[int] = ()  # sorted bounds of valid bytes: start, stop, start, stop, ...
         self.source = Source.OUTSIDE  # why the rest is not valid
         self.is_digested = False  # a launch wrote it and left a digest, though replay has none of its bytes
         self.fingerprints: dict[tuple[int, int], int] | None = None  # for host memory that others can write
 
     def invalidate(self, why: Source) -> None:
-        self.all_valid_in, self.epoch, self.ranges, self.source = -1, self.memory.epoch, None, why
+        self.all_valid_in, self.epoch, self.ranges, self.source = -1, self.memory.epoch, (), why
         self.is_digested = False
         if self.fingerprints:
-            self.fingerprints.clear()
+            self.fingerprints = {}
 
     def share(self) -> None:
         """Code outside the dispatcher has its address, and may write it at any time."""
@@ -80,16 +80,16 @@ class StorageState:
             self.invalidate(self.memory.invalidated_by)
         if self.fingerprints is not None:
             return self.fingerprints.get((start, stop)) == self._fingerprint(start, stop)
-        at = bisect.bisect_right(self.ranges or (), start)
-        return bool(self.ranges and at % 2 and stop <= self.ranges[at])
+        at = bisect.bisect_right(ranges := self.ranges, start)
+        return bool(at % 2 and stop <= ranges[at])
 
     def mark_valid(self, start: int, stop: int) -> None:
         if not self.is_current:
             self.invalidate(self.memory.invalidated_by)
-        ranges = self.ranges = self.ranges or []
-        self.is_digested = False
+        ranges = list(self.ranges)
         left, right = bisect.bisect_left(ranges, start), bisect.bisect_right(ranges, stop)
         ranges[left:right] = [start] * (1 - left % 2) + [stop] * (1 - right % 2)
+        self.ranges, self.is_digested = ranges, False
         if self.fingerprints is not None:
             apart = [item for item in self.fingerprints.items() if item[0][1] <= start or stop <= item[0][0]]
             self.fingerprints = dict([*apart[-_MOST_FINGERPRINTS:], ((start, stop), self._fingerprint(start, stop))])
@@ -121,14 +121,22 @@ def unusual(tensor: torch.Tensor) -> str:
 class Storages:
     """Gives each storage that the recording meets its id and its state."""
 
+    newest = 0  # the latest id
+
     def __init__(self) -> None:
         self._memories: dict[torch.device, DeviceMemory] = {}
-        self._host, self.newest = self.memory_of(torch.device("cpu")), 0
+        self._host = self.memory_of(torch.device("cpu"))
         self._token = object()  # states may outlive the recording, and must not keep it alive
         self._next_id: Callable[[], int] = itertools.count(1).__next__
 
     def memory_of(self, device: torch.device) -> DeviceMemory:
-        return self._memories.get(device) or self._memories.setdefault(device, DeviceMemory(device))
+        return self._memories.get(device) or self._memories.setdefault(device, self._new_memory(device))
+
+    def _new_memory(self, device: torch.device) -> DeviceMemory:
+        return DeviceMemory(device)
+
+    def watch(self, state: StorageState) -> None:
+        """Under the mode, observers hear of every op anyway."""
 
     def invalidate_all(self) -> None:
         for memory in self._memories.values():
@@ -159,15 +167,21 @@ class Storages:
                     tensor.is_neg(),
                     state.tag,
                 )
-            except RuntimeError:  # not plain memory
-                state = StorageState(token, self.memory_of(tensor.device), 0, 0, 0, unusual(tensor) or "unusual")
-                key += (tensor.dtype, shape_of(tensor), state.tag)
-                if sparse.has_parts(tensor):
-                    key += (tensor.layout, sparse.is_coalesced(tensor))
-                    tensors[len(states) + 1 : len(states) + 1] = sparse.parts(tensor).values()
+            except RuntimeError:
+                state = self._without_memory(tensors, len(states), key)
             refs += state.ref
             states.append(state)
         return states
+
+    def _without_memory(self, tensors: list[torch.Tensor], at: int, key: list[Any]) -> StorageState:
+        """For a tensor that is not plain memory. A sparse one's parts are put after it."""
+        tensor = tensors[at]
+        state = StorageState(self._token, self.memory_of(tensor.device), 0, 0, 0, unusual(tensor) or "unusual")
+        key += (tensor.dtype, shape_of(tensor), state.tag)
+        if sparse.has_parts(tensor):
+            key += (tensor.layout, sparse.is_coalesced(tensor))
+            tensors[at + 1 : at + 1] = sparse.parts(tensor).values()
+        return state
 
     def _adopt(self, tensor: torch.Tensor, storage: Any, fresh: bool) -> StorageState:
         if why := unusual(tensor):

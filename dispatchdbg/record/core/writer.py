@@ -11,6 +11,7 @@ import torch
 from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import NO_STREAM, Backend
 from dispatchdbg.devices.host import memory
+from dispatchdbg.model.counter import Counter
 from dispatchdbg.model.events import NATIVE_THREAD, Access, Kind, Source, Status
 from dispatchdbg.ops import flags
 from dispatchdbg.ops.generators import random_state
@@ -37,22 +38,10 @@ class _ThisThread(threading.local):
 this_thread = _ThisThread()
 
 
-class EventCounter:
-    """The index of the next event, which all segments share."""
-
-    def __init__(self) -> None:
-        self.next = 0
-
-    def take(self) -> int:
-        index = self.next
-        self.next = index + 1  # no call lies between the two lines, so no other thread runs there
-        return index
-
-
 class RecordWriter:
     """Owns one segment, and the ids of the entries in its tables. A segment is read alone, so each defines its own."""
 
-    def __init__(self, journal: Journal, counter: EventCounter) -> None:
+    def __init__(self, journal: Journal, counter: Counter) -> None:
         self.segment, self.counter = journal.open_segment(), counter
         # The hot path looks these up itself, and calls the matching `define_` method on a miss.
         self.entries: dict[object, int] = {}  # by plan and floats, site, output spec, or values of settings

@@ -12,7 +12,7 @@ from dispatchdbg import torch_compat
 from dispatchdbg.model.identity import Identity
 from dispatchdbg.ops.operator import Operator
 from dispatchdbg.record.core import OpenEvent
-from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
+from dispatchdbg.record.hooks.front_end import FrontEnd
 
 # By how an op's name begins, without underscores. Ranks may reach one collective through different ops.
 _FAMILIES = {
@@ -32,8 +32,8 @@ _REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "pr
 class CollectiveHooks:
     """Owns the count of each group's collectives. The dispatch mode records the ops themselves."""
 
-    def __init__(self, mode: RecordingMode) -> None:
-        self._mode, self._recorder, self._journal = mode, mode.recorder, mode.session.journal
+    def __init__(self, front_end: FrontEnd) -> None:
+        self._front_end, self._recorder, self._journal = front_end, front_end.recorder, front_end.session.journal
         self._counts: Counter[tuple[Any, ...]] = Counter()
         self._lock = threading.Lock()
 
@@ -46,7 +46,7 @@ class CollectiveHooks:
             self._recorder.memory.writes_later(event)
 
     def waited(self, original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
-        with self._mode.suspended():  # gloo finishes some with a copy from its own buffer
+        with self._front_end.suspended():  # gloo finishes some with a copy from its own buffer
             done = original(*args, **kwargs)
         self._recorder.memory.late_writes_arrived()
         return done

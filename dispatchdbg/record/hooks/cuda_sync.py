@@ -17,7 +17,7 @@ from dispatchdbg.model.events import Sync
 from dispatchdbg.ops.arguments import stream_handle
 from dispatchdbg.record.core import Observer
 from dispatchdbg.record.hooks import table
-from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
+from dispatchdbg.record.hooks.front_end import FrontEnd
 from dispatchdbg.torch_compat import hide_from_dynamo
 
 hide_from_dynamo(waits.SyncCallbacks._heard)
@@ -41,8 +41,14 @@ def _reserved(device: int) -> int:
 class SyncHooks(Observer):
     """Records the program's waits, polls and CUDA events, from when the first GPU is used. It numbers those events."""
 
-    def __init__(self, mode: RecordingMode, undo: ExitStack) -> None:
-        self._recorder, self._session, self._locator, self._undo = mode.recorder, mode.session, mode.locator, undo
+    def __init__(self, front_end: FrontEnd, undo: ExitStack) -> None:
+        self._recorder, self._session, self._locator, self._undo = (
+            front_end.recorder,
+            front_end.session,
+            front_end.locator,
+            undo,
+        )
+        self._sync_callbacks = front_end.sync_callbacks
         self._hears: bool | None = None  # None until it has tried
         self._tags: weakref.WeakValueDictionary[int, _Tag] = weakref.WeakValueDictionary()  # by handle, which is reused
         self._next_id = itertools.count(1).__next__
@@ -57,7 +63,8 @@ class SyncHooks(Observer):
         """On a device that is in use. Any other, even the current one, must not be given a context."""
         try:
             with own_work(), torch.cuda.device(device):
-                waits.sync_callbacks().listen(self._on_wait)
+                self._waits = self._sync_callbacks()
+                self._waits.listen(self._on_wait)
         except (DriverError, RuntimeError) as error:
             self._session.warn(f"races will not be found: {error}")
             return False
@@ -66,7 +73,7 @@ class SyncHooks(Observer):
         return True
 
     def _stop_listening(self) -> None:
-        if not waits.sync_callbacks().stop() and self._session.active:
+        if not self._waits.stop() and self._session.active:
             self._session.journal.update_metadata(unseen_waits=["torch's stream sanitizer"])
 
     def _note(self, what: Sync, device: int, stream: int = NO_STREAM, event: int | None = None) -> None:

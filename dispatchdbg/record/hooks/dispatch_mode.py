@@ -2,52 +2,47 @@
 
 import sys
 import threading
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from types import FrameType
 from typing import Any
 
 import torch
 
 from dispatchdbg import torch_compat
+from dispatchdbg.devices.cuda import waits
 from dispatchdbg.model.events import Access
 from dispatchdbg.ops import dispatch
-from dispatchdbg.ops.operator import OPERATORS, Operator, leaves, operator_of
-from dispatchdbg.record.callsite import allocations
+from dispatchdbg.ops.operator import OPERATORS, leaves, operator_of
 from dispatchdbg.record.callsite.locator import Locator
-from dispatchdbg.record.core import Launch, OpenEvent, Position, Recorder, Results
+from dispatchdbg.record.callsite.origins import Origins
+from dispatchdbg.record.core import OpenEvent, Recorder
+from dispatchdbg.record.hooks.front_end import FrontEnd, Run, device_of
+from dispatchdbg.record.session import Session
 from dispatchdbg.torch_compat import TorchDispatchMode, hide_from_dynamo, mode_count, mode_stack
-
-Inputs = dict[str, tuple[torch.Tensor, Access]]  # of a launch, by name
 
 _NO_KEYWORDS: dict[str, Any] = {}
 _WRITE_NOTHING = ("flex_attention", "flex_attention_backward")
 
 
-class RecordingMode(TorchDispatchMode):
-    """The front end that turns ops into events. Other hooks hold it, to ask whether their thread is recorded."""
+class RecordingMode(FrontEnd, TorchDispatchMode):
+    """The reference front end. It needs no compiler, and takes every op through Python."""
 
+    name = "python"
     supports_higher_order_operators = True  # or cond and flex_attention raise
-    recorder: Recorder
-    locator: Locator
-    collective_begun: Callable[[Operator, OpenEvent], None]
-    region_called: Callable[..., Any]
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.live = False  # a thread that outlives the recording keeps the mode, which then only passes calls on
-        self.before_start: Callable[[FrameType | None], None] | None = None  # hears of ops until it is live
-        self.threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # that were given it
-        self.has_other_threads = False
+        super().__init__()
         self._drawing = threading.RLock()
 
-    def bind(self, recorder: Recorder, locator: Locator) -> None:
-        self.recorder, self.session, self.locator = recorder, recorder.session, locator
+    def bind(self, session: Session) -> None:
+        self.session, self.recorder = session, Recorder(session)
+        self.locator = Locator(self.recorder, Origins())
 
-    def is_recording_here(self) -> bool:
-        return self.live and self.session.recording and self in mode_stack()
+    def sync_callbacks(self) -> waits.WaitSource:
+        return waits.sync_callbacks()
+
+    def is_on_here(self) -> bool:
+        return self in mode_stack()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -74,39 +69,12 @@ class RecordingMode(TorchDispatchMode):
             return NotImplemented  # the mode then sees the plain ops that the subclass's op is made of
         if op.is_composite and dispatch.runs_as_parts(op, args):
             return dispatch.call_parts(self, op, args, kwargs)
-        run, at = _run_op, self.locator.position(caller)
-        if op.is_collective:
-            run = partial(self._run_collective, op)
-        elif op.leaves_unwritten and not self.session.options.light and allocations.is_direct(caller):
-            run = self._allocate_directly
+        run: Run = self.runner(op, caller, _run_op) if op.is_collective or op.leaves_unwritten else _run_op
+        at = self.locator.position(caller)
         if op.random and self.has_other_threads:  # no other may draw between the copy of the generator and the op
             with self._drawing:
                 return self.recorder.record(op, args, kwargs, at, run)
         return self.recorder.record(op, args, kwargs, at, run)
-
-    def _allocate_directly(self, event: OpenEvent) -> Any:
-        result = _run_op(event)
-        if event.index >= 0:  # or the recording has ended
-            with self.session.guarded():
-                self.recorder.annotate(event, direct=True)
-        return result
-
-    def _run_collective(self, op: Operator, event: OpenEvent) -> Any:
-        if event.index >= 0:
-            with self.session.guarded():
-                self.collective_begun(op, event)
-        return _run_op(event)
-
-    def launch(
-        self, name: str, device: torch.device, inputs: Inputs, work: Callable[[], Any], *,
-        results: Results = Results.UNKNOWN, others: tuple[torch.device, ...] = (), at: Position | None = None,
-    ) -> Any:  # fmt: skip
-        """Record work outside the dispatcher as one event. `inputs` is emptied, so that it keeps no tensor alive."""
-        launch = Launch(name, device, tuple((label, access) for label, (_, access) in inputs.items()), results, others)
-        tensors = [tensor for tensor, _ in inputs.values()]
-        inputs.clear()
-        at = at or self.locator.position(sys._getframe())
-        return self.recorder.record(launch, tensors, _NO_KEYWORDS, at, lambda _: work())
 
     def _higher_order(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not (self.live and self.session.recording) or torch_compat.is_tracing():
@@ -129,7 +97,15 @@ class RecordingMode(TorchDispatchMode):
         finally:
             torch_compat.pop_mode()
 
+    def switch_on(self) -> None:
+        torch_compat.push_mode(self)
+
+    def switch_off(self) -> None:
+        if mode_stack()[-1:] == [self]:
+            torch_compat.pop_mode()
+
     def insert(self) -> None:
+        """Entering also sets flags of torch's that are not per thread."""
         self.threads.add(threading.current_thread())
         self.__enter__()  # type: ignore[no-untyped-call]
 
@@ -145,7 +121,7 @@ class RecordingMode(TorchDispatchMode):
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """For work that is recorded as a whole. Other modes stay, such as torch's own on a compiled first call."""
+        """Other modes stay, such as torch's own on a compiled first call."""
         if self not in mode_stack():
             yield
             return
@@ -166,11 +142,6 @@ def _run_op(event: OpenEvent) -> Any:
     if op.bumps_inside:
         return dispatch.call_bumping(op, *event.args, **event.kwargs)
     return op.call(*event.args, **event.kwargs)
-
-
-def device_of(inputs: Mapping[str, tuple[torch.Tensor, Access]]) -> torch.device:
-    """Where a launch with these inputs runs."""
-    return next((tensor.device for tensor, _ in inputs.values() if not tensor.is_cpu), torch.device("cpu"))
 
 
 @contextmanager

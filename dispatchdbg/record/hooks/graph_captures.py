@@ -10,23 +10,23 @@ import torch
 from dispatchdbg import torch_compat
 from dispatchdbg.model.events import Access, Frame, Sync, project_frame
 from dispatchdbg.record.core import Observer, OpenEvent, TensorMetadata, is_pinned
-from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
+from dispatchdbg.record.hooks.front_end import FrontEnd
 
 
 class _Memory:
     """One storage that a graph uses, and where the program let go of it."""
 
-    def __init__(self, storage: torch.UntypedStorage, number: int, mode: RecordingMode, reader: int) -> None:
+    def __init__(self, storage: torch.UntypedStorage, number: int, front_end: FrontEnd, reader: int) -> None:
         self.number, self.reader, self.address = number, reader, torch_compat.storage_address(storage)
         self.is_allocated = storage.resizable() and storage.device.type == "cuda"  # by torch, which may reuse it
         self.freed_at: Frame | None = None
         self.is_in_pool: bool | None = None
-        self._mode = weakref.ref(mode)
+        self._front_end = weakref.ref(front_end)
         self.storage = weakref.ref(storage, self._freed)
 
     def _freed(self, _: object) -> None:
-        if (mode := self._mode()) and mode.session.recording:
-            stack = mode.locator.position(sys._getframe()).site.stack
+        if (front_end := self._front_end()) and front_end.session.recording:
+            stack = front_end.locator.position(sys._getframe()).site.stack
             self.freed_at = project_frame(stack) or next(iter(stack), None)
 
     @property
@@ -88,8 +88,8 @@ class GraphCapture:
 class CaptureObserver(Observer):
     """Owns the captures that are open. Two at once, on different threads, cannot be told apart."""
 
-    def __init__(self, mode: RecordingMode) -> None:
-        self._mode, self._recorder = mode, mode.recorder
+    def __init__(self, front_end: FrontEnd) -> None:
+        self._front_end, self._recorder = front_end, front_end.recorder
         self._open: list[GraphCapture] = []
         self._shared_before = 0
 
@@ -105,7 +105,7 @@ class CaptureObserver(Observer):
         if capture in self._open:
             self._open.remove(capture)
             capture.span[1] = self._recorder.next_index - 1
-            capture.is_whole &= self._mode.session.recording
+            capture.is_whole &= self._front_end.session.recording
             capture.has_raw_launches = self._recorder.memory.addresses_taken > self._shared_before
             capture.uses = {
                 key: use
@@ -130,7 +130,7 @@ class CaptureObserver(Observer):
         self, capture: GraphCapture, event: OpenEvent, tensor: torch.Tensor, layout: TensorMetadata, number: int
     ) -> Use:
         if number not in capture.memories:
-            capture.memories[number] = _Memory(tensor.untyped_storage(), number, self._mode, event.index)
+            capture.memories[number] = _Memory(tensor.untyped_storage(), number, self._front_end, event.index)
         key, access = (number, layout.dtype, layout.shape, layout.stride, layout.offset), Access(layout.access)
         new = Use(
             f"tensor[{len(capture.uses)}]", capture.memories[number], tensor.dtype, layout, access, capture.count, 0

@@ -40,6 +40,7 @@ class ResultObserver(Observer):
         for layout, state in zip(event.plan.inputs, event.states, strict=True):
             if layout.access == Access.WRITE:
                 result = self._results.setdefault(state.id, _Result())
+                self._recorder.memory.watch(state)
                 result.unread.extend([event.index] * (result.latest != event.index))
                 result.latest, result.read = event.index, {}
             elif other := self._results.get(state.id):  # another graph reads it

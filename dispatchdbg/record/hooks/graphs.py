@@ -9,7 +9,7 @@ import torch
 
 from dispatchdbg.model.events import CAPTURE, FREED, GRAPH_REPLAY, Access, Sync
 from dispatchdbg.record.core import Launch, OpenEvent, Position, Results, Stores
-from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
+from dispatchdbg.record.hooks.front_end import FrontEnd
 from dispatchdbg.record.hooks.graph_captures import CaptureObserver, GraphCapture, Use
 from dispatchdbg.record.hooks.graph_results import ResultObserver
 
@@ -17,13 +17,13 @@ from dispatchdbg.record.hooks.graph_results import ResultObserver
 class GraphHooks:
     """`after_capture` is called once a capture is over, when a paused recording may have resumed."""
 
-    def __init__(self, mode: RecordingMode, after_capture: Callable[[], None]) -> None:
-        self._mode, self._recorder, self._after_capture = mode, mode.recorder, after_capture
+    def __init__(self, front_end: FrontEnd, after_capture: Callable[[], None]) -> None:
+        self._front_end, self._recorder, self._after_capture = front_end, front_end.recorder, after_capture
 
     # Each op pays for an observer, so these two join only once the program has a graph.
     @cached_property
     def _captures(self) -> CaptureObserver:
-        self._recorder.add_observer(observer := CaptureObserver(self._mode))
+        self._recorder.add_observer(observer := CaptureObserver(self._front_end))
         return observer
 
     @cached_property
@@ -37,8 +37,8 @@ class GraphHooks:
         # A graph replays on the device that it was captured on, and does not say which that is.
         graph._dispatchdbg = torch.device("cuda", torch.cuda.current_device())
         graph._dispatchdbg_capture = None
-        if self._mode.is_recording_here() and not self._mode.session.options.light:
-            with self._mode.session.guarded():
+        if self._front_end.is_recording_here() and not self._front_end.session.options.light:
+            with self._front_end.session.guarded():
                 graph._dispatchdbg_capture = self._captures.begin()
 
     def end_capture(self, original: Callable[..., None], graph: Any) -> None:
@@ -46,22 +46,22 @@ class GraphHooks:
             original(graph)
         finally:
             if capture := getattr(graph, "_dispatchdbg_capture", None):
-                with self._mode.session.guarded():
+                with self._front_end.session.guarded():
                     self._captures.end(capture)
             self._recorder.capture_ended(graph)
             self._after_capture()
 
     def replay(self, original: Callable[..., None], graph: Any) -> None:
-        if not self._mode.is_recording_here():
+        if not self._front_end.is_recording_here():
             return original(graph)
         gpus = self._recorder.gpus
         likeliest = gpus[0] if len(gpus) == 1 else torch.device("cuda", torch.cuda.current_device())
         device, capture = getattr(graph, "_dispatchdbg", likeliest), getattr(graph, "_dispatchdbg_capture", None)
-        with self._mode.suspended():
+        with self._front_end.suspended():
             if capture and capture.is_whole and capture.observer is self._captures:
                 return self._replay_capture(capture, device, lambda: original(graph))
             self._may_write_anything(device)
-            self._mode.launch(GRAPH_REPLAY, device, {}, lambda: original(graph))
+            self._front_end.launch(GRAPH_REPLAY, device, {}, lambda: original(graph))
         return None
 
     def _may_write_anything(self, device: torch.device) -> None:
@@ -69,7 +69,7 @@ class GraphHooks:
             self._recorder.memory.invalidate_device(gpu)
 
     def _replay_capture(self, capture: GraphCapture, device: torch.device, work: Callable[[], None]) -> None:
-        session, at = self._mode.session, self._mode.locator.position(sys._getframe())
+        session, at = self._front_end.session, self._front_end.locator.position(sys._getframe())
         live: list[tuple[Use, torch.Tensor]] = []
         freed: list[dict[str, Any]] = []
         with session.guarded():

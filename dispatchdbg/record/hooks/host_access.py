@@ -12,7 +12,7 @@ from dispatchdbg.model.events import Access
 from dispatchdbg.ops.operator import leaves
 from dispatchdbg.record.callsite import frames
 from dispatchdbg.record.core import is_pinned
-from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
+from dispatchdbg.record.hooks.front_end import FrontEnd
 
 _CUDA_LIBRARIES = ("cupy", "numba.cuda", "pycuda", "warp", "jax")  # they can wait for a stream without torch
 _NOT_READERS = ("copy", "torch._tensor_str")  # one reduces a tensor without reading it; the other is part of `repr`
@@ -22,8 +22,8 @@ _Memory = torch.Tensor | torch.UntypedStorage | torch.TypedStorage
 class HostAccessHooks:
     """Tells the core of each such access, for the race analysis, and of memory that other code can now write."""
 
-    def __init__(self, mode: RecordingMode) -> None:
-        self._mode, self._recorder, self._session = mode, mode.recorder, mode.session
+    def __init__(self, front_end: FrontEnd) -> None:
+        self._front_end, self._recorder, self._session = front_end, front_end.recorder, front_end.session
         self._libraries: list[str] = []  # that the trace already names
 
     def read(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -58,7 +58,7 @@ class HostAccessHooks:
 
     def written_by_pointer(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """For composite ops, of which the mode would see the inner ops and not the loops between them."""
-        with self._mode.suspended():
+        with self._front_end.suspended():
             result = original(*args, **kwargs)
         with self._session.guarded(), torch_compat.no_torch_function():
             for _, tensor in leaves("", result):
@@ -91,7 +91,7 @@ class HostAccessHooks:
             if self._session.options.light and tensor.is_cpu and not is_pinned(tensor):  # it cannot race
                 return
             access = Access.NONE if how == "data_ptr" else Access.READ
-            self._recorder.memory.note_access(how, access, tensor, self._mode.locator.position(sys._getframe()))
+            self._recorder.memory.note_access(how, access, tensor, self._front_end.locator.position(sys._getframe()))
 
 
 def _as_tensor(memory: _Memory) -> torch.Tensor:

@@ -12,14 +12,15 @@ from dispatchdbg.model.errors import describe
 from dispatchdbg.ops.arguments import Undecodable
 from dispatchdbg.record.callsite import frames, graph_nodes
 from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
+from dispatchdbg.record.hooks.front_end import FrontEnd
 from dispatchdbg.regions.region import Region
 
 
 class InductorHooks:
     """Inductor's caches lie inside the function that this hooks, so a warm one makes no difference."""
 
-    def __init__(self, mode: RecordingMode) -> None:
-        self._mode, self._has_warned = mode, False
+    def __init__(self, front_end: FrontEnd) -> None:
+        self._front_end, self._has_warned = front_end, False
         self._compiles_under_mode = False  # dynamo holds a lock while it compiles
         self._is_compiling = False
 
@@ -27,7 +28,7 @@ class InductorHooks:
         """The graph is worked out afterwards, so that doing so cannot change what is generated."""
         from dispatchdbg import compiler_compat
 
-        session = self._mode.session
+        session = self._front_end.session
         is_wanted = session.active and not (self._is_compiling or session.options.light)
         if not (is_wanted and compiler_compat.is_compiling_a_frame()):
             return original(module, inputs, *args, **kwargs)
@@ -45,7 +46,7 @@ class InductorHooks:
     @contextmanager
     def compilation_began(self, original: Callable[[], Any]) -> Iterator[None]:
         """`original` takes every mode off the stack, so this is the last moment to see whether ours is on it."""
-        outer, self._compiles_under_mode = self._compiles_under_mode, self._mode in torch_compat.mode_stack()
+        outer, self._compiles_under_mode = self._compiles_under_mode, self._front_end.is_on_here()
         try:
             with original():
                 yield
@@ -63,8 +64,8 @@ class InductorHooks:
             return chosen
         if not self._has_warned:
             self._has_warned = True
-            with self._mode.session.guarded():
-                self._mode.session.warn(
+            with self._front_end.session.guarded():
+                self._front_end.session.warn(
                     f"torch.compile ran eager, since torch {torch.__version__} cannot compile while it is recorded; "
                     "recording compiled code needs torch 2.9"
                 )
@@ -99,9 +100,8 @@ def _announcing(region: Region, compiled: Callable[..., Any]) -> Callable[..., A
     def call(*args: Any) -> Any:
         if torch_compat.is_tracing():  # DDP calls each part of a graph on fake tensors, to compile the next
             return compiled(*args)
-        for mode in torch_compat.mode_stack():
-            if isinstance(mode, RecordingMode) and mode.is_recording_here() and not mode.session.options.light:
-                return mode.region_called(region, compiled, args)
+        if (front_end := FrontEnd.current) and front_end.is_recording_here() and not front_end.session.options.light:
+            return front_end.region_called(region, compiled, args)
         return compiled(*args)
 
     # Dynamo's own marks would have it call the wrapped function in this one's place.

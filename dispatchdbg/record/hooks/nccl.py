@@ -10,7 +10,7 @@ import torch
 from dispatchdbg.model.events import Access
 from dispatchdbg.ops.operator import leaves
 from dispatchdbg.record.core import Results
-from dispatchdbg.record.hooks.dispatch_mode import Inputs, RecordingMode
+from dispatchdbg.record.hooks.front_end import FrontEnd, Inputs
 
 # The leading parameters of each function.
 _FUNCTIONS = {
@@ -28,12 +28,12 @@ _FUNCTIONS = {
 class NcclHooks:
     """Records each exchange as one event that runs on all of its GPUs."""
 
-    def __init__(self, mode: RecordingMode) -> None:
-        self._mode = mode
+    def __init__(self, front_end: FrontEnd) -> None:
+        self._front_end = front_end
 
     def exchange(self, name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         work = partial(original, *args, **kwargs)
-        if not self._mode.is_recording_here():
+        if not self._front_end.is_recording_here():
             return work()
         given = dict(zip(_FUNCTIONS[name], args, strict=False))
         named = _tensors(given)
@@ -45,11 +45,13 @@ class NcclHooks:
         results = Results.UNKNOWN  # with its own communicators, other processes take part, and a NaN may be theirs
         if given.get("comms") is None:  # a broadcast hands its input back among its results
             results = Results.NEW if "devices" in given else Results.ANYWHERE
-        with self._mode.suspended(), ExitStack() as streams:
+        with self._front_end.suspended(), ExitStack() as streams:
             for stream in _items(given.get("streams")):  # so that our marks and digests go where the work does
                 if isinstance(stream, torch.cuda.Stream):
                     streams.enter_context(torch.cuda.stream(stream))
-            return self._mode.launch(f"cuda.{name[1:]}", device, named, work, results=results, others=tuple(others))
+            return self._front_end.launch(
+                f"cuda.{name[1:]}", device, named, work, results=results, others=tuple(others)
+            )
 
 
 def _items(value: Any) -> list[Any]:

@@ -5,7 +5,7 @@ import functools
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import MethodType, ModuleType
+from types import CellType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -50,7 +50,8 @@ for _method in (_TensorMethod.__call__, _TensorMethod.__get__, _TensorMethod.__e
 @contextmanager
 def replaced(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
     """`around` gets the original function, then its arguments."""
-    own, original = vars(owner).get(name, _MISSING), getattr(owner, name)
+    original = getattr(owner, name)
+    own = original if isinstance(owner, CellType) else vars(owner).get(name, _MISSING)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from dispatchdbg import torch_compat
 from dispatchdbg.model.events import COMPILED_REGION, GRAPH, NO_GRAPH, Access
 from dispatchdbg.model.graph import OF_BASE, OF_INPUT, OF_OUTPUT, input_name
 from dispatchdbg.record.core import BACKWARD, Launch, OpenEvent, Position, Results, Stores
-from dispatchdbg.record.hooks.dispatch_mode import RecordingMode, device_of
+from dispatchdbg.record.hooks.front_end import FrontEnd, device_of
 from dispatchdbg.regions.region import Region
 
 _COMPILED_EARLIER = "it was compiled before the recording began: call torch.compiler.reset() first"
@@ -35,8 +35,8 @@ class _Calling(threading.local):
 class RegionHooks:
     """A forward is recorded as dynamo calls it, and a backward as AOT autograd calls Inductor's code for it."""
 
-    def __init__(self, mode: RecordingMode) -> None:
-        self._mode, self._recorder, self._session = mode, mode.recorder, mode.session
+    def __init__(self, front_end: FrontEnd) -> None:
+        self._front_end, self._recorder, self._session = front_end, front_end.recorder, front_end.session
         self._calling = _Calling()
         self._described: set[Region] = set()  # whose source lines the trace has
         self._token = object()  # an autograd node may outlive the recording, and must not keep it alive
@@ -67,7 +67,7 @@ class RegionHooks:
                     self._link(region, event, values, results, first_node)
             return results
 
-        at = self._mode.locator.position(sys._getframe())
+        at = self._front_end.locator.position(sys._getframe())
         results = self._record(launch, [tensor for tensor, _ in inputs.values()], numbers, at, run)
         if isinstance(results, torch_compat.RecomputationEnds):
             raise results
@@ -98,11 +98,11 @@ class RegionHooks:
                     self._recorder.annotate(event, **{GRAPH: graph})
             return run(event)
 
-        with self._mode.suspended():
+        with self._front_end.suspended():
             return self._recorder.record(launch, tensors, numbers, at, run_with_graph)
 
     def _link(self, region: Region, event: OpenEvent, inputs: list[Any], results: Any, first_node: int) -> None:
-        self._mode.locator.nodes_made(event, first_node)
+        self._front_end.locator.nodes_made(event, first_node)
         assert region.graph is not None
         candidates = [(f"{OF_OUTPUT}[{at}]", _edge(value)) for at, value in enumerate(results)]
         candidates += [(f"{OF_BASE}[{at}]", _edge(torch_compat.base_of(value))) for at, value in enumerate(results)]
@@ -122,7 +122,7 @@ class RegionHooks:
 
     def graph_called(self, original: Callable[..., Any], graph: Any, arguments: list[Any]) -> Any:
         """Inductor's code: of a backward, or of a forward that has no stored graph."""
-        if not self._mode.is_recording_here():
+        if not self._front_end.is_recording_here():
             return original(graph, arguments)
         is_backward, node = (
             getattr(graph, "fx_kwargs", {}).get("is_backward", True),
@@ -147,8 +147,8 @@ class RegionHooks:
             return original(graph, arguments)
 
         results = Results.ANYWHERE if is_backward else Results.NEW
-        with self._mode.suspended():
-            return self._mode.launch(COMPILED_REGION, device_of(inputs), inputs, work, results=results)
+        with self._front_end.suspended():
+            return self._front_end.launch(COMPILED_REGION, device_of(inputs), inputs, work, results=results)
 
     def _backward(self, forward: _Forward, arguments: list[Any], run: Callable[[OpenEvent], Any]) -> Any:
         """A replay runs the forward again, so it needs none of the tensors that were saved."""

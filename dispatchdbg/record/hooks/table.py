@@ -35,6 +35,7 @@ class Group(Enum):
     TRITON = "Triton kernels are not recorded"
     NCCL = "exchanges between the GPUs of one process are not recorded"
     C10D = "a collective's result may be stored before it arrives"
+    DISPATCHER = "the native recorder misses some custom ops, or records work that is not the program's"
     THREADS = "other threads are not recorded"
 
 
@@ -52,6 +53,7 @@ def _each(module: str, functions: str, hook: str, is_expected: bool = True, pass
     return [Patch(module, function, hook, is_expected, passes_name) for function in functions.split()]
 
 
+_GENERATOR = "cell_contents"  # of a context manager: patching it there also reaches those who imported it by name
 _CUDA = torch.backends.cuda.is_built()
 _DISTRIBUTED = torch.distributed.is_available()
 _NCCL = _CUDA and _DISTRIBUTED and torch.distributed.is_nccl_available()
@@ -109,6 +111,11 @@ PATCHES: dict[Group, list[Patch]] = {
         *_each("torch._C", "_broadcast _broadcast_out _broadcast_coalesced", "exchange", _CUDA, passes_name=True),
     ],
     Group.C10D: [Patch("torch", "distributed.Work.wait", "waited", _DISTRIBUTED)],
+    Group.DISPATCHER: [
+        Patch("torch._ops", "_get_packet", "op_looked_up"),
+        Patch("torch.library", "Library.impl", "kernel_registered"),
+        Patch("torch.utils._python_dispatch", f"_disable_current_modes.{_GENERATOR}", "modes_disabled"),
+    ],
     Group.THREADS: [
         # `Thread.start` waits for this method, which calls `run` and handles what that raises.
         Patch("threading", "Thread._bootstrap_inner", "thread_started"),
@@ -134,7 +141,8 @@ def install(group: Group, hooks: object, undo: ExitStack, missing: Callable[[str
 
 def _owner(patch: Patch, module: ModuleType | None) -> tuple[Any, str]:
     *path, name = patch.function.split(".")
-    return reduce(lambda owner, part: getattr(owner, part, None), path, module), name
+    owner: Any = reduce(lambda owner, part: getattr(owner, part, None), path, module)
+    return next(iter(getattr(owner, "__closure__", None) or ()), None) if name == _GENERATOR else owner, name
 
 
 def missing_functions() -> Iterator[str]:

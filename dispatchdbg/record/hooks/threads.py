@@ -1,4 +1,4 @@
-"""A dispatch mode belongs to one thread. This hands it to the Python threads that start while it is on."""
+"""A front end is on in one thread. This hands it to the Python threads that start while it is on."""
 
 import sys
 import threading
@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from dispatchdbg import torch_compat
-from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
+from dispatchdbg.record.hooks.front_end import FrontEnd
 
 # Our own threads, and DataLoader's, which only pins batches: they are stored when the program first reads them.
 _LEFT_ALONE = ("dispatchdbg.", "torch.utils.data.")
@@ -16,15 +15,15 @@ _TOUCH_NO_TENSORS = ("ipykernel.", "IPython.", "tqdm.", "debugpy.", "pydevd", "_
 
 
 class ThreadHooks:
-    """Puts the mode on each new thread's stack for as long as it runs. `died` hears of an exception that ends one."""
+    """Switches the front end on in each new thread while it runs. `died` hears of an exception that ends one."""
 
-    def __init__(self, mode: RecordingMode, died: Callable[[BaseException], None] = lambda _: None) -> None:
-        self._mode, self._died = mode, died
+    def __init__(self, front_end: FrontEnd, died: Callable[[BaseException], None] = lambda _: None) -> None:
+        self._front_end, self._died = front_end, died
 
     def thread_started(self, original: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
         if _is_left_alone(thread):
             return original(thread)
-        self._mode.threads.add(thread)
+        self._front_end.threads.add(thread)
         thread._invoke_excepthook = partial(self._report_death, thread._invoke_excepthook)  # type: ignore[attr-defined]
         with self._recorded():
             return original(thread)
@@ -38,13 +37,12 @@ class ThreadHooks:
 
     @contextmanager
     def _recorded(self) -> Iterator[None]:
-        self._mode.has_other_threads = True
-        torch_compat.push_mode(self._mode)
+        self._front_end.has_other_threads = True
+        self._front_end.switch_on()
         try:
             yield
         finally:
-            if torch_compat.mode_stack()[-1:] == [self._mode]:
-                torch_compat.pop_mode()
+            self._front_end.switch_off()
 
     def _report_death(self, excepthook: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
         if error := sys.exception():
@@ -52,9 +50,15 @@ class ThreadHooks:
         excepthook(thread)
 
     def unrecorded(self) -> list[str]:
-        """The threads that may run ops unseen, since they were there before the mode."""
-        others = (thread for thread in threading.enumerate() if thread not in self._mode.threads)
+        """The threads that may run ops unseen, since they were there before the front end."""
+        others = (thread for thread in threading.enumerate() if thread not in self._front_end.threads)
         return [one.name for one in others if not (_is_left_alone(one) or _owner(one).startswith(_TOUCH_NO_TENSORS))]
+
+
+def others_may_run_ops() -> bool:
+    others = (one for one in threading.enumerate() if one.ident != threading.get_ident())
+    ours = ("dispatchdbg.", *_TOUCH_NO_TENSORS)
+    return any(not (_owner(one).startswith(ours) or one.name.startswith("dispatchdbg")) for one in others)
 
 
 def _owner(thread: threading.Thread) -> str:

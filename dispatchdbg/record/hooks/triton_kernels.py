@@ -13,7 +13,7 @@ from dispatchdbg.model.events import SOURCE, TRIAL, Access
 from dispatchdbg.ops import kernels
 from dispatchdbg.ops.operator import leaves
 from dispatchdbg.record.core import Launch, OpenEvent, Results, Stores
-from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
+from dispatchdbg.record.hooks.front_end import FrontEnd
 
 _RECORDED_TRIALS = 2  # of the hundreds that an autotuner runs. The second shows whether it builds on the first
 
@@ -26,8 +26,8 @@ class _Tuning(threading.local):
 class TritonHooks:
     """A kernel that an op launches is part of that op, and gets no event."""
 
-    def __init__(self, mode: RecordingMode) -> None:
-        self._mode, self._recorder, self._session = mode, mode.recorder, mode.session
+    def __init__(self, front_end: FrontEnd) -> None:
+        self._front_end, self._recorder, self._session = front_end, front_end.recorder, front_end.session
         self._tuning = _Tuning()
         self._writes: dict[tuple[Any, ...], set[str]] = {}
 
@@ -46,7 +46,7 @@ class TritonHooks:
         has_hook = bool(tuner.user_defined_pre_hook or tuner.user_defined_post_hook or kwargs["config"].pre_hook)
         self._tuning.tuner = {"reset": [*tuner.reset_to_zero, *tuner.restore_value], "has_hook": has_hook}
         try:
-            with self._mode.suspended():
+            with self._front_end.suspended():
                 return original(tuner, *args, **kwargs)
         finally:
             self._tuning.tuner = None
@@ -89,7 +89,7 @@ class TritonHooks:
             return original(kernel, *args, **kwargs)
 
         # Inside a compiled region, generated code calls the kernel, so it gets the region's line.
-        at = region.at if (region := self._recorder.current) else self._mode.locator.position(sys._getframe())
+        at = region.at if (region := self._recorder.current) else self._front_end.locator.position(sys._getframe())
         return self._recorder.record(launch, list(tensors.values()), others, at, run)
 
     def _accesses(self, kernel: Any, given: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str, Access]:
@@ -102,7 +102,7 @@ class TritonHooks:
             if key not in self._writes:
                 from dispatchdbg.compiler_compat import written_by_kernel
 
-                with self._mode.suspended(), self._recorder.memory.lending(), torch_compat.no_torch_function():
+                with self._front_end.suspended(), self._recorder.memory.lending(), torch_compat.no_torch_function():
                     self._writes[key] = written_by_kernel(kernel, given)
             written = self._writes[key]
         unwritten = self._recorder.memory.is_unwritten
@@ -118,7 +118,7 @@ class TritonHooks:
             return original(kernel, *args, **kwargs)
         name, work = kernel.inductor_meta.get("kernel_name", "kernel"), partial(original, kernel, *args, **kwargs)
         device = torch.device("cuda", torch.cuda.current_device())
-        return self._mode.launch(f"triton.{name}", device, {}, work, at=region.at)
+        return self._front_end.launch(f"triton.{name}", device, {}, work, at=region.at)
 
 
 def _bound(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -8,20 +8,20 @@ from types import FrameType
 
 from dispatchdbg.record.callsite import frames
 from dispatchdbg.record.hooks import table
-from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
+from dispatchdbg.record.hooks.front_end import FrontEnd
 from dispatchdbg.record.hooks.threads import ThreadHooks
 
 
 class LazyStart:
-    """Owns a mode that is not live yet. A mode cannot leave the stack inside an op, so the recording takes it over."""
+    """Owns a front end that is not live yet. It cannot be exchanged inside an op, so the recording takes it over."""
 
-    def __init__(self, start: Callable[[RecordingMode], None]) -> None:
+    def __init__(self, front_end: FrontEnd, start: Callable[[FrontEnd], None]) -> None:
         self._start, self._lock, self._undo = start, threading.RLock(), ExitStack()
-        self._mode, self._is_over = RecordingMode(), False
-        self._mode.before_start = self._start_if_due
+        self._front_end, self._is_over = front_end, False
+        self._front_end.before_start = self._start_if_due
         # The recording reports a missing hook, if there comes to be one.
-        table.install(table.Group.THREADS, ThreadHooks(self._mode), self._undo, lambda *_: None)
-        self._mode.insert()
+        table.install(table.Group.THREADS, ThreadHooks(self._front_end), self._undo, lambda *_: None)
+        self._front_end.insert()
 
     def _start_if_due(self, frame: FrameType | None) -> None:
         if _is_due(frame):
@@ -29,13 +29,13 @@ class LazyStart:
                 if not self._is_over:
                     self._is_over = True
                     self._undo.close()
-                    self._start(self._mode)
-                    self._mode.before_start = None
+                    self._start(self._front_end)
+                    self._front_end.before_start = None
 
     def dismiss(self) -> None:
-        self._is_over, self._mode.before_start = True, None
+        self._is_over = True
         self._undo.close()
-        self._mode.remove()
+        self._front_end.close()
 
 
 def _is_due(frame: FrameType | None) -> bool:

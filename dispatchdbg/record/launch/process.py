@@ -13,11 +13,12 @@ import threading
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from dispatchdbg.model.errors import UsageError
 from dispatchdbg.record import whole_process
 from dispatchdbg.record.hooks.imports import when_imported
 
 if TYPE_CHECKING:
-    from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
+    from dispatchdbg.record.hooks.front_end import FrontEnd
     from dispatchdbg.record.launch.lazy_start import LazyStart
     from dispatchdbg.record.recording import Recording
 
@@ -74,13 +75,17 @@ class _Process:
         if not whole_process.is_recorded:
             return
         try:
+            from dispatchdbg.model.options import Options
+            from dispatchdbg.record import front_ends
             from dispatchdbg.record.launch.lazy_start import LazyStart
 
-            self._lazy_start = LazyStart(self._start)
+            self._lazy_start = LazyStart(front_ends.choose(Options.resolve()), self._start)
+        except UsageError as error:  # the native recorder was asked for
+            sys.exit(f"dispatchdbg: error: {error}")
         except Exception as error:  # another environment, which may lack our dependencies
             self._decline(error)
 
-    def _start(self, mode: "RecordingMode") -> None:
+    def _start(self, front_end: "FrontEnd") -> None:
         self._lazy_start = None
         try:
             from dispatchdbg.model.options import Options
@@ -90,7 +95,7 @@ class _Process:
                 self._follows_forks = True  # not before the import above, whose own hook must run first
                 os.register_at_fork(after_in_child=self._after_fork)
             sys.excepthook = functools.partial(_without_our_frames, sys.excepthook)
-            self._recording = Recording(Options.resolve(), shared=True, mode=mode).start()
+            self._recording = Recording(Options.resolve(), shared=True, front_end=front_end).start()
         except Exception as error:
             self._decline(error)
 

@@ -12,6 +12,9 @@ class Capture(Observer):
     def __init__(self, recorder: Recorder, wanted: Call) -> None:
         self._recorder, self._wanted, self._calls = recorder, wanted, 0
 
+    def needs_every_op(self, step: int) -> bool:
+        return step == self._wanted.step
+
     def before(self, event: OpenEvent, inputs: list[torch.Tensor]) -> None:
         if event.plan.op and event.at.step == self._wanted.step and names_op(self._wanted.op, event.work.name):
             self._calls += 1

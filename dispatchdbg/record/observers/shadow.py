@@ -57,7 +57,10 @@ class Shadow(Observer):
             return self._prepare_kernel(event, inputs) or Reason.of_opaque(_as_row(event))
         if event.plan.role != Role.COMPUTE and not (op.role == Role.OPAQUE and rule_for(op).reference):
             return Reason.of_opaque(_as_row(event))
-        call, settings = Call(op, op.bind(event.args, event.kwargs)), flags.readers_in_handler(device, op).read()
+        call, settings = (
+            Call(op, op.bind(event.args, event.kwargs)),
+            flags.readers_of(device, op, dispatch.autocast_inside).read(),
+        )
         try:
             with dispatch.unobserved(), own_work():
                 # A bad input gets no check, since the reference would stray outside its tensors as the op does.

@@ -1,0 +1,39 @@
+"""Choosing between the native front end and the dispatch mode."""
+
+from dispatchdbg.model.errors import UsageError
+from dispatchdbg.model.options import Options
+from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
+from dispatchdbg.record.hooks.front_end import FrontEnd
+from dispatchdbg.record.native import library
+from dispatchdbg.record.native.compiler import Unavailable
+from dispatchdbg.record.native.front_end import NativeFrontEnd
+
+
+def choose(options: Options) -> FrontEnd:
+    """Raises UsageError if the native one is asked for and cannot be had."""
+    if options.recorder == "python" or options.needs_the_mode:
+        return RecordingMode()
+    try:
+        return NativeFrontEnd(library.load(insist=options.recorder == "native"))
+    except Unavailable as cause:
+        if options.recorder == "native":
+            raise UsageError(f"the native recorder is not available: {cause}") from None
+        mode = RecordingMode()
+        mode.warning = (
+            f"recording in Python, which makes a step of small ops about five times slower than the native recorder "
+            f"does, because {cause}. `--recorder python` chooses that without this warning"
+        )
+        return mode
+
+
+def why_not_native() -> str:
+    """Build the native front end if need be. Empty if it can be had."""
+    try:
+        library.load(insist=True)
+    except Unavailable as cause:
+        return str(cause)
+    return ""
+
+
+def main() -> None:
+    print(why_not_native())

@@ -1,0 +1,43 @@
+// A boxed call's arguments and results as the Python values that a dispatch mode would get. All of it needs the GIL.
+#pragma once
+
+#include <torch/csrc/DynamicTypes.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
+
+#include "plans.h"
+
+namespace dispatchdbg {
+
+inline py::object to_python(const c10::Argument& parameter, const c10::IValue& value) {
+  if (!value.isInt() || !is_enumeration(parameter)) return torch::jit::toPyObject(value);
+  const c10::Type* type = parameter.real_type().get();
+  if (type->kind() == c10::TypeKind::OptionalType) type = type->containedType(0).get();
+  if (type->kind() == c10::TypeKind::MemoryFormatType) return py::cast(value.toMemoryFormat());
+  void* named = type->kind() == c10::TypeKind::LayoutType ? static_cast<void*>(torch::getTHPLayout(value.toLayout()))
+                                                          : torch::getTHPDtype(value.toScalarType());
+  return py::reinterpret_borrow<py::object>(static_cast<PyObject*>(named));
+}
+
+// The op, its positional arguments and its keywords. Defaults are left out where a Python call could leave them out.
+inline py::tuple call_to_python(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values) {
+  const auto& parameters = op.schema().arguments();
+  size_t given = 0;
+  for (size_t at = 0; at < values.size(); at++)
+    if (!parameters[at].kwarg_only() && !equals_default(parameters[at], values[at])) given = at + 1;
+  py::tuple args(given);
+  py::dict kwargs;
+  for (size_t at = 0; at < values.size(); at++) {
+    if (at < given) args[at] = to_python(parameters[at], values[at]);
+    else if (!equals_default(parameters[at], values[at]))
+      kwargs[parameters[at].name().c_str()] = to_python(parameters[at], values[at]);
+  }
+  return py::make_tuple(op.operator_name().name, op.operator_name().overload_name, args, kwargs);
+}
+
+inline py::object results_to_python(c10::ArrayRef<c10::IValue> values) {
+  py::tuple results(values.size());
+  for (size_t at = 0; at < values.size(); at++) results[at] = torch::jit::toPyObject(values[at]);
+  return values.empty() ? py::none() : values.size() == 1 ? results[0] : py::object(results);
+}
+
+}  // namespace dispatchdbg

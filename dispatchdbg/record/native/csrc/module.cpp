@@ -1,0 +1,214 @@
+// The native front end as a Python module. It is one translation unit, since torch's headers take most of the build.
+#include <pthread.h>
+
+#include "kernel.h"
+#include "waits.h"
+
+namespace dispatchdbg {
+namespace {
+
+using py::arg;
+using WithLock = py::call_guard<Locked>;
+
+template <class Type>
+using Shared = py::class_<Type, std::shared_ptr<Type>>;
+
+// A field that other threads use too.
+template <class Type, class Field>
+void def_locked(Shared<Type>& type, const char* name, Field Type::* field) {
+  type.def_property(
+      name, [field](const Type& self) { return Locked(), Field(self.*field); },
+      [field](Type& self, Field value) { Locked(), self.*field = std::move(value); });
+}
+
+#define FIELD(Type, name) def_readwrite(#name, &Type::name)
+
+void bind_journal(py::module_& module) {
+  Shared<Counter>(module, "Counter")
+      .def(py::init())
+      .def("take", &Counter::take, arg("count") = 1)
+      .def_property_readonly("next", [](const Counter& self) { return self.next.load(); });
+  Shared<Log> log(module, "Log");
+  log.def(py::init<std::string>())
+      .def("put", &Log::put, WithLock())
+      .def("define", &Log::define, WithLock())
+      .def("close", &Log::close, WithLock());
+  def_locked(log, "log_bytes", &Log::log_bytes);
+  log.def_property_readonly("size", [](const Log& self) { return Locked(), self.log_bytes + self.value_bytes; });
+}
+
+void bind_storages(py::module_& module) {
+  Shared<DeviceMemory> memory(module, "DeviceMemory");
+  def_locked(memory, "epoch", &DeviceMemory::epoch);
+  def_locked(memory, "invalidated_by", &DeviceMemory::invalidated_by);
+  Shared<StorageState> state(module, "StorageState");
+  state.def_property_readonly("ref",
+                              [](const StorageState& self) { return std::tuple(self.id, self.address, self.nbytes); });
+  def_locked(state, "epoch", &StorageState::epoch);
+  def_locked(state, "all_valid_in", &StorageState::all_valid_in);
+  def_locked(state, "ranges", &StorageState::ranges);
+  def_locked(state, "source", &StorageState::source);
+  def_locked(state, "is_digested", &StorageState::is_digested);
+  def_locked(state, "is_shared", &StorageState::is_shared);
+  def_locked(state, "is_watched", &StorageState::is_watched);
+  def_locked(state, "fingerprints", &StorageState::fingerprints);
+}
+
+void bind_plans(py::module_& module) {
+  py::enum_<Route>(module, "Route", py::module_local())
+      .value("UNRECORDED", Route::kUnrecorded)
+      .value("PYTHON", Route::kPython)
+      .value("NATIVE", Route::kNative);
+  py::enum_<Covers>(module, "Covers", py::module_local())
+      .value("NOTHING", Covers::kNothing)
+      .value("EXTENT_IF_DENSE", Covers::kExtentIfDense)
+      .value("EXTENT", Covers::kExtent);
+  py::class_<OutputPlan>(module, "OutputPlan").def(py::init<int, bool, Covers, Word>());
+  Shared<OutputSpec>(module, "OutputSpec").def(py::init<std::string, std::vector<OutputPlan>>());
+  Shared<CallPlan>(module, "CallPlan")
+      .def(py::init<py::object>())
+      .FIELD(CallPlan, route)
+      .FIELD(CallPlan, name)
+      .FIELD(CallPlan, entry)
+      .FIELD(CallPlan, amendment)
+      .FIELD(CallPlan, value_entry)
+      .FIELD(CallPlan, device)
+      .FIELD(CallPlan, gpu)
+      .FIELD(CallPlan, computes)
+      .FIELD(CallPlan, allocates)
+      .FIELD(CallPlan, may_be_direct)
+      .FIELD(CallPlan, reads_precision)
+      .FIELD(CallPlan, settings)
+      .FIELD(CallPlan, most_written)
+      .FIELD(CallPlan, reads)
+      .FIELD(CallPlan, written)
+      .FIELD(CallPlan, fresh);
+  Shared<Gpu>(module, "Gpu")
+      .def(py::init<py::object>())
+      .FIELD(Gpu, index)
+      .FIELD(Gpu, context)
+      .FIELD(Gpu, marker_buffer)
+      .FIELD(Gpu, full_grid)
+      .FIELD(Gpu, digest_few)
+      .FIELD(Gpu, digest_many)
+      .FIELD(Gpu, issued)
+      .FIELD(Gpu, collected)
+      .FIELD(Gpu, get_stream)
+      .FIELD(Gpu, is_capturing_at)
+      .FIELD(Gpu, get_context)
+      .FIELD(Gpu, push_context)
+      .FIELD(Gpu, pop_context)
+      .FIELD(Gpu, write_value)
+      .FIELD(Gpu, launch_kernel);
+  Shared<Settings>(module, "Settings").def(py::init<std::string>());
+  Shared<Site>(module, "Site").def(py::init<std::string, bool, bool>()).def_readonly("entry", &Site::entry);
+  py::class_<Origin>(module, "Origin")
+      .FIELD(Origin, number)
+      .FIELD(Origin, event)
+      .FIELD(Origin, site)
+      .FIELD(Origin, task)
+      .FIELD(Origin, op)
+      .FIELD(Origin, device);
+}
+
+void bind_recording(py::module_& module) {
+  Shared<Recording> recording(module, "Recording");
+  def_locked(recording, "log", &Recording::log);
+  def_locked(recording, "step", &Recording::step);
+  def_locked(recording, "open_events", &Recording::open_events);
+  def_locked(recording, "is_light", &Recording::is_light);
+  def_locked(recording, "in_optimizer_step", &Recording::in_optimizer_step);
+  recording
+      .def(py::init([](py::handle module_call) {
+        auto made = (Locked(), std::make_shared<Recording>());
+        made->module_call = module_call.ptr();
+        return made;
+      }))
+      .def_readonly("events", &Recording::events)
+      .def(
+          "set_route", [](Recording& self, Route route) { self.route = route; }, WithLock())
+      .def("forget_sites", [](Recording& self) { self.sites.clear(); })
+      .def("forget_plans", [](Recording& self) { self.plans.clear(); })
+      .def("sweep", [](Recording& self) { self.storages.sweep(); })
+      .def(
+          "newest_storage", [](Recording& self) { return self.storages.newest; }, WithLock())
+      .def(
+          "memory_of", [](Recording& self, c10::Device device) { return self.storages.memory_of(device); }, WithLock())
+      .def(
+          "find",
+          [](Recording& self, const at::Tensor& tensor) {
+            const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+            return is_plain(impl) ? self.storages.find(impl) : nullptr;
+          },
+          WithLock())
+      .def(
+          "adopt",
+          [](Recording& self, const at::Tensor& tensor) {
+            auto state = self.storages.find(*tensor.unsafeGetTensorImpl());  // another thread may have been quicker
+            return state ? state : self.storages.adopt(*tensor.unsafeGetTensorImpl());
+          },
+          WithLock())
+      .def(
+          "origin_begun",
+          [](Recording& self, Word event, const std::shared_ptr<Site>& site, std::string_view op, c10::Device device) {
+            self.origins.begun(event, site, op, device);
+          },
+          WithLock())
+      .def(
+          "add_origin",
+          [](Recording& self, Word number, Word event, const std::shared_ptr<Site>& site, c10::Device device) {
+            self.origins.add(number, event, site, "", device);
+          },
+          WithLock())
+      .def(
+          "find_origins", [](Recording& self, uint64_t number, Word task) { return self.origins.find(number, task); },
+          WithLock())
+      .def("subscribe",
+           [](const std::shared_ptr<Recording>& self, py::object front_end) {
+             Subscription::set_here(std::make_shared<Subscription>(self, std::move(front_end)));
+           })
+      .def("unsubscribe", [](Recording&) { Subscription::set_here(nullptr); })
+      .def("is_subscribed", [](Recording& self) {
+        auto subscription = Subscription::here();
+        return subscription && subscription->recording.get() == &self;
+      });
+  module.def("is_inside", [] { return this_thread.is_inside; });
+  module.def("current_event",
+             [] { return this_thread.event ? py::object(this_thread.event->to_python()) : py::none(); });
+}
+
+void bind_process(py::module_& module) {
+  module.def("install", [] { registry.install(); });
+  module.def("uninstall", [] { registry.uninstall(); });
+  module.def("claim_pending", [] { registry.claim_pending(); });
+  module.def("claim", [](std::string name, std::string overload) { registry.claim({name, overload}); });
+  module.def("release", [](std::string name, std::string overload) { registry.release({name, overload}); });
+  module.def(
+      "digest",
+      [](int element, Word address, std::vector<Word> sizes, std::vector<Word> strides) {
+        Sums sums = host::digest(element, address, Walk(sizes, strides, false));
+        return std::tuple(sums.hash, sums.nan, sums.inf, sums.low, sums.high, sums.total, sums.magnitude, sums.a,
+                          sums.b);
+      },
+      py::call_guard<py::gil_scoped_release>());
+  static Waits& waits = *new Waits;  // another thread may be calling through it at any time
+  module.def("listen_for_waits", [](py::object listener) { return waits.listen(std::move(listener)); });
+  module.def("stop_listening", [] { return waits.stop(); });
+}
+
+}  // namespace
+}  // namespace dispatchdbg
+
+PYBIND11_MODULE(dispatchdbg_native, module) {
+  using namespace dispatchdbg;
+  // A child must not inherit the lock from a thread that it does not have.
+  pthread_atfork([] { state_mutex.lock(); }, [] { state_mutex.unlock(); }, [] { state_mutex.unlock(); });
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const std::system_error&) {
+      PyErr_SetObject(PyExc_OSError, as_python_error(error).ptr());
+    }
+  });
+  bind_journal(module), bind_storages(module), bind_plans(module), bind_recording(module), bind_process(module);
+}

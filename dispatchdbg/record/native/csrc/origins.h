@@ -1,0 +1,86 @@
+// From an autograd node to the forward event that made it, by sequence number. As callsite/origins.py does.
+#pragma once
+
+#include <ATen/SequenceNumber.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <deque>
+
+#include "support.h"
+
+namespace dispatchdbg {
+
+struct Site {
+  std::string entry;  // its JSON
+  bool has_stack;
+  bool is_direct;  // Python asked for unwritten memory by name here
+  Word serial = serial_numbers.take();
+};
+
+struct Origin {
+  Word number, event;
+  std::shared_ptr<Site> site;
+  Word task;  // the backward pass during which the node was made, or -1
+  std::string op;
+  c10::Device device;
+};
+
+// Each thread counts alone. Each method needs the lock.
+class Origins {
+ public:
+  Origins() { track().seen = at::sequence_number::peek(); }
+
+  // Autograd makes the node of an op, or of a compiled or custom function, just before the call.
+  void begun(Word event, const std::shared_ptr<Site>& site, std::string_view op, c10::Device device) {
+    if (Word upcoming = at::sequence_number::peek(); upcoming != track().seen)
+      add(upcoming - 1, event, site, op, device);
+  }
+
+  void add(Word number, Word event, const std::shared_ptr<Site>& site, std::string_view op, c10::Device device) {
+    Track& own = track();
+    own.seen = at::sequence_number::peek();
+    own.origins.push_back({number, event, site, torch::autograd::get_current_graph_task_id(),
+                           std::string(c10::GradMode::is_enabled() ? op : ""), device});
+    if (own.origins.size() > MOST_ORIGINS) own.origins.pop_front();
+  }
+
+  // The events with the node's number or, for nodes that autograd adds after an op, the nearest below it.
+  // There are several if threads repeat each other's numbers.
+  std::vector<Origin> find(uint64_t number, Word task) const {
+    std::vector<Origin> best;
+    if (number > INT64_MAX) return best;  // AccumulateGrad
+    for (const auto& track : tracks_) {
+      auto after = std::ranges::upper_bound(track->origins, Word(number), {}, &Origin::number);
+      if (after == track->origins.begin()) continue;
+      const Origin& origin = after[-1];
+      if (origin.task == task) continue;  // a node does not run in the backward pass that made it
+      if (!best.empty() && origin.number > best[0].number) best.clear();
+      if (best.empty() || origin.number == best[0].number) best.push_back(origin);
+    }
+    return best;
+  }
+
+ private:
+  struct Track {
+    Word seen = 0;
+    std::deque<Origin> origins;
+  };
+
+  // A track that only `tracks_` holds is that of a thread that has ended.
+  Track& track() {
+    thread_local std::pair<Word, std::shared_ptr<Track>> own{-1, nullptr};
+    if (own.first != serial_) {
+      auto has_ended = [](const auto& track) { return track.use_count() == 1; };
+      if (std::ranges::count_if(tracks_, has_ended) > Word(MOST_ENDED_THREADS))
+        tracks_.erase(std::ranges::find_if(tracks_, has_ended));
+      own = {serial_, tracks_.emplace_back(std::make_shared<Track>())};
+    }
+    return *own.second;
+  }
+
+  Word serial_ = serial_numbers.take();
+  std::vector<std::shared_ptr<Track>> tracks_;
+};
+
+}  // namespace dispatchdbg

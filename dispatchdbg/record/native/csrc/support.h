@@ -1,0 +1,160 @@
+// What every part uses: the lock, keys and caches, text templates, and the way into Python.
+#pragma once
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <atomic>
+#include <bit>
+#include <charconv>
+#include <cmath>
+#include <mutex>
+#include <span>
+#include <system_error>
+
+#include "constants.h"  // written by compiler.py, from the Python modules that own the values
+#include "launch.h"     // in devices/cuda
+
+namespace dispatchdbg {
+
+using Word = int64_t;
+
+// Guards all state that threads share. Backward threads do not hold the GIL, so that cannot.
+// Nothing may wait for the GIL, run an op or drop a PythonRef while it holds this.
+inline std::mutex state_mutex;
+struct Locked : std::lock_guard<std::mutex> {
+  Locked() : lock_guard(state_mutex) {}
+};
+
+struct Counter {
+  std::atomic<Word> next = 0;
+  Word take(Word count = 1) { return next.fetch_add(count); }
+};
+
+// Tells objects apart in a key. An address would not, since it is used again.
+inline Counter serial_numbers;
+
+// A key, or the payload of a record.
+struct Words : std::vector<Word> {
+  void add(auto... words) { (push_back(Word(words)), ...); }
+  void extend(std::span<const Word> words) { insert(end(), words.begin(), words.end()); }
+  void add_bytes(const void* start, size_t length) {
+    size_t at = size();
+    resize(at + (length + 7) / 8);
+    std::memcpy(data() + at, start, length);
+  }
+  Words& restart(auto... words) {
+    clear();
+    add(words...);
+    return *this;
+  }
+  std::string_view bytes() const { return {reinterpret_cast<const char*>(data()), 8 * size()}; }
+};
+
+struct HashOfText : std::hash<std::string_view> {
+  using is_transparent = void;
+};
+template <class Value>
+using Map = std::unordered_map<std::string, Value, HashOfText, std::equal_to<>>;
+
+// Python's answers, by the key of the question.
+template <class Value>
+class Cache {
+ public:
+  std::shared_ptr<Value> get(const Words& key, auto ask) {
+    if (Locked locked; true)
+      if (auto found = values_.find(key.bytes()); found != values_.end()) return found->second;
+    std::shared_ptr<Value> value = ask();
+    if ((words_ += key.size()) > kMostWords) clear();  // recursion, or lists of every length, make keys without end
+    Locked locked;
+    return values_.try_emplace(std::string(key.bytes()), value).first->second;
+  }
+
+  void clear() {
+    Map<std::shared_ptr<Value>> dropped;  // after the lock is released
+    Locked locked;
+    values_.swap(dropped);
+    words_ = 0;
+  }
+
+ private:
+  static constexpr size_t kMostWords = 1 << 22;
+  Map<std::shared_ptr<Value>> values_;
+  std::atomic<size_t> words_ = 0;
+};
+
+// As Python's repr writes it.
+inline void append_float(std::string& text, double value) {
+  char digits[40];
+  bool is_fixed = value == 0 || (std::abs(value) >= 1e-4 && std::abs(value) < 1e16);
+  auto format = is_fixed ? std::chars_format::fixed : std::chars_format::scientific;
+  std::string_view written(digits, std::to_chars(digits, std::end(digits), value, format).ptr);
+  text += written;
+  if (is_fixed && written.find('.') == written.npos) text += ".0";
+}
+
+// JSON with holes, which Python wrote. Each INTEGER_HOLE or FLOAT_HOLE takes the next word.
+inline std::string fill(std::string_view pattern, std::span<const Word> words) {
+  std::string text;
+  text.reserve(pattern.size() + 8 * words.size());
+  size_t used = 0;
+  for (char letter : pattern) {
+    if (letter != INTEGER_HOLE && letter != FLOAT_HOLE) text += letter;
+    else if (used == words.size()) throw std::logic_error("a plan has more holes than its call has numbers");
+    else if (letter == INTEGER_HOLE) text += std::to_string(words[used++]);
+    else append_float(text, std::bit_cast<double>(words[used++]));
+  }
+  if (used != words.size()) throw std::logic_error("a plan has fewer holes than its call has numbers");
+  return text;
+}
+
+// A Python object that a thread without the GIL may drop.
+class PythonRef {
+ public:
+  explicit PythonRef(py::object object) : object_(object.release()) {}
+  PythonRef(const PythonRef&) = delete;
+  ~PythonRef() {
+    if (!Py_IsInitialized()) return;
+    py::gil_scoped_acquire gil;
+    object_.dec_ref();
+  }
+  py::handle get() const { return object_; }
+
+ private:
+  py::handle object_;
+};
+
+class TorchFunctionGuard {
+ public:
+  explicit TorchFunctionGuard(at::impl::TorchFunctionDisabledState state) { Tls::set_disabled_state(state); }
+  ~TorchFunctionGuard() { Tls::set_disabled_state(outer); }
+  const at::impl::TorchFunctionDisabledState outer = Tls::get_disabled_state();
+
+ private:
+  using Tls = at::impl::PythonTorchFunctionTLS;
+};
+
+// Holds the GIL, and hides the recorder's own torch calls from the program's modes.
+struct InPython {
+  py::gil_scoped_acquire gil;
+  c10::impl::ExcludeDispatchKeyGuard no_dispatch_modes{c10::python_ks};
+  TorchFunctionGuard no_function_modes{at::impl::ALL_DISABLED};
+};
+
+// The exception that Python would see in place of this one. Needs the GIL.
+inline py::object as_python_error(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const py::error_already_set& raised) {  // it can be restored only once, and that is for the program
+    return raised.value();
+  } catch (const std::system_error& failure) {
+    return py::handle(PyExc_OSError)(failure.code().value(), failure.code().message());
+  } catch (const std::exception&) {
+    torch::translate_exception_to_python(error);
+    return py::error_already_set().value();
+  }
+}
+
+}  // namespace dispatchdbg

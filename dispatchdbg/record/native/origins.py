@@ -1,0 +1,45 @@
+"""The links from backward to forward, kept in C++, for the events that Python records and the nodes it asks about."""
+
+import json
+from functools import lru_cache
+from typing import Any
+
+from dispatchdbg import torch_compat
+from dispatchdbg.model.events import Frame
+from dispatchdbg.record.callsite.origins import Origin, Origins, likeliest, name_of_origin
+from dispatchdbg.record.core import OpenEvent, Site
+
+_MOST_SITES = 4096
+
+
+@lru_cache(_MOST_SITES)
+def site_to_native(module: Any, site: Site, is_direct: bool = False) -> Any:
+    return module.Site(json.dumps({"stack": site.stack, "module": site.module}), bool(site.stack), is_direct)
+
+
+@lru_cache(_MOST_SITES)
+def site_from_native(entry: str) -> Site:
+    fields = json.loads(entry)
+    return Site([Frame(*frame) for frame in fields["stack"]], fields["module"])
+
+
+class NativeOrigins(Origins):
+    def __init__(self, module: Any, recording: Any) -> None:
+        self._module, self._recording = module, recording
+
+    def begun(self, event: OpenEvent) -> None:
+        if (name := name_of_origin(event)) is not None:
+            site = site_to_native(self._module, event.at.site)
+            self._recording.origin_begun(event.index, site, name, event.plan.device)
+
+    def made_inside(self, event: OpenEvent, first: int) -> None:
+        self._recording.add_origin(first, event.index, site_to_native(self._module, event.at.site), event.plan.device)
+
+    def find(self, node: Any) -> Origin | None:
+        found = self._recording.find_origins(
+            torch_compat.sequence_number_of(node), torch_compat.current_backward_pass()
+        )
+        if not found:
+            return None
+        best = likeliest(node, found) if len(found) > 1 else found[0]
+        return Origin(best.number, best.event, site_from_native(best.site.entry), best.task, best.op, best.device)

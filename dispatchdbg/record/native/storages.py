@@ -1,0 +1,85 @@
+"""The core's storages, with their state kept where C++ can use it without the GIL."""
+
+from typing import Any
+
+import torch
+
+from dispatchdbg.model.events import Source
+from dispatchdbg.record.core.storages import DeviceMemory, Storages, StorageState, is_foreign, unusual
+
+
+def _shared(name: str) -> Any:
+    return property(lambda self: getattr(self.native, name), lambda self, value: setattr(self.native, name, value))
+
+
+class _Memory(DeviceMemory):
+    def __init__(self, device: torch.device, native: Any) -> None:
+        super().__init__(device)
+        self._native = native
+
+    def invalidate(self, why: Source) -> None:
+        super().invalidate(why)
+        self._native.invalidated_by, self._native.epoch = why, self.epoch
+
+
+class _State(StorageState):
+    """A view of a native state. Each look at a storage makes a new one."""
+
+    __slots__ = ("native",)
+    all_valid_in, epoch, source, is_digested = map(_shared, ("all_valid_in", "epoch", "source", "is_digested"))
+    ranges = _shared("ranges")
+
+    def __init__(self, native: Any, memory: DeviceMemory) -> None:
+        self.native, self.memory = native, memory
+        self.id, self.address, self.nbytes = self.ref = native.ref
+
+    @property
+    def tag(self) -> tuple[str, str]:
+        return self.memory.name, "shared" if self.native.is_shared else ""
+
+    @tag.setter
+    def tag(self, tag: tuple[str, str]) -> None:
+        self.native.is_shared = bool(tag[1])
+
+    @property
+    def fingerprints(self) -> dict[tuple[int, int], int] | None:
+        return None if (items := self.native.fingerprints) is None else dict(items)
+
+    @fingerprints.setter
+    def fingerprints(self, fingerprints: dict[tuple[int, int], int] | None) -> None:
+        self.native.fingerprints = None if fingerprints is None else list(fingerprints.items())
+
+
+class NativeStorages(Storages):
+    """It gives a storage no Python object, since autograd adds gradients in place only into one that has none."""
+
+    def __init__(self, recording: Any) -> None:
+        self._recording = recording
+        super().__init__()
+
+    @property
+    def newest(self) -> int:  # type: ignore[override]
+        return int(self._recording.newest_storage())
+
+    def _new_memory(self, device: torch.device) -> DeviceMemory:
+        return _Memory(device, self._recording.memory_of(device))
+
+    def watch(self, state: StorageState) -> None:
+        if isinstance(state, _State):
+            state.native.is_watched = True
+
+    def observe(self, tensors: list[torch.Tensor], key: list[Any], refs: list[int], fresh: bool) -> list[StorageState]:
+        states: list[StorageState] = []
+        for tensor in tensors:  # the list grows where a sparse tensor's parts follow it
+            if (native := self._recording.find(tensor)) is None and unusual(tensor):
+                state = self._without_memory(tensors, len(states), key)
+            else:
+                state = _State(native or self._recording.adopt(tensor), self.memory_of(tensor.device))
+                if native is None and not fresh and is_foreign(tensor.untyped_storage()):
+                    state.share()
+                    state.source = Source.OUTSIDE
+                layout = (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
+                key += (*layout, tensor.is_conj(), tensor.is_neg(), state.tag)
+            refs += state.ref
+            states.append(state)
+        return states
