@@ -128,7 +128,7 @@ is_zero_tensor: Callable[[torch.Tensor], bool] = _C.TensorBase._is_zerotensor
 
 def identity_of(tensor: torch.Tensor) -> int:
     """It stays when the Python object is made anew, and a later tensor may get it again."""
-    return tensor._cdata
+    return getattr(tensor, "_stands_for", tensor._cdata)
 
 
 def base_of(value: Any) -> Any:

@@ -48,7 +48,9 @@ def main():
     parser.add_argument("other", type=Path)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--recorder", choices=("python", "native"), default="python")
     options = parser.parse_args()
+    os.environ["DISPATCHDBG_RECORDER"] = options.recorder  # a checkout that has only the mode ignores it
     command = [sys.executable, "-P", "-c", f"import runpy; runpy.run_path({__file__!r})['serve']({options.device!r})"]
     pipes, times = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}, defaultdict(list)
     with contextlib.ExitStack() as stack:

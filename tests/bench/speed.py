@@ -8,6 +8,7 @@ transformers, peft and torchvision.
 import argparse
 import contextlib
 import io
+import itertools
 import json
 import os
 import resource
@@ -47,11 +48,19 @@ def llama(device, **sizes):
 
 
 def decoding(device="cuda"):
-    """Greedy, so each of a step's 32 tokens has new shapes. It has no optimizer."""
+    """Greedy. Each step's prompt is longer than the last step's text, so every token has new shapes."""
     model = llama(device, hidden_size=1024, intermediate_size=2816, num_hidden_layers=8, num_attention_heads=16).eval()
-    prompt = torch.randint(3, model.config.vocab_size, (1, 16), device=device)
+    text, lengths = (
+        torch.randint(3, model.config.vocab_size, (1, 2048), device=device),
+        itertools.cycle(range(16, 2000, 32)),
+    )
     options = {"min_new_tokens": 32, "max_new_tokens": 32, "do_sample": False, "pad_token_id": 0}
-    return model, None, lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+
+    def step():
+        prompt = text[:, : next(lengths)]
+        model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+
+    return model, None, step
 
 
 def lora(device="cuda", **sizes):
@@ -104,7 +113,12 @@ def hashed():
         yield
 
 
-OURS = {"light": {"light": True}, "default": {}, **{name: {name: True} for name in ("sync", "check_inputs", "shadow")}}
+OURS = {
+    "light": {"light": True, "recorder": "native"},
+    "default": {"recorder": "native"},
+    "python": {"recorder": "python"},
+    **{name: {name: True} for name in ("sync", "check_inputs", "shadow")},
+}
 THEIRS = {
     "nothing": contextlib.nullcontext,
     "empty mode": Empty,

@@ -6,13 +6,18 @@ import zlib
 from pathlib import Path
 
 import dispatchdbg
+from tests import support
 
 EXPECTED = Path(__file__).with_name("cpu.txt")
 
 
 def rows_of(path, *, digests):
-    """Storages and streams are numbered in the order in which they appear. Digests depend on the machine."""
-    numbers = {}
+    """Storages and streams are numbered in the order in which they appear. Digests depend on the machine.
+
+    torch hides from dispatch modes the `detach` that makes a Parameter, so those rows are left out, and not counted.
+    """
+    events = [event for event in dispatchdbg.load(path).events() if event.op != "aten.detach.default"]
+    numbers, indices = {}, {event.index: at for at, event in enumerate(events)}
 
     def number(kind, value):
         return numbers.setdefault((kind, value), len(numbers)) if value else value
@@ -22,8 +27,10 @@ def rows_of(path, *, digests):
         digest = (ref.digest and ref.digest.hash) if digests and event.kind != "probe" else ref.digest is not None
         return dataclasses.asdict(ref) | {"address": 0, "storage": number("storage", ref.storage), "digest": digest}
 
-    for event in dispatchdbg.load(path).events():
+    for event in events:
         yield dataclasses.asdict(event) | {
+            "index": indices[event.index],
+            "forward": indices.get(event.forward),
             "inputs": list(map(tensor, event.inputs)),
             "outputs": list(map(tensor, event.outputs)),
             "file": Path(event.file or "").name,
@@ -35,6 +42,20 @@ def rows_of(path, *, digests):
             "detail": {name: value for name, value in event.details.items() if digests or name != "result"},
             "divergence": event.divergence is not None,
         }
+
+
+def assert_same_through_both(device):
+    """With their digests and results."""
+
+    def recorded(recorder):
+        done = support.python("-m", "tests.rows", "--device", device, "--recorder", recorder, cwd=support.ROOT)
+        assert done.returncode == 0, done.stderr
+        return [line for line in done.stdout.splitlines() if not line.startswith("higher_order ")]
+
+    natively, in_python = recorded("native"), recorded("python")
+    assert len(natively) > 400
+    for one, other in zip(natively, in_python, strict=True):
+        assert one == other
 
 
 def brief(program, row):

@@ -61,7 +61,6 @@ def unusual_work(device):
     torch.nested.nested_tensor([dense[0], dense[1, :2]]).sin()
     torch.ones(2, device="meta").exp()
     scale(dense, torch.zeros((), device=device), 0.5).sum()
-    torch.ops.higher_order.while_loop(lambda x: x.sum() < 9, lambda x: (x + 1,), (dense,), ())[0].sum()
 
 
 def in_a_thread(device):
@@ -117,6 +116,22 @@ def triton_kernel(device):
     target.sum().item()
 
 
+def higher_order(device):
+    """One event under the mode. With none, torch runs the op's body, and the native front end sees that."""
+    start = torch.eye(3, device=device)
+    torch.ops.higher_order.while_loop(lambda x: x.sum() < 9, lambda x: (x + 1,), (start,), ())[0].sum()
+
+
+def changing_shapes(device):
+    cache = torch.zeros(2, 0, 4, device=device)
+    for length in range(1, 5):
+        cache = torch.cat([cache, torch.full((2, 1, 4), length / 3, device=device)], 1)
+        (cache[:, length // 2 :: 1 + length % 2].mT * 10.0**-length).softmax(-1).sum(length % 2).max().item()
+    many = list(torch.ones(12, 2, device=device).unbind())
+    for step in range(12):
+        torch._foreach_mul_(many, [1 + 10.0 ** (step - 6)] * 11 + [1e17 * step])
+
+
 def for_device(device):
     """By name, each program and the options that it is recorded with."""
     plain = [
@@ -128,6 +143,8 @@ def for_device(device):
         in_a_thread,
         collectives,
         compiled,
+        higher_order,
+        changing_shapes,
     ]
     plain += [streams_and_graphs, triton_kernel] * (device == "cuda")
     return {program.__name__: (program, {}) for program in plain} | {

@@ -9,3 +9,7 @@ def test_programs_record_the_same_rows():
     done = support.python("-m", "tests.rows", "--brief", cwd=support.ROOT)
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines() == rows.EXPECTED.read_text().splitlines()
+
+
+def test_both_front_ends_record_the_same_rows():
+    rows.assert_same_through_both("cpu")

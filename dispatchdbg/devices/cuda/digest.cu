@@ -138,9 +138,10 @@ __device__ inline void add_rounds(Sums& sums, const Item& item, const typename E
   typedef typename E::Value Value;
   const int LANES = 16 / sizeof(Bits), LOADS = E::loads;
   const u32 step = FLAT ? KEY_STEP : item.step[0];
-  const u64 jump = (u64)item.blocks * (THREADS * LOADS), end = rounds * (THREADS * LOADS);
   Value low = INF, high = -INF;
-  for (u64 first = (u64)block * (THREADS * LOADS) + threadIdx.x; first < end; first += jump) {
+  // Back to front: the end is what the op has left in the cache, and the front is what the next op will read first.
+  for (i64 round = rounds - 1 - block; round >= 0; round -= item.blocks) {
+    const u64 first = round * (THREADS * LOADS) + threadIdx.x;
     uint4 loaded[LOADS];
     u32 ts[LOADS];
 #pragma unroll

@@ -2,9 +2,12 @@
 #pragma once
 
 #include <torch/csrc/DynamicTypes.h>
-#include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "plans.h"
+
+namespace torch::jit {
+py::object toPyObject(c10::IValue value);  // its header would make the build a third longer
+}
 
 namespace dispatchdbg {
 
@@ -34,9 +37,23 @@ inline py::tuple call_to_python(const c10::OperatorHandle& op, c10::ArrayRef<c10
   return py::make_tuple(op.operator_name().name, op.operator_name().overload_name, args, kwargs);
 }
 
+// Python gets an alias of a tensor. Its Python object would stay with it, and torch may be about to give it one of
+// another class, as for a Parameter. `torch_compat.identity_of` reads the attribute.
+inline py::object result_to_python(const c10::IValue& value) {
+  if (value.isList()) {
+    py::list items;
+    for (const auto& item : value.toListRef()) items.append(result_to_python(item));
+    return items;
+  }
+  if (!value.isTensor() || !value.toTensor().defined()) return torch::jit::toPyObject(value);
+  py::object alias = py::cast(at::Tensor(value.toTensor().variable_data()));
+  alias.attr("_stands_for") = Word(value.unsafeToTensorImpl());
+  return alias;
+}
+
 inline py::object results_to_python(c10::ArrayRef<c10::IValue> values) {
   py::tuple results(values.size());
-  for (size_t at = 0; at < values.size(); at++) results[at] = torch::jit::toPyObject(values[at]);
+  for (size_t at = 0; at < values.size(); at++) results[at] = result_to_python(values[at]);
   return values.empty() ? py::none() : values.size() == 1 ? results[0] : py::object(results);
 }
 

@@ -10,7 +10,10 @@ namespace c10::impl {
 // The methods differ from release to release, so compiler.py writes them from torch's header. Those that report on the
 // GPU do nothing, and torch calls no other on the object that GPUTrace points at.
 struct DeafInterpreter : PyInterpreterVTable {
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wunused-parameter"
 #include "interpreter.inc"
+#pragma GCC diagnostic pop
 };
 
 }  // namespace c10::impl
