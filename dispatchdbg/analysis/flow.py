@@ -74,9 +74,9 @@ def origin_of(trace: Trace, event: Event, ref: TensorRef) -> str:
         return "from outside the trace"
     if made.kind == Kind.VALUE:
         return f"{_SOURCES.get(made.details['source'], 'stored')} at {made.location}"
-    digest = next((item.digest for item in made.outputs if item.storage == ref.storage), None)
+    summary = next((item.summary() for item in made.outputs if item.storage == ref.storage), None)
     verb = "allocated, and not written, by" if made.role == Role.ALLOCATE else "from"
-    return f"{verb} {made.name}, {made.place}" + (f": {digest.summary()}" if digest else "")
+    return f"{verb} {made.name}, {made.place}" + (f": {summary}" if summary else "")
 
 
 def last_uses(trace: Trace) -> dict[int, list[int]]:

@@ -11,6 +11,7 @@ from dispatchdbg.devices.host import digest_memory, memory
 from dispatchdbg.devices.layout import Layout
 from dispatchdbg.model.digest import POSITION_BITS, Digest
 from dispatchdbg.model.errors import first_line
+from dispatchdbg.model.indexed import Selection
 from dispatchdbg.store.journal import PIECE_BYTES, Journal, Segment
 
 NO_STREAM = -1
@@ -98,6 +99,14 @@ class Backend:
         for layout, tensor in zip(plan, tensors, strict=True):
             segment.write_digest(index << POSITION_BITS | layout.position, self.digest_now(tensor, layout))
         self.end(index, stream)
+
+    def plan_indexed(self, selection: Selection, on_host: list[bool]) -> Any:
+        """Like `plan`, for the elements that an op indexed, or None. `on_host` says which indices lie on the CPU."""
+        return None
+
+    def digest_indexed(self, plan: Any, segment: Segment, index: int, stream: int, addresses: list[int]) -> None:
+        """Like `digest`. `addresses` are those of the first element of the written tensor, and then of each index."""
+        raise NotImplementedError(f"{self.name} has made no such plan")
 
     def digest_now(self, tensor: torch.Tensor, layout: Layout) -> Digest:
         last = sum((size - 1) * step for size, step in zip(layout.shape, layout.stride, strict=True))

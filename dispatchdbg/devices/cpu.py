@@ -9,8 +9,10 @@ import torch
 
 from dispatchdbg.devices.base import Backend
 from dispatchdbg.devices.host import digest_memory, memory
+from dispatchdbg.devices.indexed import digest_indexed
 from dispatchdbg.devices.layout import Layout
 from dispatchdbg.model.digest import POSITION_BITS, Digest
+from dispatchdbg.model.indexed import Selection
 from dispatchdbg.store.journal import Segment
 
 
@@ -39,6 +41,12 @@ class CpuBackend(Backend):
     ) -> None:
         for layout, address in zip(plan, addresses, strict=True):
             segment.write_digest(index << POSITION_BITS | layout.position, digest_memory(address, layout))
+
+    def plan_indexed(self, selection: Selection, on_host: list[bool]) -> Any:
+        return selection
+
+    def digest_indexed(self, plan: Any, segment: Segment, index: int, stream: int, addresses: list[int]) -> None:
+        segment.write_digest(index << POSITION_BITS, digest_indexed(plan, addresses))
 
     def digest_now(self, tensor: torch.Tensor, layout: Layout) -> Digest:
         return digest_memory(tensor.untyped_storage().data_ptr(), layout)

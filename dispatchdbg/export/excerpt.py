@@ -57,7 +57,7 @@ def rows(subject: Subject) -> Iterator[dict[str, Any]]:
 
 
 def _tensor(ref: TensorRef) -> dict[str, Any]:
-    return {"name": ref.name, "type": str(ref), "values": ref.digest.summary() if ref.digest else None}
+    return {"name": ref.name, "type": str(ref), "values": ref.summary()}
 
 
 def _row(subject: Subject, event: Event) -> dict[str, Any]:

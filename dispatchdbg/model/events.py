@@ -111,6 +111,13 @@ def project_frame(stack: list[Frame]) -> Frame | None:
     return None
 
 
+class Part(NamedTuple):
+    """The digest of the elements that an op indexed. It says nothing of the rest of the tensor."""
+
+    digest: Digest
+    numel: int
+
+
 @dataclass(frozen=True, slots=True)
 class TensorRef:
     """A tensor as one op saw it. `storage` is 0 where it has no plain memory (sparse, meta, a subclass)."""
@@ -127,7 +134,26 @@ class TensorRef:
     storage: StorageId
     address: int
     nbytes: int
-    digest: Digest | None = None
+    digest: Digest | None = None  # of all of its elements
+    part: Part | None = None  # in its place, if only the elements that the op indexed were digested
+
+    @property
+    def any_digest(self) -> Digest | None:
+        """What it shows is in the tensor. What it does not show may be there too."""
+        return self.part.digest if self.part else self.digest
+
+    @property
+    def digested_numel(self) -> int:
+        return self.part.numel if self.part else self.numel
+
+    @property
+    def shows_non_finite(self) -> bool:
+        return (digest := self.any_digest) is not None and not digest.finite
+
+    def summary(self) -> str | None:
+        if self.part:
+            return f"{self.part.digest.summary()}, in the {self.part.numel:,} indexed elements"
+        return self.digest.summary() if self.digest else None
 
     @property
     def numel(self) -> int:

@@ -101,7 +101,7 @@ def remarks_on(event: Event) -> list[str]:
     remarks += [event.details.get("error", "raised")] if event.status == Status.RAISED else []
     remarks += ["never returned"] if event.status == Status.RUNNING else []
     remarks += ["began on the device and did not end"] if event.progress == Progress.STARTED else []
-    remarks += ["holds NaN or Inf"] if any(ref.digest and not ref.digest.finite for ref in event.outputs) else []
+    remarks += ["holds NaN or Inf"] if any(ref.shows_non_finite for ref in event.outputs) else []
     return remarks + ([f"divergence {event.divergence:.3g}"] if (event.divergence or 0) > 1 else [])
 
 
@@ -188,7 +188,7 @@ def detail_lines(event: Event, trace: Trace, origins: Mapping[int, str]) -> list
     for position, ref in enumerate(event.inputs[:MOST_TENSORS]):
         lines += [_field("input", _tensor(ref)), *([_field("", origins[position])] if position in origins else [])]
     for ref in event.outputs[:MOST_TENSORS]:
-        lines += [_field("output", _tensor(ref)), *([_field("", ref.digest.summary())] if ref.digest else [])]
+        lines += [_field("output", _tensor(ref)), *([_field("", summary)] if (summary := ref.summary()) else [])]
     if max(len(event.inputs), len(event.outputs)) > MOST_TENSORS:
         lines.append(_field("", f"only the first {MOST_TENSORS} inputs and outputs are shown"))
     lines += [_field(name, str(value)) for name, value in event.details.items() if name != "error"]

@@ -9,6 +9,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ import pyarrow.compute as pc
 from dispatchdbg.model.conformance import conforms
 from dispatchdbg.model.digest import Digest
 from dispatchdbg.model.errors import DispatchdbgError, TraceError, UsageError
-from dispatchdbg.model.events import Event, Frame, TensorRef
+from dispatchdbg.model.events import Event, Frame, Part, TensorRef
+from dispatchdbg.model.indexed import digested_elements
 from dispatchdbg.model.run import RunInfo, State
 from dispatchdbg.store import foreign, lifecycle, limits, liveness, rows, schema
 from dispatchdbg.store.container import CheckedFile, refusing
@@ -242,6 +244,10 @@ def _event(row: dict[str, Any]) -> Event:
     row["stack"] = [Frame(**frame) for frame in row["stack"] or ()]
     row["inputs"] = [_tensor(ref) for ref in row["inputs"]]
     row["outputs"] = [_tensor(ref) for ref in row["outputs"]]
+    if (numel := digested_elements(row["detail"])) is not None:  # no reader may take such a digest for the tensor's
+        row["outputs"] = [
+            replace(ref, digest=None, part=ref.digest and Part(ref.digest, numel)) for ref in row["outputs"]
+        ]
     return Event(**row)
 
 

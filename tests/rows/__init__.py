@@ -20,7 +20,8 @@ def rows_of(path, *, digests):
     def tensor(ref):
         # A probe digests a whole storage, with any part that nothing wrote.
         digest = (ref.digest and ref.digest.hash) if digests and event.kind != "probe" else ref.digest is not None
-        return dataclasses.asdict(ref) | {"address": 0, "storage": number("storage", ref.storage), "digest": digest}
+        fields = {name: value for name, value in dataclasses.asdict(ref).items() if name != "part" or value}
+        return fields | {"address": 0, "storage": number("storage", ref.storage), "digest": digest}
 
     for event in dispatchdbg.load(path).events():
         yield dataclasses.asdict(event) | {

@@ -23,6 +23,7 @@ from dispatchdbg.store.reader import Trace
 
 _MOST_JUMPS = 100  # that are looked into, when drift accounts for one after another
 _MOST_SLACK = 0.05
+_IN_PART = "only the indexed elements were digested; record with --check-inputs to compare the rest"
 _BY_THE_KERNEL = (Cause.RESULT, Cause.NONDETERMINISTIC, Cause.FLAGS)
 
 
@@ -220,7 +221,7 @@ class Differ:
         pairs, changing, ending = self.pairs, list[Array](), list[Array]()
         for side, run in enumerate(self.runs):
             writes, paired = run.writes, pairs.pair_of[side] >= 0
-            extra = (writes.op >= 0) & ~paired[writes.op] & writes.digested & ~writes.scratch
+            extra = (writes.op >= 0) & ~paired[writes.op] & (writes.digested | writes.in_part) & ~writes.scratch
             used = np.zeros(writes.size, bool)
             used[run.producer[(run.producer >= 0) & paired[run.reads.op]]] = True
             shared = used | ((writes.op >= 0) & paired[writes.op])
@@ -291,6 +292,11 @@ class Differ:
             if len(extra := self._extra(side)):
                 event = run.event(int(extra[0]))
                 notes.append(f"the first op that only {'AB'[side]} has is {event.name} ({event.place})")
+            if len(parts := run.writes.op[run.writes.in_part]) and not any(_IN_PART in note for note in notes):
+                event = run.event(int(parts[0]))
+                notes.append(
+                    f"of large tensors, such as that of {event.name} ({event.place} in {'AB'[side]}), {_IN_PART}"
+                )
         if not pairs.unequal.any():
             return
         first = pairs.first_difference()

@@ -227,6 +227,9 @@ class Causes:
         return finding
 
     def _why_unknown(self, unknown: list[Input]) -> str:
+        if unknown[0].in_part:
+            name = label(unknown[0].refs[0])
+            return f"whether {name} is the same in both runs is not known, since indexed writes were digested in part"
         missing = [shown(run.trace.files.values) for run in self._pairs.runs if not run.trace.files.values.exists()]
         why = (
             f"{' and '.join(missing)} cannot be found"

@@ -16,6 +16,7 @@ from dispatchdbg.analysis.diff import operators
 from dispatchdbg.analysis.diff.arrays import Array, Texts, group_hashes, group_max, group_sums, mix, numbers, text_hash
 from dispatchdbg.analysis.selection import is_one_of
 from dispatchdbg.model.events import COMPILED_REGION, Access, Event, Kind, Phase, Role, Source, Status
+from dispatchdbg.model.indexed import digested_elements
 from dispatchdbg.model.traits import precision_settings, settings_named
 from dispatchdbg.store.reader import Trace
 
@@ -167,6 +168,8 @@ class Run:
         bits = outputs.names.map(operators.output_bit, np.int32)
         scratch = bits & names.map(operators.internal_bits, np.int32)[outputs.row] != 0
         written = self._written(outputs, index, first) | {"scratch": scratch}
+        details = Texts(batch["detail"])
+        _narrow(written, details.map(_indexed_count, np.int64)[outputs.row])
         parts = [written, self._stored(whole, written)]
         launches = pc.equal(batch["kind"], Kind.LAUNCH.value).take(pc.list_parent_indices(batch["inputs"]))
         if (
@@ -193,7 +196,7 @@ class Run:
         )
         stack, line = self._lines(batch["stack"])
         modules = Texts(batch["module"]).map(lambda path: text_hash(_WRAPPER.sub("", path)), np.uint64)
-        phases, details = Texts(batch["phase"]), Texts(batch["detail"])
+        phases = Texts(batch["phase"])
         op, where = names.hashes(), mix(modules, phases.hashes())
         result = group_sums(outputs.shape * (bits == operators.output_bit("0")), outputs.counts)
         call = mix(op, where, group_hashes(reads.shape, reads.counts), result)
@@ -253,6 +256,7 @@ class Run:
             "numel": tensors.numel.astype(np.float32),
             "rounding": tensors.rounding,
             "digested": numbers(digest.is_valid()) if digest is not None else np.zeros(count, bool),
+            "in_part": np.zeros(count, bool),
             "hash": statistic("hash").astype(np.uint64),
             "nonfinite": (statistic("nan") + statistic("inf")).astype(np.float32),
         }
@@ -286,7 +290,7 @@ class Run:
         follows = np.concatenate([[False], np.diff(writes.storage[order]) == 0])[: len(order)]
         # Each segment stores the model again. That is no news where the trace has the op that wrote it.
         again = follows & (writes.source[order] == SOURCES.index(Source.OUTSIDE))
-        again &= np.roll((writes.op[order] >= 0) & writes.dense[order], 1)
+        again &= np.roll((writes.op[order] >= 0) & (writes.dense | writes.in_part)[order], 1)
         for bound, within in ((writes.start[order], np.greater_equal), (writes.stop[order], np.less_equal)):
             again &= within(bound, np.roll(bound, 1))
         # Nor is a copy of what a compiled region wrote, which is stored where a replay cannot run the region.
@@ -324,6 +328,22 @@ class Run:
 
     def reads_of(self, op: int) -> range:
         return range(*np.searchsorted(self.reads.op, np.array([op, op + 1], np.int32)).tolist())
+
+
+def _indexed_count(detail: str) -> int:
+    return -1 if (count := digested_elements(detail)) is None else count
+
+
+def _narrow(written: dict[str, Array], indexed: Array) -> None:
+    """A digest of the indexed elements is `in_part` and not `digested`: it can be compared only with its like."""
+    part = indexed >= 0
+    written["in_part"] = written["digested"] & part
+    written["digested"], written["dense"] = written["digested"] & ~part, written["dense"] & ~part
+    written["numel"][part] = indexed[part]
+
+
+def have_like_digests(a: Table, left: Array | int, b: Table, right: Array | int) -> Array:
+    return (a.digested[left] & b.digested[right]) | (a.in_part[left] & b.in_part[right])
 
 
 @lru_cache(4096)

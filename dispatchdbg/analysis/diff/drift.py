@@ -9,7 +9,7 @@ import numpy as np
 
 from dispatchdbg.analysis.diff import operators
 from dispatchdbg.analysis.diff.arrays import Array, group_max
-from dispatchdbg.analysis.diff.columns import Run, Table
+from dispatchdbg.analysis.diff.columns import Run, Table, have_like_digests
 from dispatchdbg.analysis.diff.operators import Response
 from dispatchdbg.analysis.diff.pairs import Pairs
 from dispatchdbg.model import traits
@@ -55,7 +55,7 @@ def relative_errors(a: Table, left: Array, b: Table, right: Array, by_shape: boo
     error[((a.nonfinite[left] > 0) != (b.nonfinite[right] > 0)) | (by_shape & (a.shape[left] != b.shape[right]))] = (
         np.inf
     )
-    error[~(a.digested[left] & b.digested[right])] = np.nan
+    error[~have_like_digests(a, left, b, right)] = np.nan
     return error
 
 
@@ -176,6 +176,7 @@ class Drift:
         self.expected[wrong] = FLOOR
         chosen = (sides[0].chosen[self.ops[0]] | sides[1].chosen[self.ops[1]]) & (response != Response.STEEP)
         self.excused = free | chosen | (self.integer & ~strict)
+        self.excused |= sides[0].unmeasured[self.ops[0]] | sides[1].unmeasured[self.ops[1]]
 
     def jumps(self) -> Array:
         return np.flatnonzero((self.ratio >= JUMP) & ~self.ignored & ~(self.excused & self.integer))
@@ -199,6 +200,7 @@ class Side:
         differs[rows[equal]] = False
         self.exact = ~self._over_inputs(differs) & (run.ops.rounding * self._over_inputs(~made) == 0)
         self.chosen = self._over_inputs((own > 0) & ~floating)  # it read indices or a mask that differ
+        self.unmeasured = self._over_inputs(writes.in_part)  # it read a tensor whose error is known only in part
         own = np.maximum(own * floating, run.ops.rounding[writes.op] * (differs & floating))
         own = own if unseen is None else np.maximum(own, unseen)
         partial = np.flatnonzero((run.previous >= 0) & made)

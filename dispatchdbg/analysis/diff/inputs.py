@@ -7,7 +7,7 @@ from itertools import zip_longest
 import numpy as np
 
 from dispatchdbg.analysis.diff import stored
-from dispatchdbg.analysis.diff.columns import STATISTICS, Table, rounding_of
+from dispatchdbg.analysis.diff.columns import STATISTICS, Table, have_like_digests, rounding_of
 from dispatchdbg.analysis.diff.drift import FLOOR, JUMP, relative_errors
 from dispatchdbg.analysis.diff.pairs import Pairs
 from dispatchdbg.model import traits
@@ -31,6 +31,7 @@ class Input:
     writes: tuple[int, int] = (-1, -1)  # those that differ
     difference: stored.Difference | None = None
     error: float = field(default=np.inf)
+    in_part: bool = False  # it is unknown, since a digest covers only what an op indexed
 
 
 class Inputs:
@@ -61,14 +62,17 @@ class Inputs:
         whole = len(histories[0]) == len(histories[1]) == 1
         if whole and a.writes.op[latest[0]] < 0 and b.writes.op[latest[1]] < 0:
             return self._stored_tensors(refs, latest)
-        unknown = False
+        unknown = in_part = False
         for left, right in zip_longest(*histories, fillvalue=-1):
+            if min(left, right) >= 0 and a.writes.in_part[left] != b.writes.in_part[right]:
+                return Input(Outcome.UNKNOWN, refs, in_part=True)  # from here back, the histories are out of step
             found = self._writes(refs, (left, right), exactly)
             if found.outcome not in (Outcome.SAME, Outcome.UNKNOWN):
                 return found
             unknown |= found.outcome == Outcome.UNKNOWN
+            in_part |= bool(left >= 0 and a.writes.in_part[left])
         if unknown:
-            return Input(Outcome.UNKNOWN, refs)
+            return Input(Outcome.UNKNOWN, refs, in_part=in_part)
         first = histories[0][-1], histories[1][-1]
         views = [
             (
@@ -80,7 +84,8 @@ class Inputs:
             for ref, run, write in zip(refs, pairs.runs, first, strict=True)
         ]
         if views[0] == views[1]:
-            return Input(Outcome.SAME, refs)
+            # Either run may have written more than it indexed.
+            return Input(Outcome.UNKNOWN if in_part else Outcome.SAME, refs, in_part=in_part)
         alike = all(
             getattr(a.writes, name)[first[0]] == getattr(b.writes, name)[first[1]] for name in ("stride", "shape")
         )
@@ -110,7 +115,7 @@ class Inputs:
             return Input(Outcome.SAME if np.array_equal(data[0], data[1]) else Outcome.DATA, refs, writes)
         if min(ops) < 0:
             return self._stored_against_digest(refs, writes, int(ops[1] < 0), exactly)
-        if not (a.writes.digested[left] and b.writes.digested[right]):
+        if not have_like_digests(a.writes, left, b.writes, right):
             return Input(Outcome.UNKNOWN, refs, writes)
         if pairs.same_bits(left, right):
             return Input(Outcome.SAME, refs)
@@ -132,7 +137,9 @@ class Inputs:
             changed = exactly and like and like.is_read and self._pairs.pair_of[1 - side][other.writes.op[write]] < 0
             return Input(Outcome.WRITER if changed else Outcome.UNKNOWN, refs, writes)
         table, rows = Table(), np.array([write])
-        columns = {name: getattr(other.writes, name)[rows] for name in ("numel", "shape", "rounding", "digested")}
+        columns = {
+            name: getattr(other.writes, name)[rows] for name in ("numel", "shape", "rounding", "digested", "in_part")
+        }
         with np.errstate(all="ignore"):
             columns |= {name: np.array([getattr(digest, name)], np.float32) for name in STATISTICS}
             table.add(**columns, nonfinite=np.array([digest.nan + digest.inf]))

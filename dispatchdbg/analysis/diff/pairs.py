@@ -6,7 +6,7 @@ import numpy as np
 
 from dispatchdbg.analysis.diff.alignment import Alignment
 from dispatchdbg.analysis.diff.arrays import Array, group_max, inverse, join
-from dispatchdbg.analysis.diff.columns import SOURCES, Run
+from dispatchdbg.analysis.diff.columns import SOURCES, Run, have_like_digests
 from dispatchdbg.analysis.diff.regions import Regions
 from dispatchdbg.model.events import Source
 
@@ -27,7 +27,7 @@ class Pairs:
         self.reads = self._by_name(a.reads.op, a.reads.name, b.reads.op, b.reads.name)
         self.partner = inverse(left, right, a.writes.size)
         self.pair = self.pair_of[0][a.writes.op[left]]  # of each pair of writes
-        self.digested = a.writes.digested[left] & b.writes.digested[right]
+        self.digested = have_like_digests(a.writes, left, b.writes, right)
         self.unequal = self.digested & ~self.same_bits(left, right)
         self.same_setup = a.ops.setup[alignment.a] == b.ops.setup[alignment.b]
         self.other_outcome = a.ops.outcome[alignment.a] != b.ops.outcome[alignment.b]
@@ -48,7 +48,7 @@ class Pairs:
 
     def same_bits(self, left: Array | int, right: Array | int) -> Array:
         a, b = self.a.writes, self.b.writes
-        same = a.digested[left] & b.digested[right]
+        same = have_like_digests(a, left, b, right)
         for name in ("hash", "shape", "dtype"):
             same &= getattr(a, name)[left] == getattr(b, name)[right]
         return same

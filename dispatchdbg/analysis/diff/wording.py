@@ -38,7 +38,7 @@ def label(ref: TensorRef) -> str:
 def _output(event: Event, position: int) -> str:
     if position < len(event.outputs):
         ref = event.outputs[position]
-        return f"{ref}  {ref.digest.summary()}" if ref.digest else str(ref)
+        return f"{ref}  {ref.summary()}" if ref.any_digest else str(ref)
     details = event.details
     return str(details["result"] if "result" in details else details.get("error", event.status))
 

@@ -70,7 +70,7 @@ def _behind(trace: Trace, sweep: Sweep, event: Event) -> tuple[Trail, bool] | No
 
 def _reads_nan(trace: Trace, event: Event) -> bool:
     producers = (flow.producer(trace, event, ref) for ref in event.inputs if ref.is_read)
-    return any(ref.digest and ref.digest.nan for made in producers if made for ref in made.outputs)
+    return any(ref.any_digest and ref.any_digest.nan for made in producers if made for ref in made.outputs)
 
 
 def _through_integers(trace: Trace, sweep: Sweep, event: Event) -> tuple[Trail, bool] | None:

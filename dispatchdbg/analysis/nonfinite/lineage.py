@@ -1,13 +1,16 @@
 """For one non-finite output: which input it came from, or that this op is its origin."""
 
+import json
 import re
 from typing import NamedTuple
 
 from dispatchdbg.analysis.nonfinite.operators import Traits
+from dispatchdbg.analysis.nonfinite.reasons import has_singularities
 from dispatchdbg.analysis.nonfinite.rows import Ref, Row
 from dispatchdbg.analysis.nonfinite.stored import Layout, StoredValues
 from dispatchdbg.analysis.nonfinite.trail import Cause, Memory, Origin, Region, Trail
 from dispatchdbg.model.events import COMPILED_REGION, Source, is_floating
+from dispatchdbg.model.indexed import overwrites
 
 _MAKES_MASKS = frozenset({"log", "log2", "log10", "log1p", COMPILED_REGION})  # whose Inf may be meant as a mask
 _CAUSES: dict[str, Cause] = {Source.UNWRITTEN: Cause.UNWRITTEN, Source.OPAQUE: Cause.OPAQUE}
@@ -70,10 +73,14 @@ class Tracer:
                 for count, is_nan in ((nan, True), (inf, False))
             ]
             held = ref._replace(nan=nan, inf=inf)
-            found.append((ref, Region(row.place, held, trails[0], trails[1], ref.start, ref.stop)))
+            indexed = self._stored.indexed_between(ref.storage, stored.event, at)
+            found.append((ref, Region(row.place, held, trails[0], trails[1], ref.start, ref.stop, indexed=indexed)))
         return found, unknown
 
     def trace(self, row: Row, traits: Traits, inputs: list[Ref], sources: Sources, output: Ref) -> Lineage:
+        if output.indexed is not None and overwrites(row.place.op, json.loads(row.args or "{}")):
+            # The digest covers only what the op put there.
+            inputs, sources = inputs[1:], [one for one in sources if one[0].name != output.name]
         nan, inf = self._inherit(row, traits, inputs, sources, output)
         totals = output.numel == 1 and (traits.loss or (traits.base in ("sum", "mean", "dot") and inputs[0].numel > 1))
         negates = _negates(row, traits, sources)
@@ -90,16 +97,17 @@ class Tracer:
         return Lineage(nan and marked(nan), inf and marked(inf))
 
     def _inherit(self, row: Row, traits: Traits, inputs: list[Ref], sources: Sources, output: Ref) -> Lineage:
+        sources, is_open = _telling(row, traits, sources)
         nan, inf = strongest(sources)
-        args, cause = (row.args or "") if traits.writes_scalars else "", Cause.COMPUTED
+        args, cause = (row.args or "") if traits.writes_scalars else "", Cause.UNKNOWN if is_open else Cause.COMPUTED
         writes_inf, writes_nan = 'inf"}' in args, '"nan"}' in args
         masks_only = inf is None or (not inf.is_fault and traits.pointwise and _grew(sources, output))
         if (output.nan and not (nan or writes_nan)) or (output.inf and masks_only and not writes_inf):
             known = {ref.name for ref, _ in sources}
             entering, unknown = self.from_elsewhere(row, [ref for ref in inputs if ref.name not in known])
-            sources = sources + entering
+            sources, is_open = _telling(row, traits, sources + entering)
             nan, inf = strongest(sources)
-            cause = Cause.UNKNOWN if unknown else cause
+            cause = Cause.UNKNOWN if unknown or is_open else cause
 
         def begin(cause: Cause, is_nan: bool, mask: Origin | None = None) -> Trail:
             may_be_mask = not is_nan and (cause is Cause.UNKNOWN or traits.base in _MAKES_MASKS)
@@ -134,6 +142,15 @@ class Tracer:
         if not inf.turned and not traits.moves and (output.numel == 1 or traits.loss):
             inf = inf._replace(turned=row.place)
         return Lineage(nan, inf)
+
+
+def _telling(row: Row, traits: Traits, sources: Sources) -> tuple[Sources, bool]:
+    """Without what indexed writes may have replaced, if this op could make the same by itself; and whether any was."""
+    if traits.moves or not any(region.indexed for _, region in sources):
+        return sources, False
+    makes_nan = has_singularities(row.place.op)
+    kept = [(ref, one) for ref, one in sources if not one.may_be_gone or (one.nan and not makes_nan)]
+    return kept, len(kept) < len(sources)
 
 
 def _negates(row: Row, traits: Traits, sources: Sources) -> bool:

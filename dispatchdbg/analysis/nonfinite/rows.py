@@ -14,6 +14,7 @@ from dispatchdbg.analysis.nonfinite.operators import HOST_READS, UNSCALE
 from dispatchdbg.analysis.nonfinite.stored import StoredValues
 from dispatchdbg.analysis.selection import as_mask, is_one_of, plain_values
 from dispatchdbg.model.events import Access, Kind, Phase, Role, extent
+from dispatchdbg.model.indexed import DIGESTED_ELEMENTS, digested_elements
 from dispatchdbg.model.overlap import View
 from dispatchdbg.store.reader import Trace
 
@@ -53,6 +54,7 @@ class Ref(NamedTuple):
     position: int  # in `array`
     array: pa.StructArray  # that it came from, which has what is seldom needed
     layout: View | None  # of a part that no op saw on its own
+    indexed: int | None  # if `nan` and `inf` count only the elements that the op indexed: how many those are
 
     @property
     def has_gaps(self) -> bool:
@@ -123,7 +125,7 @@ def _refs(column: pa.LargeListArray) -> list[list[Ref]]:
     stop = start + span * itemsize * (numel > 0)
     numbers = (start, stop, numel, distinct * itemsize, _counts(refs, "nan"), _counts(refs, "inf"))
     named = (plain_values(refs.field(name)) for name in ("name", "access", "dtype", "storage"))
-    homes = (range(len(refs)), [refs] * len(refs), [None] * len(refs))
+    homes = (range(len(refs)), [refs] * len(refs), [None] * len(refs), [None] * len(refs))
     made = map(Ref._make, zip(*named, *(array.tolist() for array in numbers), *homes, strict=True))
     return _by_row(column, made)
 
@@ -172,6 +174,9 @@ class Scanner:
         self._stored.add(index[readers[values]], read[values], batch["detail"].take(readers[values]))
         mutated = as_mask(is_one_of(inputs.field("access"), Access.WRITE, Access.UPDATE))
         self._stored.add_writes(index[readers[mutated]], read[mutated])
+        in_part = as_mask(pc.match_substring(batch["detail"], DIGESTED_ELEMENTS).fill_null(False))[writers]
+        for row, storage in zip(writers[in_part].tolist(), written[in_part].tolist(), strict=True):
+            self._stored.add_indexed(int(index[row]), storage, digested_elements(batch["detail"][row].as_py()) or 0)
 
         touching = np.zeros(len(batch), bool)
         touching[readers[self._watched[read % _SLOTS]]] = True
@@ -220,4 +225,8 @@ def _rows(batch: pa.RecordBatch, picked: _Flags) -> list[Row]:
         _refs(batch["inputs"]),
         _refs(batch["outputs"]),
     )
-    return list(map(Row._make, zip(places, *columns, strict=True)))
+    rows = list(map(Row._make, zip(places, *columns, strict=True)))
+    for row in rows:
+        if row.detail and (indexed := digested_elements(row.detail)) is not None:
+            row.outputs[:] = [output._replace(indexed=indexed) for output in row.outputs]
+    return rows

@@ -56,6 +56,7 @@ class StoredValues:
         self._events: dict[int, list[tuple[int, str]]] = defaultdict(list)  # by storage: index and detail
         self._earlier_writes: dict[int, int] = {}  # by storage, the last one before the current batch
         self._writes = (np.zeros(0, np.int64), np.zeros(0, np.int64))  # of the current batch: indices and storages
+        self._indexed: dict[int, list[tuple[int, int]]] = {}  # by storage: each such write, and the elements so far
         self._contents: dict[tuple[int, int, Layout], Contents | None] = {}
         self._overwritten: dict[tuple[int, int, int], bool] = {}
 
@@ -76,6 +77,17 @@ class StoredValues:
     def add_writes(self, indices: npt.NDArray[np.int64], storages: npt.NDArray[np.int64]) -> None:
         self._earlier_writes.update(zip(self._writes[1].tolist(), self._writes[0].tolist(), strict=True))
         self._writes = indices, storages
+
+    def add_indexed(self, index: int, storage: int, count: int) -> None:
+        """A write whose digest covers only this many elements."""
+        writes = self._indexed.setdefault(storage, [(-1, 0)])
+        writes.append((index, writes[-1][1] + count))
+
+    def indexed_between(self, storage: int, after: int, before: int) -> int:
+        """How many elements such writes have reached, at most."""
+        writes = self._indexed.get(storage, [(-1, 0)])
+        earlier, later = (writes[bisect.bisect_left(writes, (index,)) - 1][1] for index in (after, before))
+        return later - earlier
 
     def find(self, storage: int, start: int, stop: int, layout: Layout, before: int) -> Stored | None:
         """The latest stored value that holds these bytes."""

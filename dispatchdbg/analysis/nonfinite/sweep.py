@@ -47,6 +47,7 @@ class Sweep:
         self.readers: dict[int, tuple[Place, Trail, bool]] = {}  # ops that read one and failed, or gave no floats
         self.on_cpu: set[int] = set()  # storages
         self.carried: dict[int, Region] = {}  # by storage: what one optimizer step left, and a later one read
+        self.may_have_left: tuple[Place, Region] | None = None  # a read by the host of what may be gone
         self.stopped: Place | None = None
 
     def run(self) -> None:
@@ -129,7 +130,12 @@ class Sweep:
             self.decisions.visit(row, traits, sources)
         only_tests = bool(row.outputs) and row.outputs[0].dtype == "bool"
         for ref, region in sources:
-            region.used = region.used or not only_tests
+            # An indexed write leaves the rest of its tensor where it is.
+            indexed = next((output.indexed for output in row.outputs if output.name == ref.name), None)
+            if indexed is None:
+                region.used = region.used or not only_tests
+            else:
+                region.indexed_at = place.at
             if place.phase == region.writer.phase == _OPTIMIZER and place.step > region.writer.step:
                 self.carried.setdefault(ref.storage, region)
             if only_tests and place.phase != _BACKWARD:
@@ -139,6 +145,7 @@ class Sweep:
             if pending is None or only_tests:
                 continue
             survives = any(output.nan + output.inf > 0 for output in row.outputs)
+            survives = survives or (indexed is not None and region.outlasts(indexed))
             is_intermediate = pending.sink is Sink.GRADIENT and place.phase == _BACKWARD
             if is_intermediate or (traits.cleans and not survives):
                 del self._pending[ref.storage]
@@ -148,6 +155,8 @@ class Sweep:
     def _read_on_host(self, row: Row) -> None:
         for ref, region in self._tracer.sources(row.inputs):
             trail = region.trail
+            if region.may_be_gone and trail.is_unintended and row.place.op not in EXPORTS and region.is_spanned_by(ref):
+                self.may_have_left = self.may_have_left or (row.place, region)
             if not (region.is_within(ref) and trail.is_unintended):
                 continue
             if row.place.op not in EXPORTS or trail.totalled or (trail.is_loss and region.is_full):

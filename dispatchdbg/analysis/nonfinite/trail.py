@@ -106,6 +106,8 @@ class Region:
     overwritten: int = 0  # bytes, at most
     merged: bool = False  # it stands for several writes, and `ref` is only one of them
     used: bool = False
+    indexed: int = 0  # elements, at most, that later writes reached at places that the trace does not show
+    indexed_at: int = -1  # the last such write
 
     @property
     def trail(self) -> Trail:
@@ -115,11 +117,23 @@ class Region:
 
     @property
     def intact(self) -> bool:
-        return not (self.overwritten or self.merged)
+        return not (self.overwritten or self.merged or self.may_be_gone)
+
+    @property
+    def may_be_gone(self) -> bool:
+        return not self.outlasts(0)
+
+    def outlasts(self, more: int) -> bool:
+        """Whether a non-finite element is sure to be left, once this many more elements are indexed."""
+        return self.indexed + more < max(self._distinct(self.ref.nan + self.ref.inf), 1)
+
+    def _distinct(self, count: int) -> int:
+        """At least. A digest counts an element as often as it was indexed."""
+        return count if self.ref.indexed is None else min(count, 1)
 
     @property
     def is_full(self) -> bool:
-        return self.ref.nan + self.ref.inf >= self.ref.numel
+        return self.ref.nan + self.ref.inf - self.indexed >= self.ref.numel
 
     def meets(self, ref: Ref) -> bool:
         """Two columns of a matrix span the same bytes, and share none."""
@@ -134,12 +148,15 @@ class Region:
         """Whether a tensor is sure to include the non-finite elements, or some of them."""
         return self.intact and ((self.is_full and _includes(self.ref, ref)) or _includes(ref, self.ref))
 
+    def is_spanned_by(self, ref: Ref) -> bool:
+        return _includes(ref, self.ref)
+
     def least_share(self, ref: Ref, count: int) -> float:
         """Given `count` marked elements at unknown positions here, the share of a tensor that is sure to be marked."""
         own = self.ref
         if self.merged or not ref.size:
             return 0
-        marked = count * own.size / own.numel - self.overwritten
+        marked = (self._distinct(count) - self.indexed) * own.size / own.numel - self.overwritten
         return max(marked - (own.size - common_bytes(own, ref)), 0) / ref.size
 
 
@@ -180,7 +197,9 @@ class Memory:
         """Without a digest, what the bytes hold now is open, so they keep their trails."""
         kept = []
         for old in self.regions.pop(ref.storage, ()):
-            if old.meets(ref):
+            if ref.indexed is not None:
+                old.indexed += ref.indexed if old.meets(ref) else 0
+            elif old.meets(ref):
                 if ref.nan >= 0 and not old.merged and _includes(ref, old.ref):
                     continue
                 old.overwritten += ref.size

@@ -82,6 +82,13 @@ def conclude(trace: Trace, sweep: Sweep, found: Conclusions) -> None:
     elif not findings:
         _note_decisions(sweep, found)
         _note_leftovers(sweep, scaling, found)
+        if sweep.may_have_left:
+            place, region = sweep.may_have_left
+            found.inconclusive_reasons.append(
+                f"{_named(place)} read a tensor that held {'a NaN' if region.nan else 'an Inf'} from "
+                f"{_named(region.trail.origin.place)}; indexed writes may have replaced it since, "
+                "which --check-inputs would show"
+            )
 
 
 def _named(place: Place) -> str:
@@ -127,7 +134,7 @@ def _note_leftovers(sweep: Sweep, scaling: Scaling, found: Conclusions) -> None:
     left = [region for regions in sweep.memory.regions.values() for region in regions if not region.used]
     for region in sorted(left, key=lambda one: -one.writer.at):
         trail, origin, writer = region.trail, region.trail.origin, region.writer
-        if not (trail.is_unintended and region.intact) or origin.arrivals or origin.unscaled:
+        if not trail.is_unintended or region.overwritten or region.merged or origin.arrivals or origin.unscaled:
             continue
         if writer.phase == Phase.BACKWARD or origin.place[1:4] in told or scaling.covers(origin):
             continue
@@ -135,7 +142,7 @@ def _note_leftovers(sweep: Sweep, scaling: Scaling, found: Conclusions) -> None:
             continue
         told.add(origin.place[1:4])
         value = "NaN" if region.nan else "Inf"
-        text = f"the result of {_named(writer)} holds {value}"
+        text = f"the result of {_named(writer)} {'may still hold' if region.may_be_gone else 'holds'} {value}"
         if origin.place != writer:
             text += f", which goes back to {_named(origin.place)}"
         if threshold := sweep.decisions.thresholded.get(region.ref.storage):
@@ -144,7 +151,7 @@ def _note_leftovers(sweep: Sweep, scaling: Scaling, found: Conclusions) -> None:
             found.notes.append(f"{text}; nothing computed with it")
         else:
             text += "; whether the program used it outside torch, as through numpy, is not known"
-            is_final = region.nan and writer.at == sweep.scanner.last_computing
+            is_final = region.nan and sweep.scanner.last_computing in (writer.at, region.indexed_at)
             (found.inconclusive_reasons if is_final else found.notes).append(text)
         if len(told) == _MOST_NOTES:
             return
@@ -181,7 +188,7 @@ class _Writer:
         )
         finding = Finding.at(event, FindingKind.NON_FINITE, f"{name} {verb} {value}: {reason.text}")
         finding.count = len({one.place.at for one in origins})
-        finding.details = details_of(case, Contents(*digest[1:5]) if (digest := case.output.digest) else None)
+        finding.details = details_of(case, Contents(*digest[1:5]) if (digest := case.output.any_digest) else None)
         finding.related += self._chain(origins)
         finding.evidence = {
             "value": value,

@@ -19,6 +19,7 @@ from dispatchdbg.devices.cuda.mapped import MappedMemory
 from dispatchdbg.devices.cuda.plain import PlainCudaBackend
 from dispatchdbg.devices.layout import Layout
 from dispatchdbg.model.digest import Digest
+from dispatchdbg.model.indexed import Selection
 from dispatchdbg.store.journal import Segment
 from dispatchdbg.store.lifecycle import SHARED_MEMORY, marker_buffer_path
 from dispatchdbg.store.markers import MARK_BYTES, MARK_SLOTS, MARKER_BUFFER_BYTES
@@ -131,6 +132,15 @@ class CudaBackend(PlainCudaBackend):
         for launch in plan:
             if ring.has_room() or self._wait_until(ring.has_room, stream, "for room for digests"):
                 ring.launch(launch, index, stream, addresses)
+
+    def plan_indexed(self, selection: Selection, on_host: list[bool]) -> Any:
+        return self._digests.plan_indexed(selection, on_host) if self._digests else None
+
+    def digest_indexed(self, plan: Any, segment: Segment, index: int, stream: int, addresses: list[int]) -> None:
+        ring = self._digests
+        assert ring is not None
+        if ring.has_room() or self._wait_until(ring.has_room, stream, "for room for digests"):
+            ring.launch_indexed(plan, index, stream, addresses)
 
     def digest_now(self, tensor: torch.Tensor, layout: Layout) -> Digest:
         address = tensor.untyped_storage().data_ptr()

@@ -5,11 +5,12 @@ import threading
 import numpy as np
 import torch
 
-from dispatchdbg.devices.cuda import kernel
+from dispatchdbg.devices.cuda import indexed, kernel
 from dispatchdbg.devices.cuda.driver import Context
 from dispatchdbg.devices.cuda.mapped import MappedMemory
 from dispatchdbg.devices.layout import Layout
 from dispatchdbg.model.digest import POSITION_BITS, RECORD, Digest
+from dispatchdbg.model.indexed import Selection
 from dispatchdbg.store.journal import Segment
 from dispatchdbg.store.markers import DIGEST_SLOTS, digest_slots
 
@@ -20,6 +21,7 @@ class DigestRing:
     def __init__(self, context: Context, marker_buffer: MappedMemory) -> None:
         self._context, self._marker_buffer = context, marker_buffer
         self._function = kernel.load(context.index)
+        self._indexed_function = kernel.load(context.index, b"digest_indexed")  # now, since loading may wait
         self._launch_kernel = context.driver.cuLaunchKernelEx
         self._grid = kernel.BLOCKS_PER_SM * torch.cuda.get_device_properties(context.index).multi_processor_count
         self._slots = digest_slots(marker_buffer.bytes)
@@ -61,6 +63,22 @@ class DigestRing:
         launch.pack_head(launch.buffer, 0, index, ticket, scratch, *addresses)
         launch.config.stream = stream
         self._context.call(self._launch_kernel, launch.config_address, self._function, launch.parameters, None)
+
+    def plan_indexed(self, selection: Selection, on_host: list[bool]) -> indexed.IndexedLaunch | None:
+        if not indexed.fits(selection, on_host):
+            return None
+        return indexed.IndexedLaunch(selection, on_host, self._marker_buffer.device, self._grid)
+
+    def launch_indexed(self, launch: indexed.IndexedLaunch, index: int, stream: int, addresses: list[int]) -> None:
+        scratch = self._scratch.get(stream) or self._new_scratch(stream)
+        launch.pack(index, self._take_ticket(), scratch, addresses)
+        launch.config.stream = stream
+        self._context.call(self._launch_kernel, launch.config_address, self._indexed_function, launch.parameters, None)
+
+    def _take_ticket(self) -> int:
+        ticket = self._issued
+        self._issued = ticket + 1  # no call lies between the two lines, so no other thread runs there
+        return ticket
 
     def digest_now(self, layout: Layout, stream: int, address: int) -> Digest | None:
         slot = self._issued % DIGEST_SLOTS

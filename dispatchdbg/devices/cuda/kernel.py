@@ -24,6 +24,7 @@ BLOCKS_PER_SM = 3
 MAX_BLOCKS = 1024
 MAX_DIMS = 6
 MAX_ITEMS = 20  # the parameters of a launch must fit in 4 KB
+INDEXED_DIMS, INDEX_TENSORS, HOST_INDEX_BYTES = 6, 4, 3072  # of `digest_indexed`, within the same 4 KB
 SCRATCH_BYTES = 128 + MAX_BLOCKS * 72
 _ROUND_BYTES = THREADS * 64  # what a block reads in one round of the quick way
 _ITEM = struct.Struct(f"<2Q6I{2 * MAX_DIMS}Q{MAX_DIMS}I")
@@ -32,10 +33,12 @@ _HEAD_BYTES = 8 * (3 + MAX_ITEMS)
 
 def source() -> str:
     constants = {name: globals()[name] for name in ("THREADS", "BLOCKS_PER_SM", "MAX_BLOCKS", "MAX_DIMS", "MAX_ITEMS")}
+    constants |= {name: globals()[name] for name in ("INDEXED_DIMS", "INDEX_TENSORS", "HOST_INDEX_BYTES")}
     constants |= {name: getattr(markers, name) for name in ("MARK_SLOTS", "DIGEST_SLOTS", "DIGESTS_OFFSET")}
     constants |= {name: getattr(digest, name) for name in ("KEY_STEP", "KEY_START", "KEY_SECOND", "POSITION_BITS")}
     defines = "".join(f"#define {name} {value}u\n" for name, value in constants.items())
-    return defines + resources.files(__package__).joinpath("digest.cu").read_text()
+    files = (resources.files(__package__).joinpath(name) for name in ("digest.cu", "digest_indexed.cu"))
+    return defines + "".join(file.read_text() for file in files)
 
 
 def target_for(gpu: int, known: list[int]) -> str:
@@ -107,11 +110,11 @@ def _cached_image(major: int, minor: int) -> bytes:
 
 
 @cache
-def load(index: int) -> int:
-    """The kernel's handle on one device. Loading may wait for the device."""
+def load(index: int, name: bytes = b"digest") -> int:
+    """A kernel's handle on one device. Loading may wait for the device."""
     context = Context(index)
     module = context.create(context.driver.cuModuleLoadData, _cached_image(*torch.cuda.get_device_capability(index)))
-    return context.create(context.driver.cuModuleGetFunction, module, b"digest")
+    return context.create(context.driver.cuModuleGetFunction, module, name)
 
 
 def memory_order(layout: Layout) -> list[tuple[int, int, int]]:
@@ -134,7 +137,7 @@ def fits(layout: Layout) -> bool:
     return len(memory_order(layout)) <= MAX_DIMS
 
 
-class _Config(ctypes.Structure):
+class Config(ctypes.Structure):
     _fields_ = (
         ("grid", ctypes.c_uint * 3),
         ("block", ctypes.c_uint * 3),
@@ -162,7 +165,7 @@ class Launch:
             blocks = max(1, min(size // _ROUND_BYTES, share))
             self._pack_item(number, layouts[member], grid, blocks)
             grid += blocks
-        self.config = _Config((grid, 1, 1), (THREADS, 1, 1))
+        self.config = Config((grid, 1, 1), (THREADS, 1, 1))
         self.config_address = ctypes.addressof(self.config)
         self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.buffer))
         self.parameters = ctypes.addressof(self._pointers)

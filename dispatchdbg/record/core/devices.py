@@ -21,6 +21,8 @@ class Devices:
         self._session, self._opened = session, opened
         self.run, self.journal, self.warn, self.abandon = session.run, session.journal, session.warn, session.abandon
         self.waited = waited
+        # These options read whole tensors at each op anyway, and are there to show a write that strays.
+        self.digests_in_part = not (session.options.check_inputs or session.options.shadow)
         self.backends: dict[torch.device, Backend] = {}
         self.graphs_in_capture: set[int] = set()  # by id, on any thread
         self._opening = threading.RLock()

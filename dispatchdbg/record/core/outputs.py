@@ -8,6 +8,7 @@ import torch
 from dispatchdbg.model.events import Access, is_dense, is_floating
 from dispatchdbg.ops import sparse
 from dispatchdbg.ops.operator import leaves
+from dispatchdbg.record.core import indexed
 from dispatchdbg.record.core.devices import Devices
 from dispatchdbg.record.core.events import OpenEvent
 from dispatchdbg.record.core.plans import CallPlan, Digests, Launch, OutputSpec, Results
@@ -80,7 +81,10 @@ def _on_each_device(plan: CallPlan, outputs: list[TensorMetadata], devices: Devi
     for device in dict.fromkeys((plan.device, *([_CPU] if plan.op else plan.other_devices))):
         members = [at for at, item in enumerate(outputs) if item.device == str(device) and item.has_memory]
         if members and (backend := devices.digesting(device)):
-            yield Digests(device, backend.plan([outputs[at].layout(at) for at in members]), members)
+            if devices.digests_in_part and (part := indexed.plan_digest(plan, backend)):
+                yield Digests(device, part, None)
+            else:
+                yield Digests(device, backend.plan([outputs[at].layout(at) for at in members]), members)
 
 
 def _is_small(tensor: torch.Tensor) -> bool:

@@ -72,7 +72,7 @@ class Digests(NamedTuple):
 
     device: torch.device
     prepared: Any  # by that device's back end
-    outputs: list[int] | None  # None for a download, which is digested at its source
+    outputs: list[int] | None  # None for a download, which is digested at its source, and for an IndexedDigest
 
 
 @dataclass(slots=True, eq=False)

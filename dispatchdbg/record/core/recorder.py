@@ -17,6 +17,7 @@ from dispatchdbg.ops.operator import Operator
 from dispatchdbg.record.core import outputs as output_specs
 from dispatchdbg.record.core.devices import Devices
 from dispatchdbg.record.core.events import Observer, OpenEvent
+from dispatchdbg.record.core.indexed import IndexedDigest
 from dispatchdbg.record.core.memory import MemoryTracker
 from dispatchdbg.record.core.plans import CallPlan, Launch, OutputSpec, plan_launch, plan_op
 from dispatchdbg.record.core.position import FORWARD, NOWHERE, Position
@@ -262,6 +263,9 @@ class Recorder:
         for device, prepared, members in spec.digests:
             backend = self._devices.backends[device]
             if members is None:
+                if type(prepared) is IndexedDigest:  # it is the op's only digest
+                    prepared.queue(event)
+                    return
                 tensors, addresses = [event.source], [event.states[-1].address]
             else:
                 tensors, addresses = [outputs[at] for at in members], [states[at].address for at in members]

@@ -20,6 +20,8 @@ from dispatchdbg.replay.numerics.cuda_graphs import GraphChecker
 from dispatchdbg.replay.numerics.kernels import KernelChecker
 from dispatchdbg.replay.numerics.mismatch import DigestMismatch
 from dispatchdbg.replay.numerics.state import CheckState
+from dispatchdbg.replay.numerics.unindexed import Unindexed
+from dispatchdbg.replay.runtime.indexed import IndexedPart
 from dispatchdbg.replay.runtime.memory import Trust
 from dispatchdbg.replay.runtime.replayer import OnProgress, Skipped
 from dispatchdbg.replay.runtime.setup import FRAMEWORK_OPS, Setup
@@ -27,6 +29,11 @@ from dispatchdbg.store.reader import Trace
 
 if TYPE_CHECKING:
     from dispatchdbg.replay.numerics.regions import RegionChecker
+
+_IN_PART = (
+    "the run digested only the indexed elements. A write beyond them that the replay does not repeat shows only if an "
+    "op reads it, or with --check-inputs"
+)
 
 
 class Checker(CheckState):
@@ -108,18 +115,23 @@ class Checker(CheckState):
         self._graphs.may_vary |= rule_for(call.op).unrepeatable or call.draws
         may_repeat = trust == Trust.EXACT and not (rule_for(call.op).unrepeatable or on_fallback)
         before = {name: tensor.clone() for name, tensor in call.tensors(Access.UPDATE)} if may_repeat else {}
+        part = IndexedPart.of(event, self.memory)
+        unindexed = Unindexed(event, part) if part and not on_fallback else None
         outputs = self._run_poisoned(event, call)
         judgement = check.judge(outputs)
+        if unindexed and not judgement.mismatch and (stray := unindexed.mismatch()):
+            judgement = Judgement(mismatch=stray)
         if on_fallback and judgement.mismatch:  # a fault of the CPU kernel, which the run did not use
             outputs |= reference.stand_in(call, {name: tensor.dtype for name, tensor in outputs.items()})
             judgement = Judgement(divergence=0.0)
         scratch = reference.scratch_names(call)
         if not judgement.unchecked:
             scratch |= {name for name in outputs if not check.covers(name)}
-        digests = self.bind(event, outputs, scratch)
+        digests = self.bind(event, outputs, scratch, part)
         if on_fallback and not judgement.unchecked and event.outputs:
             comparable = trust == Trust.EXACT and not call.draws
-            if not (comparable if digests.differing else digests.matching):
+            # A digest of the indexed part cannot clear a GPU's kernel, which may have written elsewhere too.
+            if not (comparable if digests.differing else digests.matching and not part):
                 judgement = Judgement(unchecked=Reason.OTHER_DEVICE)
         if judgement.divergence:
             self.divergences[event.index] = judgement.divergence
@@ -127,7 +139,7 @@ class Checker(CheckState):
         if trust == Trust.EXACT and not (judgement.unchecked or judgement.mismatch):
             repeats = partial(self._repeats, event, call, outputs, before)
             cases = (
-                DigestMismatch(event, call.op, ref, digests.replayed[ref.name], check, repeats)
+                DigestMismatch(event, call.op, ref, digests.replayed[ref.name], check, repeats, part)
                 for ref in digests.differing
             )
             explanation = next(filter(None, map(self.classifier.classify, cases)), None)
@@ -135,6 +147,8 @@ class Checker(CheckState):
             judgement, explanation = Judgement(unchecked=Reason.NOT_REPRODUCED, note=explanation), None
         if finding := tally(judgement, event, str(device), self.conclusions) or inconsistency or explanation:
             add_once(self.conclusions.findings, finding)
+        if part and not any(note.endswith(_IN_PART) for note in self.conclusions.notes):
+            self.conclusions.notes.append(f"of large tensors, such as that of {event.name} ({event.place}), {_IN_PART}")
         self.count(event, digests, trust, finding)
         self.propagate(event, digests, trust, finding)
         if not is_classified(call.op):

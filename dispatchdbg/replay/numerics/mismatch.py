@@ -8,6 +8,7 @@ from dispatchdbg.analysis import concurrency, corruption, races
 from dispatchdbg.model.digest import Digest
 from dispatchdbg.model.events import Event, TensorRef
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind
+from dispatchdbg.model.indexed import overwrites
 from dispatchdbg.ops import flags
 from dispatchdbg.ops.arguments import DTYPES
 from dispatchdbg.ops.check import Check
@@ -16,6 +17,7 @@ from dispatchdbg.ops.operator import Operator
 from dispatchdbg.ops.precision import roundings
 from dispatchdbg.ops.registry import is_classified, rule_for, uses_libraries
 from dispatchdbg.replay.runtime.digests import are_close, beyond_rounding
+from dispatchdbg.replay.runtime.indexed import IndexedPart
 from dispatchdbg.replay.runtime.memory import Memory
 from dispatchdbg.replay.runtime.setup import Setup
 from dispatchdbg.store.reader import Trace
@@ -33,6 +35,7 @@ class DigestMismatch:
     replayed: Digest
     check: Check
     repeats: Callable[[], bool]  # runs the op again
+    part: IndexedPart | None = None  # what both digests cover, if that is not the whole output
 
 
 class MismatchClassifier:
@@ -43,16 +46,18 @@ class MismatchClassifier:
 
     def classify(self, case: DigestMismatch) -> Finding | str | None:
         """A finding, or a note on why the difference stays unexplained, or None if it is rounding."""
-        event, recorded = case.event, case.ref.digest
+        event, recorded = case.event, case.ref.any_digest
         assert recorded is not None
         if event.index >= self._corrupted_from:
             return None
         same_setup = not self._setup.differences.get(event.device or "")
         expectation = case.check.expectation(case.ref.name)
+        if expectation and case.part:
+            expectation = case.part.taken_from(expectation[0]), case.part.taken_from(expectation[1])
         if expectation:
             beyond_tolerance = beyond_rounding(recorded, case.replayed, *expectation)
         else:  # it is random, or one of several right answers, or was checked on slices
-            beyond_tolerance = not are_close(recorded, case.replayed, case.ref.numel)
+            beyond_tolerance = not are_close(recorded, case.replayed, case.ref.digested_numel)
         if not (beyond_tolerance and expectation):
             may_vary = rule_for(case.op).unrepeatable or event.settings.get("cudnn_benchmark")
             if not same_setup or may_vary or not case.repeats():
@@ -76,7 +81,7 @@ class MismatchClassifier:
     @staticmethod
     def _is_another_algorithm(case: DigestMismatch, recorded: Digest) -> bool:
         unit = case.check.unit(DTYPES[case.ref.dtype])
-        return are_close(recorded, case.replayed, case.ref.numel, _OTHER_ALGORITHM * roundings(unit) * unit)
+        return are_close(recorded, case.replayed, case.ref.digested_numel, _OTHER_ALGORITHM * roundings(unit) * unit)
 
     @cached_property
     def _corrupted_from(self) -> int:
@@ -118,6 +123,14 @@ class MismatchClassifier:
                 return f"code or a process that holds the address of `{ref.name}` wrote to it"
             if ref.is_read and (holder := self._memory.slot(ref).escaped_to):
                 return f"{holder} wrote `{ref.name}` without declaring it"
+        # What such a write leaves in the indexed elements does not depend on the tensor that it writes.
+        is_blind = any(ref.part for ref in event.outputs) and overwrites(event.op or "", event.arguments)
+        for ref in event.inputs[is_blind:]:
+            if ref.is_read and (earlier := self._memory.slot(ref).written_in_part):
+                return (
+                    f"an indexed write such as {earlier.name} ({earlier.place}) changed elements of `{ref.name}` "
+                    "that it did not index, which --check-inputs would show"
+                )
         writer = self._trace.info.unseen_writer
         if writer and any(ref.is_read for ref in event.inputs) and not self._inputs_were_digested:
             return f"{writer} wrote one of its inputs, which --check-inputs would show"
@@ -142,6 +155,8 @@ class MismatchClassifier:
     def _finding(self, case: DigestMismatch, recorded: Digest, same_setup: bool) -> Finding:
         event, label = case.event, output_label(case.ref.name, len(case.event.outputs) > 1)
         details = [f"{label}  {case.ref}", f"recorded  {recorded.summary()}", f"replayed  {case.replayed.summary()}"]
+        if case.part:
+            details[0] += f", in the {case.ref.digested_numel:,} indexed elements"
         if recorded.summary() == case.replayed.summary():
             details.append("their hashes differ: values moved, or changed too little to show here")
         evidence = {"output": label, "recorded": recorded.summary(), "replayed": case.replayed.summary()}

@@ -8,6 +8,7 @@ from dispatchdbg.model.findings import Conclusions, Finding
 from dispatchdbg.ops.call import Outputs
 from dispatchdbg.replay.numerics.mismatch import MismatchClassifier
 from dispatchdbg.replay.runtime.digests import Digests, are_close
+from dispatchdbg.replay.runtime.indexed import IndexedPart
 from dispatchdbg.replay.runtime.memory import Trust
 from dispatchdbg.replay.runtime.replayer import DeviceDied, OnProgress, Replayer
 from dispatchdbg.replay.runtime.setup import Setup
@@ -52,14 +53,14 @@ class CheckState:
         if (cause := self._cause_of(event)) is not None and len(self.causes) < _MOST_CAUSES:
             self.causes[event.index] = cause
 
-    def bind(self, event: Event, outputs: Outputs, scratch: set[str]) -> Digests:
+    def bind(self, event: Event, outputs: Outputs, scratch: set[str], part: IndexedPart | None = None) -> Digests:
         digests = Digests({}, [], [])
         for ref in event.outputs:
             placed = self.memory.bind(ref, outputs) if ref.storage else None
             if placed is not None:
-                digest = digests.replayed[ref.name] = self.setup.digest(placed)
-                if ref.digest and ref.name.partition(".")[0] not in scratch:
-                    (digests.matching if ref.digest.hash == digest.hash else digests.differing).append(ref)
+                digest = digests.replayed[ref.name] = part.digest() if part else self.setup.digest(placed)
+                if (recorded := ref.any_digest if part else ref.digest) and ref.name.partition(".")[0] not in scratch:
+                    (digests.matching if recorded.hash == digest.hash else digests.differing).append(ref)
         return digests
 
     def count(self, event: Event, digests: Digests, trust: Trust, finding: Finding | None) -> None:
@@ -67,7 +68,8 @@ class CheckState:
         if not digests.differing:
             coverage.matched += bool(digests.matching) or (not event.outputs and trust == Trust.EXACT)
         elif all(
-            ref.digest and are_close(ref.digest, digests.replayed[ref.name], ref.numel) for ref in digests.differing
+            ref.any_digest and are_close(ref.any_digest, digests.replayed[ref.name], ref.digested_numel)
+            for ref in digests.differing
         ):
             coverage.close += 1
         elif not (
@@ -82,11 +84,13 @@ class CheckState:
     def propagate(self, event: Event, digests: Digests, trust: Trust, finding: Finding | None) -> None:
         """Set the trust and the cause of an op's outputs, for the ops that read them."""
         cause = self._cause_of(event)
-        if finding or any(ref.digest and not ref.digest.finite for ref in event.outputs):
+        if finding or any(ref.shows_non_finite for ref in event.outputs):
             self.note_cause(event)
         matching, differing = ({ref.name for ref in refs} for refs in (digests.matching, digests.differing))
         for ref in event.outputs:
-            slot, whole = self.memory.slot(ref), ref.fills_storage or ref.name[0].isdigit()
+            slot, whole = self.memory.slot(ref), (ref.fills_storage or ref.name[0].isdigit()) and not ref.part
+            if ref.part or (whole and ref.name in matching):
+                slot.written_in_part = event if ref.part else None
             # With no digest to compare (scratch, a converted download), an output is as good as its inputs.
             own = Trust.EXACT if ref.name in matching else Trust.DRIFTED if ref.name in differing else trust
             slot.trust = Trust.LOST if ref.name not in digests.replayed else own if whole else max(own, slot.trust)

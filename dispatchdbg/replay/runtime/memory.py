@@ -41,6 +41,7 @@ class Slot:
     trust: Trust
     cause: int | None = None  # the finding that its values descend from, by event index
     escaped_to: str | None = None  # the last op that got it and may write to it without declaring so
+    written_in_part: Event | None = None  # the last op to write it since the run was seen to hold the same bytes
 
 
 def _allocate(ref: TensorRef, device: torch.device) -> torch.UntypedStorage:
@@ -116,7 +117,7 @@ class Memory:
             target[position : position + len(piece)].copy_(staged)
             position += len(piece)
         if details["first"] or (details["start"], details["stop"]) == (0, ref.nbytes):
-            slot.trust = Trust.EXACT
+            slot.trust, slot.written_in_part = Trust.EXACT, None
 
     def bind(self, ref: TensorRef, outputs: Outputs) -> torch.Tensor | None:
         """Make a replayed output the contents of its recorded storage. None if it has another shape or dtype."""
