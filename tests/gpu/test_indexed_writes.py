@@ -51,7 +51,7 @@ def test_many_blocks_and_special_values(path):
 def test_only_so_many_indices_on_the_host_fit_in_a_launch(path, count, in_part):
     x = torch.zeros(20_000, 8, device="cuda")
     with dispatchdbg.trace(path):
-        x[torch.arange(count) * 3] = torch.ones(8, device="cuda")
+        x.index_put_((torch.arange(count) * 3,), torch.ones(8, device="cuda"))
     (ref,) = written(path)
     assert (bool(ref.part), ref.any_digest.sum) == (in_part, 8 * count)
 

@@ -139,7 +139,13 @@ def test_a_kernel_that_always_writes_beyond_its_rows_is_found(path, monkeypatch,
         [] if healthy else [("wrong-result", "aten.index_copy_")]
     )
     if too_large and not healthy:
-        assert found.findings[0].evidence == {"output": "self", "unindexed": 1, "position": [200, 151, 2]}
+        assert found.findings[0].evidence == {
+            "output": "self",
+            "unindexed": 1,
+            "position": [200, 151, 2],
+            "expected": 1,
+            "allowed": 0,
+        }
 
 
 @twins

@@ -19,7 +19,9 @@ from dispatchdbg.ops.operator import leaves
 from dispatchdbg.ops.precision import is_inexact
 from dispatchdbg.replay.isolate.case import Case
 from dispatchdbg.replay.isolate.messages import Symptom
+from dispatchdbg.replay.runtime.indexed import IndexedPart
 from dispatchdbg.replay.runtime.setup import Setup
+from dispatchdbg.replay.runtime.unindexed import Unindexed
 
 _SPECIAL = {"NaN": torch.isnan, "Inf": torch.isinf}
 
@@ -44,6 +46,7 @@ def run_once(case: Case, setup: Setup, running: Callable[[bool], None], judged: 
         return Attempt(Symptom(FindingKind.BAD_INPUT, json.dumps(fault), f"has a bad input: {violation.message}"))
     call, backend = case.clone_mutated_args(), setup.backend(case.device)
     check = Check(call, case.settings, case.device.type, exhaustive=setup.exhaustive) if judged else None
+    unindexed = Unindexed(part) if judged and (part := IndexedPart.of(call)) else None
     set_random_state(case.device, case.generator)
     running(True)
     try:
@@ -61,6 +64,7 @@ def run_once(case: Case, setup: Setup, running: Callable[[bool], None], judged: 
     if check is None:
         return Attempt(Symptom(unchecked="only a failure to run was looked for"), outputs)
     judgement = check.judge(outputs)
+    judgement = unindexed.judge(judgement) if unindexed else judgement
     unchecked = judgement.unchecked.summary if judgement.unchecked else None
     if found := judgement.mismatch:
         label = found.evidence.get("output", "")

@@ -20,11 +20,11 @@ from dispatchdbg.replay.numerics.cuda_graphs import GraphChecker
 from dispatchdbg.replay.numerics.kernels import KernelChecker
 from dispatchdbg.replay.numerics.mismatch import DigestMismatch
 from dispatchdbg.replay.numerics.state import CheckState
-from dispatchdbg.replay.numerics.unindexed import Unindexed
 from dispatchdbg.replay.runtime.indexed import IndexedPart
 from dispatchdbg.replay.runtime.memory import Trust
 from dispatchdbg.replay.runtime.replayer import OnProgress, Skipped
 from dispatchdbg.replay.runtime.setup import FRAMEWORK_OPS, Setup
+from dispatchdbg.replay.runtime.unindexed import Unindexed
 from dispatchdbg.store.reader import Trace
 
 if TYPE_CHECKING:
@@ -115,12 +115,11 @@ class Checker(CheckState):
         self._graphs.may_vary |= rule_for(call.op).unrepeatable or call.draws
         may_repeat = trust == Trust.EXACT and not (rule_for(call.op).unrepeatable or on_fallback)
         before = {name: tensor.clone() for name, tensor in call.tensors(Access.UPDATE)} if may_repeat else {}
-        part = IndexedPart.of(event, self.memory)
-        unindexed = Unindexed(event, part) if part and not on_fallback else None
+        part = IndexedPart.of(call) if any(ref.part for ref in event.outputs) else None
+        unindexed = Unindexed(part) if part and not on_fallback else None
         outputs = self._run_poisoned(event, call)
         judgement = check.judge(outputs)
-        if unindexed and not judgement.mismatch and (stray := unindexed.mismatch()):
-            judgement = Judgement(mismatch=stray)
+        judgement = unindexed.judge(judgement) if unindexed else judgement
         if on_fallback and judgement.mismatch:  # a fault of the CPU kernel, which the run did not use
             outputs |= reference.stand_in(call, {name: tensor.dtype for name, tensor in outputs.items()})
             judgement = Judgement(divergence=0.0)

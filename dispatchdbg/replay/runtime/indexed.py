@@ -1,39 +1,68 @@
-"""The elements that a replayed op indexed, where the recorded digest covers only those."""
+"""The elements that a call of an indexed write selects, found from its tensors."""
 
 import math
-from dataclasses import replace
 from functools import cached_property
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from dispatchdbg.devices import indexed
 from dispatchdbg.devices.base import as_bytes
 from dispatchdbg.model.digest import Digest
-from dispatchdbg.model.events import Event, TensorRef
-from dispatchdbg.model.indexed import Selection, selection_of
-from dispatchdbg.replay.runtime.memory import Memory
+from dispatchdbg.model.events import extent
+from dispatchdbg.model.indexed import Selection, is_indexed_write, selection_of
+from dispatchdbg.ops.arguments import dtype_name
+from dispatchdbg.ops.call import Call
+
+
+class _Input(NamedTuple):
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    traits: str
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Self:
+        is_plain = tensor.layout == torch.strided and not (tensor.is_conj() or tensor.is_neg())
+        stride, traits = (tensor.stride(), "") if is_plain else ((), "unusual")
+        return cls(dtype_name(tensor.dtype), tensor.itemsize, tuple(tensor.shape), stride, traits)
+
+
+def _select(call: Call, stride: tuple[int, ...] | None = None) -> tuple[Selection | None, list[torch.Tensor]]:
+    """With the call's tensors. `stride` replaces that of the written one."""
+    tensors: list[torch.Tensor] = []
+
+    def described(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+            return {"tensor": len(tensors) - 1}
+        return list(map(described, value)) if isinstance(value, list | tuple) else value
+
+    arguments = {name: described(call.arguments[name]) for name in call.op.parameters if name in call.arguments}
+    inputs = list(map(_Input.of, tensors))
+    if stride is not None:
+        inputs[0] = inputs[0]._replace(stride=stride)
+    return selection_of(call.op.name, arguments, inputs), tensors
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    span = extent(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.itemsize)
+    return as_bytes(tensor.untyped_storage())[slice(*span)]
 
 
 class IndexedPart:
-    """Finds an event's indexed elements in the replay's memory. It copies the indices when it is made."""
+    """Reads those elements of the written tensor, `target`. It copies the indices to the host when it is made."""
 
-    def __init__(self, event: Event, memory: Memory, selection: Selection) -> None:
-        self._event, self._memory, self._selection = event, memory, selection
-        self._indices = [self._bytes(event.inputs[index.input]).to("cpu", copy=True) for index in selection.indices]
+    def __init__(self, call: Call, selection: Selection, tensors: list[torch.Tensor]) -> None:
+        self._call, self._selection, self.target = call, selection, tensors[0]
+        self._indices = [_bytes(tensors[index.input]).to("cpu", copy=True) for index in selection.indices]
 
     @classmethod
-    def of(cls, event: Event, memory: Memory) -> Self | None:
-        """None if the digest is of the whole output, or if the event's arguments do not fit it."""
-        if not (event.outputs and (part := event.outputs[0].part)):
-            return None
-        selection = selection_of(event.op or "", event.arguments, event.inputs)
-        if selection is None or not selection.numel == part.numel <= event.inputs[0].numel:
-            return None
-        return cls(event, memory, selection)
-
-    def _bytes(self, ref: TensorRef) -> torch.Tensor:
-        return as_bytes(self._memory.tensor(ref).untyped_storage())[slice(*ref.extent)]
+    def of(cls, call: Call) -> Self | None:
+        """None for any other op, and where the indices are no fewer than the tensor's elements."""
+        selection, tensors = _select(call) if is_indexed_write(call.op.name) else (None, [])
+        return cls(call, selection, tensors) if selection and selection.numel < tensors[0].numel() else None
 
     def _locate(self, selection: Selection) -> indexed.Places:
         return indexed.locate(selection, [index.data_ptr() for index in self._indices])
@@ -44,12 +73,12 @@ class IndexedPart:
 
     def elements(self) -> torch.Tensor:
         """All that lies within the written tensor's extent, with a row of bytes for each element. It is a view."""
-        return self._bytes(self._event.inputs[0]).view(-1, self._selection.itemsize)
+        return _bytes(self.target).view(-1, self.target.itemsize)
 
-    @property
+    @cached_property
     def offsets(self) -> torch.Tensor:
-        """The rows of `elements` that were indexed."""
-        return torch.tensor(self._places.offsets, device=self._memory.device(self._event.inputs[0].device))
+        """The rows of `elements` that are indexed."""
+        return torch.tensor(self._places.offsets, device=self.target.device)
 
     def digest(self) -> Digest:
         gathered = self.elements().index_select(0, self.offsets).cpu()
@@ -57,10 +86,7 @@ class IndexedPart:
 
     def taken_from(self, tensor: torch.Tensor) -> torch.Tensor:
         """The same elements of another tensor, which broadcasts to the shape of the written one."""
-        target, *others = self._event.inputs
-        row_major = replace(
-            target, stride=tuple(math.prod(target.shape[dim + 1 :]) for dim in range(len(target.shape)))
-        )
-        selection = selection_of(self._event.op or "", self._event.arguments, [row_major, *others])
+        shape = self.target.shape
+        selection, _ = _select(self._call, tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape))))
         assert selection is not None
-        return tensor.expand(target.shape).take(torch.tensor(self._locate(selection).offsets, device=tensor.device))
+        return tensor.expand(shape).take(torch.tensor(self._locate(selection).offsets, device=tensor.device))
