@@ -25,7 +25,8 @@ def rows_of(path, *, digests):
     def tensor(ref):
         # A probe digests a whole storage, with any part that nothing wrote.
         digest = (ref.digest and ref.digest.hash) if digests and event.kind != "probe" else ref.digest is not None
-        return dataclasses.asdict(ref) | {"address": 0, "storage": number("storage", ref.storage), "digest": digest}
+        fields = {name: value for name, value in dataclasses.asdict(ref).items() if name != "part" or value}
+        return fields | {"address": 0, "storage": number("storage", ref.storage), "digest": digest}
 
     for event in events:
         yield dataclasses.asdict(event) | {
@@ -39,7 +40,11 @@ def rows_of(path, *, digests):
             "thread": (event.thread or "").rstrip("0123456789"),
             "args": {name: "stream" if name == "s" else value for name, value in event.arguments.items()},
             "flags": event.settings | {"threads": 0},
-            "detail": {name: value for name, value in event.details.items() if digests or name != "result"},
+            "detail": {
+                name: indices[value] if name == "within" else value
+                for name, value in event.details.items()
+                if digests or name != "result"
+            },
             "divergence": event.divergence is not None,
         }
 

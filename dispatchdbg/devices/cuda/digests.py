@@ -5,12 +5,13 @@ import threading
 import numpy as np
 import torch
 
-from dispatchdbg.devices.cuda import kernel
+from dispatchdbg.devices.cuda import indexed, kernel
 from dispatchdbg.devices.cuda.driver import Context
 from dispatchdbg.devices.cuda.mapped import MappedMemory
 from dispatchdbg.devices.layout import Layout
 from dispatchdbg.model.counter import Counter
 from dispatchdbg.model.digest import POSITION_BITS, RECORD, Digest
+from dispatchdbg.model.indexed import Selection
 from dispatchdbg.store.journal import Segment
 from dispatchdbg.store.markers import DIGEST_SLOTS, digest_slots
 
@@ -21,7 +22,7 @@ DIGEST_ROOM = DIGEST_SLOTS - 64 * kernel.MAX_ITEMS  # other threads may launch b
 class DigestRing:
     def __init__(self, context: Context, marker_buffer: MappedMemory) -> None:
         self._context, self._marker_buffer = context, marker_buffer
-        self.function, self.function_for_few = kernel.load(context.index)
+        self.function, self.function_for_few, self._indexed_function = kernel.load(context.index)
         self._launch_kernel = context.driver.cuLaunchKernelEx
         processors = torch.cuda.get_device_properties(context.index).multi_processor_count
         self.grid = min(kernel.BLOCKS_PER_SM * processors, kernel.MAX_BLOCKS - kernel.MAX_ITEMS)
@@ -62,6 +63,17 @@ class DigestRing:
         launch.pack_head(launch.buffer, 0, index, ticket, scratch, *addresses)
         launch.config.stream = stream
         self._context.call(self._launch_kernel, launch.config_address, self.function, launch.parameters, None)
+
+    def plan_indexed(self, selection: Selection, on_host: list[bool]) -> indexed.IndexedLaunch | None:
+        if not indexed.fits(selection, on_host):
+            return None
+        return indexed.IndexedLaunch(selection, on_host, self._marker_buffer.device, self.grid)
+
+    def launch_indexed(self, launch: indexed.IndexedLaunch, index: int, stream: int, addresses: list[int]) -> None:
+        scratch = self._scratch.get(stream) or self.scratch_of(stream)
+        launch.pack(index, self.issued.take(), scratch, addresses)
+        launch.config.stream = stream
+        self._context.call(self._launch_kernel, launch.config_address, self._indexed_function, launch.parameters, None)
 
     def digest_now(self, layout: Layout, stream: int, address: int) -> Digest | None:
         slot = self.issued.next % DIGEST_SLOTS

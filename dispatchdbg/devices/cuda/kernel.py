@@ -5,7 +5,7 @@ import ctypes
 import math
 import os
 import struct
-from functools import cache, partial
+from functools import cache
 from importlib import resources
 from typing import Any
 
@@ -25,6 +25,7 @@ MAX_BLOCKS = 1024
 MAX_DIMS = 6
 MAX_ITEMS = 20  # the parameters of a launch must fit in 4 KB
 FEW_ITEMS = 4  # most ops have no more outputs, and a launch with fewer parameters costs less
+INDEXED_DIMS, INDEX_TENSORS, HOST_INDEX_BYTES = 6, 4, 3072  # of `digest_indexed`, within the same 4 KB
 SCRATCH_BYTES = 128 + MAX_BLOCKS * 72
 ROUND_BYTES = THREADS * 64  # what a block reads in one round of the quick way
 _ITEM = struct.Struct(f"<2Q6I{2 * MAX_DIMS}Q{MAX_DIMS}I")
@@ -32,14 +33,13 @@ _HEAD_BYTES = 8 * (3 + MAX_ITEMS)
 
 
 def source() -> str:
-    names = ("THREADS", "BLOCKS_PER_SM", "MAX_BLOCKS", "MAX_DIMS", "FEW_ITEMS", "MAX_ITEMS")
-    constants = {name: globals()[name] for name in names}
+    constants = {name: globals()[name] for name in ("THREADS", "BLOCKS_PER_SM", "MAX_BLOCKS", "MAX_DIMS", "MAX_ITEMS")}
+    constants |= {name: globals()[name] for name in ("FEW_ITEMS", "INDEXED_DIMS", "INDEX_TENSORS", "HOST_INDEX_BYTES")}
     constants |= {name: getattr(markers, name) for name in ("MARK_SLOTS", "DIGEST_SLOTS", "DIGESTS_OFFSET")}
     constants |= {name: getattr(digest, name) for name in ("KEY_STEP", "KEY_START", "KEY_SECOND", "POSITION_BITS")}
     defines = "".join(f"#define {name} {value}u\n" for name, value in constants.items())
-    return defines + "".join(
-        resources.files(__package__).joinpath(name).read_text() for name in ("launch.h", "digest.cu")
-    )
+    files = (resources.files(__package__).joinpath(name) for name in ("launch.h", "digest.cu", "digest_indexed.cu"))
+    return defines + "".join(file.read_text() for file in files)
 
 
 def target_for(gpu: int, known: list[int]) -> str:
@@ -110,12 +110,12 @@ def _cached_image(major: int, minor: int) -> bytes:
 
 
 @cache
-def load(index: int) -> tuple[int, int]:
-    """The kernel's handles on one device, for MAX_ITEMS and for FEW_ITEMS. Loading may wait for the device."""
+def load(index: int) -> list[int]:
+    """The three kernels' handles on one device. Loading may wait for the device."""
     context = Context(index)
     module = context.create(context.driver.cuModuleLoadData, _cached_image(*torch.cuda.get_device_capability(index)))
-    find = partial(context.create, context.driver.cuModuleGetFunction, module)
-    return find(b"digest"), find(b"digest_few")
+    names = (b"digest", b"digest_few", b"digest_indexed")
+    return [context.create(context.driver.cuModuleGetFunction, module, name) for name in names]
 
 
 def memory_order(layout: Layout) -> list[tuple[int, int, int]]:
@@ -138,7 +138,7 @@ def fits(layout: Layout) -> bool:
     return len(memory_order(layout)) <= MAX_DIMS
 
 
-class _Config(ctypes.Structure):
+class Config(ctypes.Structure):
     _fields_ = (
         ("grid", ctypes.c_uint * 3),
         ("block", ctypes.c_uint * 3),
@@ -166,7 +166,7 @@ class Launch:
             blocks = max(1, min(size // ROUND_BYTES, share))
             self._pack_item(number, layouts[member], grid, blocks)
             grid += blocks
-        self.config = _Config((grid, 1, 1), (THREADS, 1, 1))
+        self.config = Config((grid, 1, 1), (THREADS, 1, 1))
         self.config_address = ctypes.addressof(self.config)
         self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.buffer))
         self.parameters = ctypes.addressof(self._pointers)
