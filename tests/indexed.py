@@ -12,7 +12,7 @@ SHAPE = (400, 300, 6)
 
 @pytest.fixture(autouse=True)
 def _small_tensors_count_as_large(monkeypatch):
-    monkeypatch.setattr(indexed, "LEAST_BYTES_TO_DIGEST_IN_PART", 1 << 16)
+    monkeypatch.setattr(indexed, "LEAST_BYTES_TO_DIGEST_IN_PART", dict.fromkeys(("cpu", "cuda"), 1 << 16))
 
 
 def buffer(device="cpu", dtype=torch.float32):

@@ -44,7 +44,7 @@ def main(device="cpu"):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trace.arrow")
         report("untraced", contextlib.nullcontext)
-        with mock.patch.object(indexed, "LEAST_BYTES_TO_DIGEST_IN_PART", 1 << 62):
+        with mock.patch.object(indexed, "LEAST_BYTES_TO_DIGEST_IN_PART", dict.fromkeys(("cpu", "cuda"), 1 << 62)):
             report("whole digests", lambda: dispatchdbg.trace(path))
         report("indexed elements", lambda: dispatchdbg.trace(path))
 

@@ -22,6 +22,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._debug_mode import DebugMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -58,7 +59,9 @@ def decoding(device="cuda"):
 
     def step():
         prompt = text[:, : next(lengths)]
-        model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+        # cuDNN's attention plans anew for each length, which takes ten times as long as the token and would hide us.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
 
     return model, None, step
 

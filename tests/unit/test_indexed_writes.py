@@ -306,7 +306,7 @@ def test_diff_across_precisions_measures_the_indexed_elements(tmp_path, healthy)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_diff_does_not_compare_a_part_with_a_whole(tmp_path, monkeypatch, dtype):
     fill(tmp_path / "a")
-    monkeypatch.setattr(indexed, "LEAST_BYTES_TO_DIGEST_IN_PART", 1 << 40)
+    monkeypatch.setattr(indexed, "LEAST_BYTES_TO_DIGEST_IN_PART", dict.fromkeys(("cpu", "cuda"), 1 << 40))
     report = dispatchdbg.diff(tmp_path / "a", fill(tmp_path / "b", dtype))
     assert not report.findings and report.coverage.unchecked["with no digest"] == 3
 

@@ -41,6 +41,7 @@ class CudaBackend(PlainCudaBackend):
         self._write = self.context.driver.cuStreamWriteValue32_v2
         self.digest_ring: DigestRing | None = None
         self._captures: CaptureRing | None = None
+        self.value_rings: list[Any] = []  # that one, and the native front end's
         self._streams: set[int] = set()
         self._stop = threading.Event()
         self._collector: threading.Thread | None = None
@@ -80,6 +81,7 @@ class CudaBackend(PlainCudaBackend):
         if self.listener:
             try:
                 self._captures = CaptureRing(self.context)
+                self.value_rings.append(self._captures)
             except DriverError as error:
                 self._warn(f"storing a value on {self.name} waits for the device ({error})")
             self._collector = threading.Thread(target=self._collect_until_stopped, name="dispatchdbg", daemon=True)
@@ -187,8 +189,8 @@ class CudaBackend(PlainCudaBackend):
     def _collect(self) -> None:
         if self.digest_ring and self.listener:
             self.digest_ring.collect(self.listener.journal.segments)
-        if self._captures:
-            self._captures.collect()
+        for ring in self.value_rings:
+            ring.collect()
 
     def _collect_until_stopped(self) -> None:
         try:
@@ -219,10 +221,10 @@ class CudaBackend(PlainCudaBackend):
             self._collector.join()
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._marker_buffer.unlink)
-            for resource in (self._marker_buffer, self.digest_ring, self._captures):
+            for resource in (self._marker_buffer, self.digest_ring, *self.value_rings):
                 if resource and release:
                     cleanup.callback(resource.close)
             if self.listener:
                 self.listener.journal.save_marker_buffer(self.device.index, self._marker_buffer.bytes.data)
-            if self._captures:
-                self._captures.collect(final=True)
+            for ring in self.value_rings:
+                ring.collect(final=True)

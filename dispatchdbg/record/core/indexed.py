@@ -10,8 +10,8 @@ from dispatchdbg.ops.operator import Operator
 from dispatchdbg.record.core.events import OpenEvent
 from dispatchdbg.record.core.plans import CallPlan
 
-# Of the written tensor. The fastest GPUs digest a smaller one whole in less time than Python takes to record the call.
-LEAST_BYTES_TO_DIGEST_IN_PART = 250_000_000
+# Of the written tensor. A smaller one is digested whole in little more time than Python takes to record the call.
+LEAST_BYTES_TO_DIGEST_IN_PART = {"cpu": 16_000_000, "cuda": 250_000_000}
 _LEAST_SAVING = 32  # times fewer elements. One that is found through an index costs several that are read in a row
 
 
@@ -41,7 +41,10 @@ def plan_digest(plan: CallPlan, backend: Backend) -> IndexedDigest | None:
         return None
     target = plan.inputs[0]
     numel = math.prod(target.shape)
-    if numel * target.itemsize < LEAST_BYTES_TO_DIGEST_IN_PART or target.device != backend.name:
+    if (
+        numel * target.itemsize < LEAST_BYTES_TO_DIGEST_IN_PART.get(plan.device_type, math.inf)
+        or target.device != backend.name
+    ):
         return None
     arguments = json.loads("0".join(plan.arguments))  # no float says where an op writes
     selection = selection_of(plan.op.name, arguments, plan.inputs)

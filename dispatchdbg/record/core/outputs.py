@@ -59,7 +59,7 @@ def specify(
     spec.digests = list((_at_the_source if plan.is_async_download else _on_each_device)(plan, described, devices))
     for at, (item, tensor, state) in enumerate(zip(described, outputs, states, strict=True)):
         is_new = is_result(item)
-        if state.id and is_new and 0 < tensor.nbytes <= stored_up_to(plan, tensor.dtype):
+        if state.id and is_new and 0 < tensor.nbytes <= stored_up_to(plan, tensor):
             spec.small_results.append(at)
         # A launch may put its results in memory that it keeps from call to call.
         is_placed = state.id and item.access != Access.NONE and not (is_new and plan.op)
@@ -91,8 +91,10 @@ def is_result(output: TensorMetadata) -> bool:
     return output.name[0].isdigit()
 
 
-def stored_up_to(plan: CallPlan, dtype: torch.dtype) -> int:
+def stored_up_to(plan: CallPlan, result: torch.Tensor) -> int:
     """The bytes up to which a result may steer the program, and a replay might round it otherwise."""
     if not ((plan.op and plan.op.random) or any(is_floating(item.dtype) for item in plan.inputs)):
         return 0
-    return dtype.itemsize if dtype.is_floating_point or dtype.is_complex else SMALL_RESULT_BYTES
+    if result.is_floating_point() or result.is_complex():  # a loss or a norm, but not an activation of a batch of one
+        return result.itemsize if result.dim() <= 1 else 0
+    return SMALL_RESULT_BYTES

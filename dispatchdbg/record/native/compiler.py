@@ -17,8 +17,8 @@ from dispatchdbg.model import digest
 from dispatchdbg.model.errors import first_line
 from dispatchdbg.model.events import Source, Status
 from dispatchdbg.record.callsite import origins
-from dispatchdbg.record.core import position, segments
-from dispatchdbg.record.native import templates
+from dispatchdbg.record.core import position
+from dispatchdbg.record.native import devices, templates
 from dispatchdbg.store import journal, markers
 
 SOURCES = Path(__file__).with_name("csrc")
@@ -46,7 +46,7 @@ def _constants() -> str:
         **named(kernel, "THREADS MAX_DIMS FEW_ITEMS MAX_ITEMS ROUND_BYTES"),
         **named(digests, "DIGEST_ROOM"),
         **named(journal, "LOG_BYTES"),
-        **named(segments, "CHECK_EVERY"),
+        **named(devices, "VALUE_SLOTS VALUE_SLOT_BYTES SMALL_VALUE_BYTES"),
         **named(origins, "MOST_ORIGINS MOST_ENDED_THREADS"),
         **{f"PHASE_{name}": value for name, value in named(position, "FORWARD BACKWARD OPTIMIZER").items()},
         **{
@@ -57,7 +57,6 @@ def _constants() -> str:
         "TORCH_RELEASE": 100 * torch_compat.RELEASE[0] + torch_compat.RELEASE[1],
         "INTEGER_HOLE": ord(templates.INTEGER),
         "FLOAT_HOLE": ord(templates.FLOAT),
-        "GENERATOR_DETAIL": templates.GENERATOR_DETAIL,
         "RETURNED_NOTHING": json.dumps({"status": Status.RETURNED, "outputs": []}),
     }
     return "".join(

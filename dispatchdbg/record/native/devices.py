@@ -1,5 +1,6 @@
 """The back ends under the native front end: the CPU's digests in C++, and a GPU as C++ needs it."""
 
+import contextlib
 import ctypes
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from dispatchdbg.devices.base import Backend, Listener
 from dispatchdbg.devices.cpu import CpuBackend
 from dispatchdbg.devices.cuda.backend import CudaBackend
 from dispatchdbg.devices.cuda.driver import DriverError
+from dispatchdbg.devices.cuda.mapped import MappedMemory
 from dispatchdbg.devices.cuda.waits import Listener as WaitListener
 from dispatchdbg.devices.cuda.waits import passing_interrupts
 from dispatchdbg.devices.layout import ELEMENTS, Layout
@@ -25,7 +27,27 @@ _DRIVER = {
     "pop_context": "cuCtxPopCurrent_v2",
     "write_value": "cuStreamWriteValue32_v2",
     "launch_kernel": "cuLaunchKernel",
+    "copy_to_host": "cuMemcpyDtoHAsync_v2",
 }
+SMALL_VALUE_BYTES = 1024  # the most that C++ stores of an input
+VALUE_SLOTS, VALUE_SLOT_BYTES = 4096, 64 + SMALL_VALUE_BYTES
+
+
+class _SmallValues:
+    """The memory of the native ring for values, for the back end to collect from and to close."""
+
+    def __init__(self, gpu: Any, backend: CudaBackend) -> None:
+        self._gpu, self._memory = gpu, MappedMemory(backend.context, VALUE_SLOTS * VALUE_SLOT_BYTES)
+        gpu.values_on_host, gpu.values_on_device = self._memory.host, self._memory.device
+
+    def collect(self, *, final: bool = False) -> None:
+        if gpu := self._gpu:
+            gpu.collect_values(final)
+        if final:  # it holds the back end, and Python's collector cannot see that
+            self._gpu = None
+
+    def close(self) -> None:
+        self._memory.close()
 
 
 class _CpuBackend(CpuBackend):
@@ -63,6 +85,9 @@ class NativeBackends:
             gpu.issued = ring.issued = self._module.Counter()
             gpu.collected = ring.collected = self._module.Counter()
             gpu.digest_few, gpu.digest_many, gpu.full_grid = ring.function_for_few, ring.function, ring.grid
+        if backend.value_rings:
+            with contextlib.suppress(DriverError):  # Python then stores them
+                backend.value_rings.append(_SmallValues(gpu, backend))
         return gpu
 
 

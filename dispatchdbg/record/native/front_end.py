@@ -124,7 +124,7 @@ class NativeFrontEnd(FrontEnd):
         return self.recorder.plan_outputs(Begun(*begun), result)
 
     def read_settings(self, plan: CallPlan) -> Any:
-        return self._module.Settings(json.dumps(self.recorder.read_settings(plan)))
+        return self._module.Entry(json.dumps(self.recorder.read_settings(plan)))
 
     def thread_name(self) -> str:
         return json.dumps(self.recorder.thread_name())

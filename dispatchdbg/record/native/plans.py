@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from dispatchdbg.devices.layout import ELEMENTS
-from dispatchdbg.model.events import Access, Kind, Role, Status
+from dispatchdbg.model.events import Access, Role, Status
 from dispatchdbg.ops import flags
 from dispatchdbg.ops.registry import uses_libraries
-from dispatchdbg.record.core import TensorMetadata, outputs
+from dispatchdbg.record.core import TensorMetadata, indexed, outputs
 from dispatchdbg.record.core.devices import Devices
 from dispatchdbg.record.core.plans import CallPlan
 from dispatchdbg.record.native import templates
@@ -39,12 +39,12 @@ def fill_in(
     native.name, native.device, native.written, native.fresh = op.base, plan.device, plan.written, op.fresh
     native.computes, native.allocates = plan.computes, plan.role == Role.ALLOCATE
     native.settings, native.reads_precision = hash(tuple(flags.flags_for(plan.device_type, op))), uses_libraries(op)
+    native.draws = op.random and plan.computes
     if not light:
+        if indexed.may_digest_in_part(op):
+            native.most_written = indexed.LEAST_BYTES_TO_DIGEST_IN_PART[plan.device_type] - 1
         native.may_be_direct = op.leaves_unwritten
         native.reads = [at for at, item in enumerate(plan.inputs) if item.access in (Access.READ, Access.UPDATE)]
-        if op.random and plan.computes:
-            value = {"kind": Kind.VALUE, "device": str(plan.device), "inputs": []}
-            native.value_entry = templates.entry(value, thread="")
 
 
 def output_spec(
@@ -61,7 +61,7 @@ def output_spec(
                 element,
                 tensor.is_complex(),
                 module.Covers.NOTHING if is_result else covers[Access(item.access)],
-                outputs.stored_up_to(plan, tensor.dtype) if is_result else 0,
+                outputs.stored_up_to(plan, tensor) if is_result else 0,
             )
         )
     entry = templates.entry({"status": Status.RETURNED, "pinned": None}, outputs=templates.tensors(described))

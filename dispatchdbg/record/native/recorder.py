@@ -13,6 +13,7 @@ from dispatchdbg.ops import dispatch, flags
 from dispatchdbg.ops.operator import Operator
 from dispatchdbg.record.core import FORWARD, NOWHERE, OpenEvent, Position, Recorder, TensorMetadata, outputs
 from dispatchdbg.record.core.plans import CallPlan
+from dispatchdbg.record.core.segments import CHECK_EVERY
 from dispatchdbg.record.core.writer import this_thread
 from dispatchdbg.record.native import plans
 from dispatchdbg.record.native.devices import NativeBackends
@@ -50,6 +51,9 @@ class NativeRecorder(Recorder):
         self._writers = deque([self._segments.writer], _RECENT_SEGMENTS)
         self._segments.switching, self._in_native_op.index = self._switching, 0
         native.is_light, native.log = session.options.light, self._segments.writer.segment.log
+        # A look at the sizes costs as much as fifty ops, and is urgent only if it may end the program or a small trace.
+        is_urgent = session.options.stop_on_finding or session.options.max_size < 1 << 30
+        native.check_every = CHECK_EVERY * (1 if is_urgent else 16)
         session.abandoned = lambda: native.set_route(module.Route.UNRECORDED)
 
     def state_changed(self) -> None:
@@ -93,6 +97,10 @@ class NativeRecorder(Recorder):
     def check_size(self, *, between_steps: bool) -> None:
         self._native.sweep()
         super().check_size(between_steps=between_steps)
+
+    def close(self) -> None:
+        super().close()
+        self._backends.gpus.clear()  # each holds its back end, and Python's collector cannot see that
 
     def thread_name(self) -> str:
         self._threads.add(this_thread.key)

@@ -7,12 +7,10 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from dispatchdbg.model.events import Source
 from dispatchdbg.ops.arguments import encode
 from dispatchdbg.record.core import TensorMetadata
 
 INTEGER, FLOAT = "\x01", "\x02"  # JSON has neither unescaped
-GENERATOR_DETAIL = f'"source":"{Source.GENERATOR}","start":0,"stop":{INTEGER}'
 # These stand for holes until the text is made. Their JSON cannot occur inside a string, which escapes quotes.
 _HOLES = {int: {"hole": "integer"}, float: {"hole": "float"}}
 _HOLE = re.compile(r'\{"hole": "(integer|float)"\}')

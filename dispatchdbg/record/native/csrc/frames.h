@@ -47,7 +47,7 @@ inline const _PyInterpreterFrame* innermost_frame() {
 
 // An instruction's address names its code too, since `Sites` keeps each code object that it has met alive.
 // A frame of `module_call` adds its module, which is its first local.
-inline void add_stack(Words& key, const void* module_call) {
+inline void add_stack(Key& key, const void* module_call) {
   for (auto* at = innermost_frame(); at; at = at->previous) {
     Frame frame = read(*at);
     key.add(frame.instruction);

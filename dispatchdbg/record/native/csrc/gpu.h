@@ -1,8 +1,11 @@
-// Queueing marks and digests on a GPU. devices/cuda opens it, collects what arrives, and hands over the driver's
-// functions as addresses, so that this builds with no CUDA toolkit.
+// Queueing marks, digests and copies of small values on a GPU. devices/cuda opens it, collects what arrives, and hands
+// over the driver's functions as addresses, so that this builds with no CUDA toolkit.
 #pragma once
 
+#include <deque>
+
 #include "digest.h"
+#include "log.h"
 
 namespace dispatchdbg {
 
@@ -21,7 +24,8 @@ struct Gpu {
   Word digest_few = 0, digest_many = 0;        // the kernel, for up to FEW_ITEMS and for up to MAX_ITEMS tensors
   std::shared_ptr<Counter> issued, collected;  // tickets of the ring of digests
   Word get_stream = 0, is_capturing_at = 0, get_context = 0, push_context = 0, pop_context = 0, write_value = 0,
-       launch_kernel = 0;
+       launch_kernel = 0, copy_to_host = 0;
+  Word values_on_host = 0, values_on_device = 0;  // the ring through which small values leave the device
 
   Word stream() const {
     Word stream = 0;
@@ -36,8 +40,7 @@ struct Gpu {
 
   // Python looks at each stream once, and gives the digest kernel's scratch memory for it.
   Word scratch_of(Word stream) {
-    thread_local Words key;
-    return *scratch_.get(key.restart(stream), [&] {
+    return *scratch_.get(Key(stream), [&] {
       InPython in_python;
       return std::make_shared<Word>(python.get().attr("meet_stream")(stream).cast<Word>());
     });
@@ -58,7 +61,44 @@ struct Gpu {
     }
   }
 
+  // As `CaptureRing` in devices/cuda does, with slots of one size. A slot begins with the mark that says it has landed.
+  bool has_room_for_values(size_t count) const { return values_on_host && values_.size() + count <= VALUE_SLOTS; }
+
+  // Gives the slot's offset. This and the one above need the lock.
+  Word reserve_value(const std::shared_ptr<Log>& log, Word event, Word length) {
+    Word slot = values_taken_++ % VALUE_SLOTS * VALUE_SLOT_BYTES;
+    landed(slot) = 0;
+    values_.push_back({log, event, slot, length});
+    return slot;
+  }
+
+  void copy_value(Word slot, Word address, Word length, Word stream) const {
+    queue(copy_to_host, values_on_host + slot + VALUE_SLOT_BYTES - SMALL_VALUE_BYTES, address, length, stream);
+    queue(write_value, stream, values_on_device + slot, 1u, 0u);
+  }
+
+  // Write out the values that have landed. At the end, pass over those that never will.
+  void collect_values(bool is_final) {
+    for (;;) {
+      Locked locked;
+      if (values_.empty() || !(is_final || landed(values_[0].slot))) return;
+      auto [log, event, slot, length] = values_[0];
+      values_.pop_front();
+      auto* data = reinterpret_cast<const char*>(values_on_host + slot + VALUE_SLOT_BYTES - SMALL_VALUE_BYTES);
+      if (landed(slot)) log->append_value(event, data, length);
+    }
+  }
+
  private:
+  struct Value {
+    std::shared_ptr<Log> log;
+    Word event, slot, length;
+  };
+
+  std::atomic_ref<u32> landed(Word slot) const {
+    return std::atomic_ref(*reinterpret_cast<u32*>(values_on_host + slot));
+  }
+
   template <class... Arguments>
   static int call(Word function, Arguments... arguments) {
     return reinterpret_cast<int (*)(Arguments...)>(function)(arguments...);
@@ -107,6 +147,8 @@ struct Gpu {
   }
 
   Cache<Word> scratch_;
+  std::deque<Value> values_;  // on their way
+  Word values_taken_ = 0;
 };
 
 }  // namespace dispatchdbg

@@ -5,6 +5,9 @@
 
 namespace dispatchdbg {
 
+// Whether the thread is in an op, or in the recorder's own code. The ops that run meanwhile are not recorded.
+inline thread_local bool is_inside = false;
+
 // False if the recorder failed. Python raises again what is the program's, such as a KeyboardInterrupt.
 // Nothing here catches `...`: a daemon thread that meets the interpreter's end is unwound by such an exception.
 inline bool guarded(const Subscription& subscription, auto work) {
@@ -67,17 +70,23 @@ inline std::unique_lock<std::mutex> wait_for_turn(std::mutex& drawing) {
 inline bool record(const Subscription& subscription, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                    c10::Stack* stack) {
   Recording& recording = *subscription.recording;
-  this_thread.is_inside = true;
-  auto leaving = c10::make_scope_exit([] { this_thread.is_inside = false; });
+  is_inside = true;
+  auto leaving = c10::make_scope_exit([] { is_inside = false; });
   if (registry.has_pending()) py::gil_scoped_acquire(), registry.claim_pending();
-  std::unique_lock<std::mutex> turn;
-  if (op.hasTag(at::Tag::nondeterministic_seeded)) turn = wait_for_turn(recording.drawing);
 
   std::optional<Event> event(std::in_place, subscription, op, *stack);
+  std::unique_lock<std::mutex> turn;
   Route route = Route::kUnrecorded;
-  guarded(subscription, [&] { route = event->begin(); });
-  if (route != Route::kNative)
-    return event.reset(), route == Route::kPython && record_in_python(subscription, op, keys, stack);
+  bool has_begun = false;
+  bool is_well = guarded(subscription, [&] {
+    route = event->prepare();
+    if (route == Route::kNative ? event->draws()
+                                : route == Route::kPython && op.hasTag(at::Tag::nondeterministic_seeded))
+      turn = wait_for_turn(recording.drawing);
+    has_begun = route == Route::kNative && event->begin();
+  });
+  if (!has_begun)
+    return event.reset(), is_well && route != Route::kUnrecorded && record_in_python(subscription, op, keys, stack);
   try {
     registry.redispatch(op, keys, stack);
   } catch (const std::exception&) {
@@ -85,7 +94,8 @@ inline bool record(const Subscription& subscription, const c10::OperatorHandle& 
     throw;
   }
   guarded(subscription, [&] { event->end(); });
-  if (event->is_check_due()) {
+  if (event->needs_sweep) recording.storages.sweep();
+  if (event->needs_check) {
     event.reset();
     InPython in_python;
     subscription.ask("check_size");
@@ -95,7 +105,7 @@ inline bool record(const Subscription& subscription, const c10::OperatorHandle& 
 
 // torch excludes the key of dispatch modes around work that no mode is to see, such as the insides of a fake tensor.
 inline void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
-  if (!this_thread.is_inside && !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::Python))
+  if (!is_inside && !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::Python))
     if (auto subscription = Subscription::here(); subscription && record(*subscription, op, keys, stack)) return;
   registry.redispatch(op, keys, stack);
 }

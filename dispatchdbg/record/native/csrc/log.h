@@ -11,6 +11,12 @@
 
 namespace dispatchdbg {
 
+// A row of one of a log's tables. Each segment is read alone, so each defines it again.
+struct Entry {
+  std::string text;        // JSON
+  Word log = -1, id = -1;  // the latest log to define it, and its id there
+};
+
 // Each method needs the lock.
 class Log {
  public:
@@ -20,7 +26,8 @@ class Log {
   ~Log() { close(); }
 
   Word log_bytes = 0;
-  Word value_bytes = 0;  // of the values that were stored from here
+  Word value_bytes = 0;                              // of the values that were stored from here
+  ska::flat_hash_map<Key, Entry, Key::Hash> values;  // the entries of those values' events
 
   void put(std::string_view record) { std::memcpy(reserve(record.size()), record.data(), record.size()); }
 
@@ -35,16 +42,23 @@ class Log {
     std::atomic_ref(record[words - 1]).store(head, std::memory_order_release);
   }
 
+  void write(Word kind, std::span<const Word> words) {
+    write(kind, std::string_view(reinterpret_cast<const char*>(words.data()), words.size_bytes()));
+  }
+
   // `entry` is JSON. Gives its id.
   Word define(Word table, std::string_view entry) {
     write(RECORD_DEFINE, "[" + std::to_string(table) + "," + std::string(entry) + "]");
     return sizes_.at(table)++;
   }
 
-  // The id of the entry with this key, which `text` is asked for if the segment does not have it yet.
-  Word entry(Word table, const Words& key, auto text) {
-    if (auto found = entries_.find(key.bytes()); found != entries_.end()) return found->second;
-    return entries_[std::string(key.bytes())] = define(table, text());
+  Word id_of(Word table, Entry& entry) {
+    if (entry.log != serial_) entry.id = define(table, entry.text), entry.log = serial_;
+    return entry.id;
+  }
+
+  void amend(Word event, std::string_view fields) {
+    write(RECORD_AMEND, "[" + std::to_string(event) + ",{" + std::string(fields) + "}]");
   }
 
   // Python appends to the same file, so a piece must go in with one call.
@@ -81,12 +95,12 @@ class Log {
 
   void grow(size_t least) {
     if (values_ < 0) fail(EBADF);
-    size_t size = std::max<size_t>(LOG_BYTES, least);
+    size_t size = (least / LOG_BYTES + 1) * LOG_BYTES;
     int file = open_file("log-" + std::to_string(1'000'000 + files_).substr(1), O_RDWR | O_TRUNC);
     auto closing = c10::make_scope_exit([file] { ::close(file); });
     // Real blocks, not a hole: a full disk must fail here, and not later as a SIGBUS.
-    std::vector<char> zeros(size);
-    check_written(::write(file, zeros.data(), size), size);
+    static char zeros[LOG_BYTES];
+    for (size_t at = 0; at < size; at += LOG_BYTES) check_written(::write(file, zeros, LOG_BYTES), LOG_BYTES);
     void* mapped = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (mapped == MAP_FAILED) fail(errno);
     if (start_) munmap(start_, size_);
@@ -100,7 +114,7 @@ class Log {
   char* start_ = nullptr;  // of the newest file
   size_t size_ = 0, used_ = 0;
   std::array<Word, TABLES> sizes_{};
-  Map<Word> entries_;
+  Word serial_ = serial_numbers.take();
 };
 
 }  // namespace dispatchdbg

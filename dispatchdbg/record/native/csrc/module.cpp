@@ -71,7 +71,7 @@ void bind_plans(py::module_& module) {
       .FIELD(CallPlan, name)
       .FIELD(CallPlan, entry)
       .FIELD(CallPlan, amendment)
-      .FIELD(CallPlan, value_entry)
+      .FIELD(CallPlan, draws)
       .FIELD(CallPlan, device)
       .FIELD(CallPlan, gpu)
       .FIELD(CallPlan, computes)
@@ -99,9 +99,16 @@ void bind_plans(py::module_& module) {
       .FIELD(Gpu, push_context)
       .FIELD(Gpu, pop_context)
       .FIELD(Gpu, write_value)
-      .FIELD(Gpu, launch_kernel);
-  Shared<Settings>(module, "Settings").def(py::init<std::string>());
-  Shared<Site>(module, "Site").def(py::init<std::string, bool, bool>()).def_readonly("entry", &Site::entry);
+      .FIELD(Gpu, launch_kernel)
+      .FIELD(Gpu, copy_to_host)
+      .FIELD(Gpu, values_on_host)
+      .FIELD(Gpu, values_on_device)
+      .def("collect_values", &Gpu::collect_values, py::call_guard<py::gil_scoped_release>());
+  Shared<Entry>(module, "Entry").def(py::init<std::string>());
+  Shared<Site>(module, "Site")
+      .def(
+          py::init([](std::string text, bool has_stack, bool is_direct) { return Site{{text}, has_stack, is_direct}; }))
+      .def_property_readonly("entry", [](const Site& self) { return self.entry.text; });
   py::class_<Origin>(module, "Origin")
       .FIELD(Origin, number)
       .FIELD(Origin, event)
@@ -115,7 +122,7 @@ void bind_recording(py::module_& module) {
   Shared<Recording> recording(module, "Recording");
   def_locked(recording, "log", &Recording::log);
   def_locked(recording, "step", &Recording::step);
-  def_locked(recording, "open_events", &Recording::open_events);
+  def_locked(recording, "check_every", &Recording::check_every);
   def_locked(recording, "is_light", &Recording::is_light);
   def_locked(recording, "in_optimizer_step", &Recording::in_optimizer_step);
   recording
@@ -125,10 +132,11 @@ void bind_recording(py::module_& module) {
         return made;
       }))
       .def_readonly("events", &Recording::events)
+      .def_property_readonly("open_events", [](const Recording& self) { return self.open_events.load(); })
       .def(
           "set_route", [](Recording& self, Route route) { self.route = route; }, WithLock())
       .def("forget_sites", [](Recording& self) { self.sites.clear(); })
-      .def("forget_plans", [](Recording& self) { self.plans.clear(); })
+      .def("forget_plans", [](Recording& self) { self.calls.clear(), self.plans.clear(); })
       .def("sweep", [](Recording& self) { self.storages.sweep(); })
       .def(
           "newest_storage", [](Recording& self) { return self.storages.newest; }, WithLock())
@@ -161,7 +169,12 @@ void bind_recording(py::module_& module) {
           },
           WithLock())
       .def(
-          "find_origins", [](Recording& self, uint64_t number, Word task) { return self.origins.find(number, task); },
+          "find_origins",
+          [](Recording& self, uint64_t number, Word task) {
+            std::vector<Origin> found;
+            self.origins.find(number, task, found);
+            return found;
+          },
           WithLock())
       .def("subscribe",
            [](const std::shared_ptr<Recording>& self, py::object front_end) {
@@ -172,7 +185,7 @@ void bind_recording(py::module_& module) {
         auto subscription = Subscription::here();
         return subscription && subscription->recording.get() == &self;
       });
-  module.def("is_inside", [] { return this_thread.is_inside; });
+  module.def("is_inside", [] { return is_inside; });
   module.def("current_event",
              [] { return this_thread.event ? py::object(this_thread.event->to_python()) : py::none(); });
 }

@@ -7,15 +7,14 @@
 
 #include <deque>
 
-#include "support.h"
+#include "log.h"
 
 namespace dispatchdbg {
 
 struct Site {
-  std::string entry;  // its JSON
+  Entry entry;
   bool has_stack;
   bool is_direct;  // Python asked for unwritten memory by name here
-  Word serial = serial_numbers.take();
 };
 
 struct Origin {
@@ -47,18 +46,21 @@ class Origins {
 
   // The events with the node's number or, for nodes that autograd adds after an op, the nearest below it.
   // There are several if threads repeat each other's numbers.
-  std::vector<Origin> find(uint64_t number, Word task) const {
-    std::vector<Origin> best;
-    if (number > INT64_MAX) return best;  // AccumulateGrad
+  void find(uint64_t number, Word task, std::vector<Origin>& best) const {
+    best.clear();
+    if (number > INT64_MAX) return;  // AccumulateGrad
     for (const auto& track : tracks_) {
-      auto after = std::ranges::upper_bound(track->origins, Word(number), {}, &Origin::number);
-      if (after == track->origins.begin()) continue;
+      const auto& all = track->origins;
+      if (all.empty()) continue;
+      // Numbers rise by at least one, so the answer lies no further back than this.
+      auto from = all.end() - std::clamp<Word>(all.back().number - Word(number), 0, all.size());
+      auto after = std::ranges::upper_bound(from, all.end(), Word(number), {}, &Origin::number);
+      if (after == all.begin()) continue;
       const Origin& origin = after[-1];
       if (origin.task == task) continue;  // a node does not run in the backward pass that made it
       if (!best.empty() && origin.number > best[0].number) best.clear();
       if (best.empty() || origin.number == best[0].number) best.push_back(origin);
     }
-    return best;
   }
 
  private:

@@ -7,6 +7,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "gpu.h"
+#include "log.h"
 #include "storages.h"
 
 namespace dispatchdbg {
@@ -29,7 +30,6 @@ struct OutputPlan {
 struct OutputSpec {
   std::string entry;  // holes: each output's layout
   std::vector<OutputPlan> outputs;
-  Word serial = serial_numbers.take();
 };
 
 struct CallPlan {
@@ -37,13 +37,13 @@ struct CallPlan {
 
   PythonRef python;
   Route route = Route::kPython;
-  std::string name;         // the op's, for the link from backward to forward
-  std::string entry;        // holes: each input's layout, then the numbers. It ends before the thread's name
-  std::string amendment;    // if there is one, it has the holes for the numbers, and is written for each event
-  std::string value_entry;  // of the event that stores the generator's state, if the op draws from it
+  std::string name;       // the op's, for the link from backward to forward
+  std::string entry;      // holes: each input's layout, then the numbers. It ends before the thread's name
+  std::string amendment;  // if there is one, it has the holes for the numbers, and is written for each event
   c10::Device device = c10::kCPU;
   std::shared_ptr<Gpu> gpu;
   bool computes = false, allocates = false;
+  bool draws = false;                  // from its device's default generator, whose state is to be stored
   bool may_be_direct = false;          // whether Python asked for unwritten memory by name is to be recorded
   bool reads_precision = false;        // its settings include those that lie outside at::Context's own bytes
   Word settings = 0;                   // plans with the same number read the same settings
@@ -52,6 +52,16 @@ struct CallPlan {
   std::vector<bool> fresh;             // for each result, whether it is more than a mutated argument again
   Cache<OutputSpec> outputs;
   Word serial = serial_numbers.take();
+};
+
+// A plan with its holes filled: one thread's call at one size, with the outputs that it last had.
+struct Call {
+  std::shared_ptr<CallPlan> plan;
+  std::shared_ptr<Entry> entry = {};
+  std::string amendment = {};
+  Key outputs_key{};
+  std::shared_ptr<OutputSpec> spec = {};
+  Entry outputs = {};
 };
 
 // Whether a tensor is strided memory on the CPU or a GPU, and nothing more.
@@ -79,7 +89,7 @@ inline bool is_enumeration(const c10::Argument& parameter) {
 
 // The arguments or the outputs of one call, taken apart. A thread uses its own again and again.
 struct Scan {
-  Words key;      // of the plan
+  Key key;
   Words layouts;  // each tensor's sizes, strides and offset
   Words numbers;  // the integers and the finite floats
   std::vector<c10::TensorImpl*> tensors;
@@ -87,7 +97,7 @@ struct Scan {
   bool is_understood;                                 // if not, the call is Python's
 
   void restart(auto... first) {
-    key.restart(first...), layouts.clear(), numbers.clear(), tensors.clear(), states.clear();
+    key = Key(first...), layouts.clear(), numbers.clear(), tensors.clear(), states.clear();
     is_understood = true;
   }
 
@@ -97,7 +107,7 @@ struct Scan {
   }
 
   void add(const c10::IValue& value, bool as_holes) {
-    if (value.isTensor()) add_tensor(value.toTensor());
+    if (value.isTensor()) add_tensor(value.toTensor(), as_holes);
     else if (value.isInt()) add_number(kInteger, value.toInt(), as_holes);
     else if (value.isNone()) key.add(kNone);
     else if (value.isBool()) key.add(kBool, value.toBool());
@@ -108,14 +118,16 @@ struct Scan {
     else is_understood = false;
   }
 
-  void add_tensor(const at::Tensor& tensor) {
+  void add_tensor(const at::Tensor& tensor, bool as_holes = false) {
     c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-    if (!tensor.defined()) return key.add(kNone);
-    if (impl.is_wrapped_number()) return add_wrapped(tensor);
+    if (!tensor.defined()) return void(key.add(kNone));
+    if (impl.is_wrapped_number()) return add_wrapped(tensor, as_holes);
     if (!is_plain(impl)) return void(is_understood = false);
     key.add(kTensor | Word(tensor.scalar_type()) << 8 | impl.is_conj() << 16 | impl.is_neg() << 17 |
             (impl.device().index() + 1) << 20 | impl.dim() << 32);
-    layouts.extend(impl.sizes()), layouts.extend(impl.strides()), layouts.add(impl.storage_offset());
+    for (auto part : {impl.sizes(), impl.strides()})
+      for (Word word : part) layouts.add(word);
+    layouts.add(impl.storage_offset());
     tensors.push_back(&impl);
   }
 
@@ -149,11 +161,11 @@ struct Scan {
   }
 
   // A Python number that was given for a tensor, as in `x + 1`. The trace has the number.
-  void add_wrapped(const at::Tensor& number) {
+  void add_wrapped(const at::Tensor& number, bool as_hole) {
     auto type = number.scalar_type();
     if (!is_plain(*number.unsafeGetTensorImpl()) || !number.is_cpu()) is_understood = false;
-    else if (type == c10::kLong) add_number(kInteger, *static_cast<const Word*>(number.const_data_ptr()), true);
-    else if (type == c10::kDouble) add_float(*static_cast<const double*>(number.const_data_ptr()), true);
+    else if (type == c10::kLong) add_number(kInteger, *static_cast<const Word*>(number.const_data_ptr()), as_hole);
+    else if (type == c10::kDouble) add_float(*static_cast<const double*>(number.const_data_ptr()), as_hole);
     else if (type == c10::kBool) key.add(kBool, *static_cast<const bool*>(number.const_data_ptr()));
     else is_understood = false;
   }

@@ -1,22 +1,19 @@
 // The state of one recording that Python and C++ share, and the questions whose answers C++ keeps.
 #pragma once
 
-#include <ATen/Context.h>
-#include <ATen/Parallel.h>
 #include <ATen/ThreadLocalPythonObjects.h>
 
-#include <cfloat>
-
-#include "frames.h"
 #include "log.h"
 #include "origins.h"
 #include "plans.h"
 
 namespace dispatchdbg {
 
-struct Settings {
-  std::string entry;  // its JSON
-  Word serial = serial_numbers.take();
+// As in core/position.py.
+struct Position {
+  std::shared_ptr<Site> site;
+  Word phase = PHASE_FORWARD, forward = -1;
+  bool is_direct = false;
 };
 
 struct Recording {
@@ -26,17 +23,25 @@ struct Recording {
   std::shared_ptr<Counter> events = std::make_shared<Counter>();
   Cache<CallPlan> plans;
   Cache<Site> sites;
-  Cache<Site> backward_calls;
-  Cache<Settings> settings;
-  std::mutex drawing;  // no other thread may draw between the copy of a generator's state and its op
+  Cache<Call> calls;
+  Cache<Entry> entries;               // of settings, and of the calls that are amended
+  std::atomic<Word> open_events = 0;  // it rises under the lock
+  std::mutex drawing;                 // no other thread may draw between the copy of a generator's state and its op
 
   // These need the lock.
   std::shared_ptr<Log> log;
   Storages storages;
   Origins origins;
-  Word step = 0, check_at = CHECK_EVERY;
-  Word open_events = 0;
+  Entry returned_nothing{RETURNED_NOTHING};
+  Word step = 0;
+  Word checked_at = 0, check_every = 0;  // events, after which Python checks the segment's size
   bool is_light = false, in_optimizer_step = false;
+
+  // Take an index, and put the words that every BEGIN record has.
+  Word start_record(Words& record, Entry& plan, const Position& at, Word flags, Word stream, bool is_marked) {
+    Word entry = log->id_of(TABLE_PLAN, plan), site = log->id_of(TABLE_SITE, at.site->entry);
+    return record.restart(events->take(), entry, site, flags, at.forward, stream, step, at.phase, is_marked)[0];
+  }
 };
 
 // What a recorded thread holds. It rides in torch's thread-local state, so backward threads inherit it as they do a
@@ -59,46 +64,18 @@ struct Subscription {
   // Call a method of `NativeFrontEnd`. Needs InPython.
   py::object ask(const char* method, auto&&... arguments) const { return front_end.get().attr(method)(arguments...); }
 
+  // The same, only if the cache lacks the answer.
+  template <class Value>
+  std::shared_ptr<Value> ask_once(Cache<Value>& cache, const Key& key, const char* method, auto... arguments) const {
+    return cache.get(key, [&] {
+      InPython in_python;
+      return ask(method, arguments...).template cast<std::shared_ptr<Value>>();
+    });
+  }
+
  private:
   using Tls = at::impl::ThreadLocalPythonObjects;
   static inline const std::string& kKey = *new std::string("dispatchdbg");
 };
-
-// The event that made the autograd node that is running.
-inline const std::optional<Origin>& origin_of_node(const Subscription& subscription, Recording& recording) {
-  thread_local std::tuple<const void*, uint64_t, Word> last_node;
-  thread_local std::optional<Origin> last;  // a node runs several ops
-  auto node = torch::autograd::get_current_node();
-  Word task = torch::autograd::get_current_graph_task_id();
-  std::tuple<const void*, uint64_t, Word> key(node.get(), node->sequence_nr(), task);
-  if (key == last_node) return last;
-  auto found = (Locked(), recording.origins.find(node->sequence_nr(), task));
-  if (found.size() > 1) {
-    InPython in_python;
-    found = {subscription.ask("likeliest_origin", found).cast<Origin>()};
-  }
-  last_node = key;
-  return last = found.empty() ? std::nullopt : std::optional(std::move(found[0]));
-}
-
-// It changes whenever one of the settings in ops/flags.py does. Which ones an op reads, only Python knows.
-inline void add_settings(Words& key, const CallPlan& plan) {
-  const at::Context& context = at::globalContext();
-  key.add(c10::GradMode::is_enabled(), c10::get_default_dtype_as_scalartype());
-  key.add_bytes(&context, sizeof context);
-  if (plan.device.is_cpu()) {
-    volatile double smallest = DBL_MIN;
-    key.add(at::get_num_threads(), smallest / 2 == 0);
-  }
-  if (!plan.reads_precision) return;
-#if TORCH_RELEASE < 210
-  for (const char* family : {"matmul", "conv", "rnn"})
-    key.add(std::hash<std::string>()(context.float32Precision(plan.device.is_cpu() ? "mkldnn" : "cuda", family)));
-#else
-  for (auto family : {at::Float32Op::MATMUL, at::Float32Op::CONV, at::Float32Op::RNN})
-    key.add(
-        context.float32Precision(plan.device.is_cpu() ? at::Float32Backend::MKLDNN : at::Float32Backend::CUDA, family));
-#endif
-}
 
 }  // namespace dispatchdbg

@@ -64,7 +64,7 @@ class Registry {
 
  private:
   using Key = c10::DispatchKey;
-  using Chained = std::unordered_map<c10::OperatorHandle, std::shared_ptr<c10::SafeKernelFunction>>;
+  using Chained = ska::flat_hash_map<c10::OperatorHandle, std::shared_ptr<c10::SafeKernelFunction>>;
   static constexpr c10::DispatchKeySet kBelow{c10::DispatchKeySet::FULL_AFTER, Key::BackendSelect};
 
   struct Silence : c10::WarningHandler {

@@ -28,7 +28,7 @@ struct DeviceMemory {
 // Each method needs the lock.
 struct StorageState {
   Word id, address, nbytes;
-  std::shared_ptr<DeviceMemory> memory;
+  const DeviceMemory* memory;
   Word epoch = memory->epoch, all_valid_in = -1;
   std::vector<Word> ranges = {};
   std::string source = SOURCE_OUTSIDE;
@@ -41,6 +41,10 @@ struct StorageState {
     ranges.clear();
   }
 
+  void catch_up() {
+    if (epoch != memory->epoch) invalidate(memory->invalidated_by);
+  }
+
   bool is_valid(Extent extent) const {
     if (all_valid_in == memory->epoch || extent.start == extent.stop) return true;
     size_t at = std::ranges::upper_bound(ranges, extent.start) - ranges.begin();
@@ -49,7 +53,7 @@ struct StorageState {
 
   void mark_valid(Extent extent) {
     if (all_valid_in == memory->epoch) return;
-    if (epoch != memory->epoch) invalidate(memory->invalidated_by);
+    catch_up();
     is_digested = false;
     auto left = std::ranges::lower_bound(ranges, extent.start), right = std::ranges::upper_bound(ranges, extent.stop);
     bool opens = (left - ranges.begin()) % 2 == 0, closes = (right - ranges.begin()) % 2 == 0;
@@ -59,6 +63,13 @@ struct StorageState {
     if (ranges.size() == 2 && ranges[0] == 0 && ranges[1] == nbytes) all_valid_in = epoch;
   }
 };
+
+// Whether only torch can write a storage. Memory that is mapped, pinned or another library's has a context.
+inline bool is_private(const c10::TensorImpl& tensor) {
+  auto* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
+  const c10::DataPtr& data = storage->_mutable_data_ptr_no_checks();
+  return storage->resizable() && data.get() == data.get_context();
+}
 
 // Each method needs the lock, except `sweep`.
 class Storages {
@@ -82,20 +93,24 @@ class Storages {
   std::shared_ptr<StorageState> adopt(const c10::TensorImpl& tensor) {
     auto* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
     auto state = std::make_shared<StorageState>(
-        StorageState{++newest, address_of(*storage), Word(storage->nbytes()), memory_of(tensor.device())});
+        StorageState{++newest, address_of(*storage), Word(storage->nbytes()), memory_of(tensor.device()).get()});
     known_.insert_or_assign(storage, Known{tensor.unsafe_storage().getWeakStorageImpl(), state});
     return state;
   }
 
   // Forget the storages that are gone. Dropping one may need the GIL, so that happens after the lock is released.
   void sweep() {
-    std::vector<Table::node_type> dropped;
+    Table all;
     Locked locked;
-    if (known_.size() < sweep_at_) return;
-    for (auto at = known_.begin(); at != known_.end();)
-      if (auto one = at++; one->second.storage.expired()) dropped.push_back(known_.extract(one));
-    sweep_at_ = 2 * known_.size();
+    if (!needs_sweep()) return;
+    all.swap(known_);
+    known_.reserve(all.size());
+    for (auto& [storage, known] : all)
+      if (!known.storage.expired()) known_.emplace(storage, std::move(known));
+    sweep_at_ = 2 * known_.size() + 256;
   }
+
+  bool needs_sweep() const { return known_.size() >= sweep_at_; }
 
  private:
   // The public accessors would copy a storage that is shared until it is written.
@@ -105,7 +120,7 @@ class Storages {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // frees the memory, but keeps the key from being used again
     std::shared_ptr<StorageState> state;
   };
-  using Table = std::unordered_map<const c10::StorageImpl*, Known>;
+  using Table = ska::flat_hash_map<const c10::StorageImpl*, Known>;
   Table known_;
   std::unordered_map<c10::Device, std::shared_ptr<DeviceMemory>> memories_;
   size_t sweep_at_ = 0;

@@ -3,6 +3,7 @@
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/flat_hash_map.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -36,53 +37,68 @@ struct Counter {
 // Tells objects apart in a key. An address would not, since it is used again.
 inline Counter serial_numbers;
 
-// A key, or the payload of a record.
 struct Words : std::vector<Word> {
   void add(auto... words) { (push_back(Word(words)), ...); }
-  void extend(std::span<const Word> words) { insert(end(), words.begin(), words.end()); }
-  void add_bytes(const void* start, size_t length) {
-    size_t at = size();
-    resize(at + (length + 7) / 8);
-    std::memcpy(data() + at, start, length);
-  }
-  Words& restart(auto... words) {
-    clear();
-    add(words...);
+  Words& restart(auto... words) { return clear(), add(words...), *this; }
+};
+
+// A 128-bit hash of some words, which stands for them. Keeping the words would cost each op several cache misses.
+class Key {
+ public:
+  explicit Key(auto... words) { add(words...); }
+  bool operator==(const Key&) const = default;
+  struct Hash {
+    size_t operator()(const Key& key) const { return key.low_; }
+  };
+
+  Key& add(auto... words) { return (mix(u64(words)), ...), *this; }
+  Key& extend(std::span<const Word> words) {
+    for (Word word : words) mix(word);
     return *this;
   }
-  std::string_view bytes() const { return {reinterpret_cast<const char*>(data()), 8 * size()}; }
-};
-
-struct HashOfText : std::hash<std::string_view> {
-  using is_transparent = void;
-};
-template <class Value>
-using Map = std::unordered_map<std::string, Value, HashOfText, std::equal_to<>>;
-
-// Python's answers, by the key of the question.
-template <class Value>
-class Cache {
- public:
-  std::shared_ptr<Value> get(const Words& key, auto ask) {
-    if (Locked locked; true)
-      if (auto found = values_.find(key.bytes()); found != values_.end()) return found->second;
-    std::shared_ptr<Value> value = ask();
-    if ((words_ += key.size()) > kMostWords) clear();  // recursion, or lists of every length, make keys without end
-    Locked locked;
-    return values_.try_emplace(std::string(key.bytes()), value).first->second;
-  }
-
-  void clear() {
-    Map<std::shared_ptr<Value>> dropped;  // after the lock is released
-    Locked locked;
-    values_.swap(dropped);
-    words_ = 0;
+  Key& add_bytes(const void* start, size_t length) {
+    for (size_t at = 0; at < length; at += 8) {
+      u64 word = 0;
+      std::memcpy(&word, static_cast<const char*>(start) + at, std::min<size_t>(8, length - at));
+      mix(word);
+    }
+    return *this;
   }
 
  private:
-  static constexpr size_t kMostWords = 1 << 22;
-  Map<std::shared_ptr<Value>> values_;
-  std::atomic<size_t> words_ = 0;
+  // A Feistel round, so keys that differ stay different for as long as the same words follow.
+  void mix(u64 word) {
+    auto product = static_cast<unsigned __int128>(low_ ^ word) * 0x9E3779B97F4A7C15;
+    high_ = std::exchange(low_, high_ + (u64(product) ^ u64(product >> 64))) ^ word;
+  }
+  u64 low_ = 0x243F6A8885A308D3, high_ = 0x13198A2E03707344;
+};
+
+// Answers, by the key of the question. `weight` is about the hundreds of bytes that an answer takes.
+template <class Value>
+class Cache {
+ public:
+  std::shared_ptr<Value> get(const Key& key, auto ask, size_t weight = 4) {
+    if (Locked locked; true)
+      if (auto found = values_.find(key); found != values_.end()) return found->second;
+    std::shared_ptr<Value> value = ask();
+    if ((weight_ += weight) > kMostWeight) clear();  // recursion and dynamic shapes make keys without end
+    Locked locked;
+    return values_.emplace(key, value).first->second;
+  }
+
+  void clear() {
+    Table dropped;  // after the lock is released
+    Locked locked;
+    values_.swap(dropped);
+    weight_ = 0;
+  }
+
+ private:
+  using Table = ska::flat_hash_map<Key, std::shared_ptr<Value>, Key::Hash>;
+  static constexpr size_t kMostWeight = 1 << 19;
+  Table values_;
+  std::atomic<size_t> weight_ = 0;
 };
 
 // As Python's repr writes it.
