@@ -11,34 +11,35 @@ import time
 from pathlib import Path
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import dispatchdbg
 import dispatchdbg.record.attachment
+from dispatchdbg.record import front_ends
 from dispatchdbg.record.core import budget
 
 SHARED = memoryview(mmap.mmap(-1, 16)).cast("q")  # ops begun, and the watcher's process id
 
 
-class Counting(TorchDispatchMode):
-    """It sits below the recorder, so an op reaches it only as it begins."""
+def count_products():
+    """In the op's kernel, which is reached only once the op has begun."""
+    kernel, library = torch.library.get_kernel("aten::mm", "CPU"), torch.library.Library("aten", "IMPL")
 
-    @classmethod
-    def _should_skip_dynamo(cls):
-        return False
+    def counting(keys, *args):
+        SHARED[0] += 1
+        return kernel.call_boxed(keys, *args)
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        SHARED[0] += func is torch.ops.aten.mm.default
-        return func(*args, **(kwargs or {}))
+    library.impl("mm", counting, "CPU", with_keyset=True)
+    return library
 
 
 def victim(path):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     budget.SEGMENT_BYTES = 1 << 19  # so that some die between segments
     x, weight = torch.ones(64, 64), torch.eye(64)
-    with Counting(), dispatchdbg.trace(path) as recording:
+    _library = count_products()
+    with dispatchdbg.trace(path) as recording:
         SHARED[1] = recording._session._watcher._process.pid
-        for _ in range(600):
+        for _ in range(600 if os.environ.get("DISPATCHDBG_RECORDER") == "python" else 4000):
             x = x @ weight
     SHARED[1] = 0
     time.sleep(60)
@@ -64,6 +65,7 @@ def attempt(path, chance, longest):
 
 def main(count):
     chance = random.Random(0)
+    front_ends.why_not_native()  # so that each child has it loaded
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         states = [attempt(Path(folder, f"{number}.arrow"), chance, 0.4) for number in range(count)]
     print(f"{len(states)} of {count} hold every op that had begun; {states.count('died')} were killed in mid-run")

@@ -25,8 +25,7 @@ from tests import crew, opinfo
 # Under any dispatch mode torch takes another formula for these, so their rounding differs: see docs/limits.md.
 ROUNDS_DIFFERENTLY = ("prod", "cumprod", "masked_fill", "masked.", "linalg.svdvals", "linalg.eigvalsh", "linalg.cond",
                       "linalg.norm", "linalg.matrix_norm", "norm nuc", "linalg.vander")  # fmt: skip
-# lstsq does not repeat even with no mode.
-ROUNDS_DIFFERENTLY += ("linalg.lstsq",)
+NEVER_REPEATS = ("linalg.lstsq",)
 # Under any dispatch mode autograd skips this check of the user's loss. docs/limits.md says so too.
 SKIPPED_CHECK = "depends on this quantity, so it is ill-defined"
 # With no trace, the first crashes on a nested tensor. The others do not support one, and fail in another way under
@@ -108,13 +107,13 @@ def _text(result):
     return re.sub(r"(?s)(\bj\d|\bj$|/).*", "", str(result))
 
 
-def _difference(name, left, right, tolerance):
+def _difference(left, right, tolerance):
     if len(left) != len(right):
         return f"{str(left)[:150]} became {str(right)[:150]}"
     for one, other in zip(left, right, strict=True):
         if torch.is_tensor(one) and torch.is_tensor(other):
             loose = 0.05 if one.itemsize == 2 else 1e-4
-            limit = loose if tolerance or name.startswith(ROUNDS_DIFFERENTLY) else 0
+            limit = loose if tolerance else 0
             try:
                 torch.testing.assert_close(one, other, equal_nan=True, rtol=limit, atol=limit)
             except AssertionError as error:
@@ -130,11 +129,12 @@ def differences(path, named, tolerance=False):
     with contextlib.redirect_stderr(io.StringIO()), dispatchdbg.trace(path):
         recorded = [run() for _, run in named]
     assert dispatchdbg.load(path).info.state == "ended", dispatchdbg.load(path).info.notes
-    found = {}
+    is_native, found = dispatchdbg.load(path).info.environment["recorder"] == "native", {}
     for (name, run), left, right in zip(named, plain, recorded, strict=True):
-        if _difference(name, left, right, tolerance):
-            varies = any(_difference(name, left, run(), False) for _ in range(8))
-            if text := _difference(name, left, right, tolerance or varies):
+        is_loose = tolerance or name.startswith(NEVER_REPEATS + (() if is_native else ROUNDS_DIFFERENTLY))
+        if _difference(left, right, is_loose):
+            varies = any(_difference(left, run(), False) for _ in range(8))
+            if text := _difference(left, right, is_loose or varies):
                 found[name] = text
     return found
 

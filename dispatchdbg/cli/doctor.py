@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 
 from dispatchdbg.model.children import python_command
+from dispatchdbg.model.options import IN_PYTHON
 from dispatchdbg.model.version import OLDEST_TORCH, VERSION, release_of, untested_torch
 from dispatchdbg.report import console
 
@@ -37,6 +38,7 @@ def _replays(folder: str, device: str) -> str | None:
     trace = api.load(_record(folder, _HEALTHY.format(device)))
     report = api.bisect(trace.path)
     harmless = {NOT_SEARCHED, untested_torch(str(trace.info.environment.get("torch")))}
+    harmless |= {note for note in trace.info.notes if note.startswith(IN_PYTHON)}
     is_exact = report.verdict == "clean" and report.coverage.matched == report.coverage.total
     if is_exact and harmless.issuperset(trace.info.notes):
         return None
@@ -98,6 +100,13 @@ def doctor() -> int:
     _say(
         "FAILED" if failed else "ok", "torch has each function that a recording hooks" + f", except: {missing}" * failed
     )
+    native = subprocess.run(
+        python_command("dispatchdbg.record.front_ends"), stdout=subprocess.PIPE, text=True, check=False
+    )
+    if cause := native.stdout.strip() or "its build crashed" * bool(native.returncode):
+        _say("warning", f"no native recorder, so recording is several times slower: {cause}")
+    else:
+        _say("ok", "the native recorder is built, and has passed its self-test")
     for device in ("cpu", "cuda") if gpu else ("cpu",):
         for title, check in _CHECKS:
             with tempfile.TemporaryDirectory() as folder:

@@ -12,6 +12,7 @@ from dispatchdbg.model.errors import UsageError
 DEFAULT_OUTPUT = "trace.arrow"
 LEAST_SIZE = 16_000_000
 RECORDERS = ("auto", "native", "python")
+IN_PYTHON = "recording in Python"  # how the warning begins if there is no native recorder
 _NEED_THE_MODE = ("sync", "shadow", "check_inputs", "stress")  # they work on each op in Python
 
 

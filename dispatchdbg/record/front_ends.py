@@ -1,7 +1,8 @@
 """Choosing between the native front end and the dispatch mode."""
 
+from dispatchdbg import torch_compat
 from dispatchdbg.model.errors import UsageError
-from dispatchdbg.model.options import Options
+from dispatchdbg.model.options import IN_PYTHON, Options
 from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
 from dispatchdbg.record.hooks.front_end import FrontEnd
 from dispatchdbg.record.native import library
@@ -13,6 +14,9 @@ def choose(options: Options) -> FrontEnd:
     """Raises UsageError if the native one is asked for and cannot be had."""
     if options.recorder == "python" or options.needs_the_mode:
         return RecordingMode()
+    # A mode that is on already may stand in for kernels. Only another mode can see the calls that it is given.
+    if options.recorder == "auto" and torch_compat.mode_count():
+        return RecordingMode()
     try:
         return NativeFrontEnd(library.load(insist=options.recorder == "native"))
     except Unavailable as cause:
@@ -20,7 +24,7 @@ def choose(options: Options) -> FrontEnd:
             raise UsageError(f"the native recorder is not available: {cause}") from None
         mode = RecordingMode()
         mode.warning = (
-            f"recording in Python, which makes a step of small ops about five times slower than the native recorder "
+            f"{IN_PYTHON}, which makes a step of small ops about five times slower than the native recorder "
             f"does, because {cause}. `--recorder python` chooses that without this warning"
         )
         return mode

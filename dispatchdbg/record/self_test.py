@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -34,7 +35,7 @@ def main(path: str) -> None:
     result: torch.Tensor = names["result"]  # type: ignore[assignment]
     layout = layout_of(0, "float32", 4, tuple(result.shape), result.stride(), 0)
     by_name = {event.op: event for event in ops}
-    checks = {
+    checks: dict[str, Callable[[], bool]] = {
         "lines": lambda: (ops[0].line, ops[-1].line) == (3, 5),
         "modules": lambda: [event.module for event in ops if event.op == "aten.tanh.default"] == ["0", "1"],
         "backward links": lambda: by_name["aten.tanh_backward.default"].forward == by_name["aten.tanh.default"].index,

@@ -12,12 +12,8 @@ EXPECTED = Path(__file__).with_name("cpu.txt")
 
 
 def rows_of(path, *, digests):
-    """Storages and streams are numbered in the order in which they appear. Digests depend on the machine.
-
-    torch hides from dispatch modes the `detach` that makes a Parameter, so those rows are left out, and not counted.
-    """
-    events = [event for event in dispatchdbg.load(path).events() if event.op != "aten.detach.default"]
-    numbers, indices = {}, {event.index: at for at, event in enumerate(events)}
+    """Storages and streams are numbered in the order in which they appear. Digests depend on the machine."""
+    numbers = {}
 
     def number(kind, value):
         return numbers.setdefault((kind, value), len(numbers)) if value else value
@@ -28,10 +24,8 @@ def rows_of(path, *, digests):
         fields = {name: value for name, value in dataclasses.asdict(ref).items() if name != "part" or value}
         return fields | {"address": 0, "storage": number("storage", ref.storage), "digest": digest}
 
-    for event in events:
+    for event in dispatchdbg.load(path).events():
         yield dataclasses.asdict(event) | {
-            "index": indices[event.index],
-            "forward": indices.get(event.forward),
             "inputs": list(map(tensor, event.inputs)),
             "outputs": list(map(tensor, event.outputs)),
             "file": Path(event.file or "").name,
@@ -40,11 +34,7 @@ def rows_of(path, *, digests):
             "thread": (event.thread or "").rstrip("0123456789"),
             "args": {name: "stream" if name == "s" else value for name, value in event.arguments.items()},
             "flags": event.settings | {"threads": 0},
-            "detail": {
-                name: indices[value] if name == "within" else value
-                for name, value in event.details.items()
-                if digests or name != "result"
-            },
+            "detail": {name: value for name, value in event.details.items() if digests or name != "result"},
             "divergence": event.divergence is not None,
         }
 

@@ -87,7 +87,7 @@ def test_text_from_a_trace_stays_text(browser, tmp_path, path):
 def test_a_diff(browser, tmp_path):
     x = torch.rand(8)
     for name, scale in (("a", 2), ("b", 3)):
-        with dispatchdbg.trace(tmp_path / f"{name}.arrow", sync=scale == 3):
+        with dispatchdbg.trace(tmp_path / f"{name}.arrow", sync=scale == 3, recorder="python"):
             (x.exp() * scale).sum()
     show(browser, tmp_path, tmp_path / "a.arrow", tmp_path / "b.arrow")
     assert browser.texts(".kind") == ["different-arguments"]

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+import dispatchdbg
 from tests import support
 
 SHIPPED = ("dispatchdbg", "pyproject.toml", "README.md")
@@ -43,13 +44,19 @@ def test_record_and_bisect(tmp_path, requirement):
     shutil.rmtree(source)
     assert all(
         (site / "dispatchdbg" / name).exists()
-        for name in ("py.typed", "devices/cuda/digest.cu", "export/assets/page.js")
+        for name in ("py.typed", "devices/cuda/digest.cu", "record/native/csrc/event.h", "export/assets/page.js")
     )
 
     away = {"cwd": work, "env": {**os.environ, "PYTHONPATH": str(site), "DEV": "cpu", "HEALTHY": ""}}
     assert str(site) in run(sys.executable, "-c", "import dispatchdbg; print(dispatchdbg.__file__)", **away).stdout
     program = shutil.copy(support.PROGRAMS / "truncated_batch.py", work)
     assert run(site / "bin" / "dispatchdbg", "run", program, **away).returncode == 0
-    done = run(site / "bin" / "dispatchdbg", "bisect", "trace.arrow", "--json", "--import", program, **away)
-    (finding,) = json.loads(done.stdout)["findings"]
-    assert (done.returncode, finding["kind"], finding["line"]) == (1, "wrong-result", support.line_of(program))
+    # The library is cached by its source, and so only a shipped copy that is whole finds the checkout's.
+    assert dispatchdbg.load(work / "trace.arrow").info.environment["recorder"] == "native"
+    bare = {**away, "env": {**away["env"], "PATH": "", "CXX": "", "XDG_CACHE_HOME": str(tmp_path / "cache")}}
+    done = run(site / "bin" / "dispatchdbg", "run", "-o", "bare.arrow", program, **bare)
+    assert done.returncode == 0 and "there is no C++ compiler" in done.stderr
+    for trace in ("trace.arrow", "bare.arrow"):
+        done = run(site / "bin" / "dispatchdbg", "bisect", trace, "--json", "--import", program, **away)
+        (finding,) = json.loads(done.stdout)["findings"]
+        assert (done.returncode, finding["kind"], finding["line"]) == (1, "wrong-result", support.line_of(program))

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 import dispatchdbg
 from dispatchdbg.analysis import capturing
 from dispatchdbg.record.core import budget
+from dispatchdbg.record.hooks.front_end import FrontEnd
 from tests import support
 from tests.replaying import Spoiler, replay_here
 
@@ -122,10 +123,10 @@ def test_weighing_the_state_leaves_other_threads_alone(path):
     assert not errors
 
 
-def test_other_steps_run_with_no_mode(path):
+def test_other_steps_run_with_the_front_end_off(path):
     modes = []
     with dispatchdbg.trace(path, steps="2,4-5") as recording:
-        train(nn.Linear(4, 4), 8, each=lambda _: modes.append(_get_current_dispatch_mode() is not None))
+        train(nn.Linear(4, 4), 8, each=lambda _: modes.append(FrontEnd.current.is_on_here()))
     assert steps_of(path) == [2, 4, 5]
     assert modes[1:] == [False, True, False, True, True, False, False]
     assert _get_current_dispatch_mode() is None

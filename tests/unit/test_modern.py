@@ -69,8 +69,9 @@ def test_same_results_and_a_clean_replay(path, work, eager):
     torch.manual_seed(0)
     assert torch.equal(recorded, work())
     found = replay_here(path)
-    assert (recording.report.findings, found.verdict) == ([], "inconclusive" if work is flex else "clean")
-    assert found.coverage.unchecked == ({"opaque": 1} if work is flex else {})
+    is_opaque = work is flex and dispatchdbg.load(path).info.environment["recorder"] == "python"
+    assert (recording.report.findings, found.verdict) == ([], "inconclusive" if is_opaque else "clean")
+    assert found.coverage.unchecked == ({"opaque": 1} if is_opaque else {})
 
 
 def test_eager_shows_the_line_inside_a_compiled_function_and_ends_with_the_trace(path):

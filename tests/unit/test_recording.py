@@ -203,7 +203,7 @@ def test_options_come_from_variables(path, monkeypatch):
 
 def test_each_segment_replays_on_its_own(path, monkeypatch):
     monkeypatch.setattr(budget, "SEGMENT_BYTES", 0)
-    monkeypatch.setattr(segments, "_CHECK_EVERY", 10)
+    monkeypatch.setattr(segments, "CHECK_EVERY", 10)
     net = Net()
     optimizer = torch.optim.Adam(net.parameters())
     with dispatchdbg.trace(path):

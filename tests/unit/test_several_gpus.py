@@ -11,6 +11,7 @@ from dispatchdbg.analysis import concurrency, progress
 from dispatchdbg.devices.base import Backend
 from dispatchdbg.model.events import Kind, Role, Status
 from dispatchdbg.record.core import NOWHERE, Position, peer_devices
+from dispatchdbg.record.hooks.front_end import FrontEnd
 from dispatchdbg.store.markers import MARKER_BUFFER_BYTES
 from tests.schedules import GPU, SECOND, Schedule
 
@@ -139,7 +140,7 @@ def test_the_source_of_a_copy_is_read_on_its_own_gpus_stream(path, stream, conte
 def test_work_on_both_is_as_far_as_the_slower(path, kind, own, other, expected):
     """`own` and `other` count the marks that each has written."""
     with dispatchdbg.trace(path):
-        recorder = torch.utils._python_dispatch._get_current_dispatch_mode().recorder
+        recorder = FrontEnd.current.recorder
         writer, columns = recorder._segments.writer, {"kind": kind, "op": "work", "role": Role.OPAQUE, "device": GPU}
         index = writer.begin(columns, Position(NOWHERE, 0, -1, 0), 0, [], [], marked=True)
         writer.segment.amend(index, other_streams={SECOND: 0})

@@ -15,7 +15,7 @@ def facts(trace: Trace) -> dict[str, str]:
     info = trace.info
     facts = {
         name: shlex.join(map(str, value)) if isinstance(value, list) else str(value)
-        for name, value in info.environment.items()
+        for name, value in ({"recorder": "python"} | info.environment).items()  # older traces do not say
         if name not in _EVERY_RUN_HAS_ITS_OWN and value is not None
     }
     for name, device in info.devices.items():

@@ -41,5 +41,5 @@ class NativeOrigins(Origins):
         )
         if not found:
             return None
-        best = likeliest(node, found) if len(found) > 1 else found[0]
+        best: Any = likeliest(node, found) if len(found) > 1 else found[0]
         return Origin(best.number, best.event, site_from_native(best.site.entry), best.task, best.op, best.device)

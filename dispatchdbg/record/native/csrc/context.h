@@ -29,12 +29,13 @@ inline const Origin* origin_of_node(const Subscription& subscription) {
   return found.empty() ? nullptr : found.data();
 }
 
-// As `Locator.position` does, apart from the optimizer's phase.
-inline Position locate(const Subscription& subscription, bool may_be_direct) {
+// As `Locator.position` does, apart from the optimizer's phase. A hidden op gets no site.
+inline Position locate(const Subscription& subscription, const CallPlan& plan) {
   Recording& recording = *subscription.recording;
-  Key key(may_be_direct);
+  Key key(plan.may_be_direct, plan.may_be_hidden);
   add_stack(key, recording.module_call);
-  Position at{subscription.ask_once(recording.sites, key, "locate", may_be_direct)};
+  Position at{subscription.ask_once(recording.sites, key, "locate", plan.may_be_direct, plan.may_be_hidden)};
+  if (!at.site) return at;
   at.is_direct = at.site->is_direct;
   Word task = torch::autograd::get_current_graph_task_id();
   bool is_in_node = task >= 0 && torch::autograd::get_current_node();

@@ -45,6 +45,7 @@ struct CallPlan {
   bool computes = false, allocates = false;
   bool draws = false;                  // from its device's default generator, whose state is to be stored
   bool may_be_direct = false;          // whether Python asked for unwritten memory by name is to be recorded
+  bool may_be_hidden = false;          // from dispatch modes, and so from the trace, depending on its caller
   bool reads_precision = false;        // its settings include those that lie outside at::Context's own bytes
   Word settings = 0;                   // plans with the same number read the same settings
   Word most_written = INT64_MAX;       // a call that writes a tensor of more bytes is Python's

@@ -1,0 +1,170 @@
+"""What the native front end does in C++, and what only it can do. tests/unit/test_rows.py compares it with the mode."""
+
+import json
+import random
+import struct
+import threading
+import warnings
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+
+import dispatchdbg
+from dispatchdbg.ops import flags
+from dispatchdbg.ops.operator import operator_of
+from dispatchdbg.record.native.front_end import NativeFrontEnd
+from dispatchdbg.torch_compat import HANDS_OUT_KERNELS
+from tests import crowd, tensors
+
+pytestmark = pytest.mark.skipif(not HANDS_OUT_KERNELS, reason="this torch has only the mode")
+
+
+def natively(path, **options):
+    return dispatchdbg.trace(path, recorder="native", **options)
+
+
+def ops_of(path):
+    return [event for event in dispatchdbg.load(path).events() if event.kind == "op"]
+
+
+def test_new_sizes_and_numbers_call_no_python(path, monkeypatch):
+    calls = Counter()
+    for name in ("record", "plan_call", "plan_outputs", "read_settings", "end"):
+        original = getattr(NativeFrontEnd, name)
+        monkeypatch.setattr(NativeFrontEnd, name, lambda *given, one=original: calls.update([one]) or one(*given))
+    with natively(path):
+        model, cache = nn.Sequential(nn.Linear(4, 4), nn.Dropout()), torch.zeros(2, 4)
+        for length in range(2, 30):
+            if length == 4:
+                assert calls
+                calls.clear()
+            cache = torch.cat([cache, torch.tensor([[1.0, 2, 3, length]])])
+            loss = (model(cache[length // 2 :]) / (length + 0.5)).sum()
+            loss.backward()
+            loss.item()
+    assert not calls
+    assert dispatchdbg.bisect(path).verdict == "clean"
+
+
+@pytest.mark.parametrize("dtype", tensors.DTYPES, ids=str)
+def test_its_digests_are_those_of_the_reference(path, dtype):
+    views = [view(tensors.sample(dtype, special)) for special in (False, True) for view in tensors.VIEWS.values()]
+    views = [view for view in views if 0 not in view.stride() or not view.numel()]  # nothing can write those
+    with natively(path):
+        for view in [*views, *views]:  # Python stores each source first, and C++ records the second round
+            view.copy_(view.clone())
+    recorded = [event.outputs[0].digest for event in ops_of(path) if event.op == "aten.copy_.default"]
+    for digest, view in zip(recorded, [*views, *views], strict=True):
+        expected = tensors.digest(view)
+        assert digest[:5] == expected[:5]
+        assert digest[5:] == pytest.approx(expected[5:], abs=1e-12 * expected.abs_sum)
+
+
+def test_it_writes_floats_as_python_does(path):
+    chance = random.Random(0)
+    numbers = [*(10.0**power for power in range(-20, 25)), -0.0, 5e-324, 9999999999999998.0, 0.1 + 0.2]
+    numbers += [struct.unpack("d", chance.randbytes(8))[0] for _ in range(300)]
+    numbers += [chance.uniform(-1, 1) * 10 ** chance.randint(-6, 17) for _ in range(300)]
+    with natively(path):
+        x = torch.ones(2, dtype=torch.float64)
+        for number in numbers:
+            x * number
+    written = [event.args for event in ops_of(path)[1:]]
+    assert written == [json.dumps({"self": {"tensor": 0}, "other": number}) for number in numbers]
+
+
+ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+OTHER_VALUES = {"default_dtype": "float64", "threads": 3}
+
+
+@pytest.mark.parametrize("name", flags.flags_for("cpu", operator_of(ATTENTION)))
+def test_it_notices_each_setting_change(path, name):
+    before = flags.current("cpu")
+    if type(value := before[name]) is bool:
+        other = not value
+    elif name.endswith("precision"):
+        other = "bf16"
+    else:
+        other = value[::-1] if name == "sdp_priority" else OTHER_VALUES[name]
+    x, op = torch.ones(1, 1, 2, 2), ATTENTION
+    try:
+        with natively(path):
+            expected = []
+            for setting in (value, other, value):
+                flags.apply({name: setting})
+                op(x, x, x)
+                expected += [flags.current("cpu")[name]]
+    finally:
+        flags.apply(before)
+    assert [event.settings[name] for event in ops_of(path) if event.op == str(op)] == expected
+
+
+def test_it_leaves_torch_its_own_formulas_and_its_tracer(path):
+    def work():
+        torch.manual_seed(0)
+        x = torch.randn(40, 40, requires_grad=True)
+        results = [torch.autograd.grad(one.sum(), x)[0] for one in (x.prod(1), x.cumprod(1))]
+        with warnings.catch_warnings(action="ignore"):
+            traced = torch.jit.trace(nn.Linear(40, 3), x.detach())
+        return [*results, torch.linalg.svdvals(x.detach()), torch.linalg.eigvalsh(x.detach()), traced(x)]
+
+    with natively(path):
+        recorded = work()
+    torch.testing.assert_close(recorded, work(), rtol=0, atol=0)
+
+
+def test_ops_that_are_defined_while_it_records(path):
+    with natively(path), warnings.catch_warnings(action="error"):
+        x = torch.ones(2)
+        for schema in ("late(Tensor x) -> Tensor", "late(Tensor x, int times=2) -> Tensor"):
+            with torch.library._scoped_library("native_test", "FRAGMENT") as library:
+                library.define(schema)
+                library.impl("late", lambda x, *_: x.sin(), "CompositeImplicitAutograd")
+                torch.ops.native_test.late(x)
+                library.impl("late", lambda x, *_: x.cos(), "CPU")
+                torch.ops.native_test.late(x)
+
+        @torch.library.custom_op("native_test::made", mutates_args=(), device_types="cpu")
+        def made(count: int, device: torch.device) -> torch.Tensor:  # it has a kernel on our key
+            return torch.arange(count, device=device)
+
+        assert made(3, torch.device("cpu")).tolist() == [0, 1, 2]
+    names = [event.op.removesuffix(".default") for event in ops_of(path)]
+    assert names == ["aten.ones", *["aten.sin", "native_test.late"] * 2, "native_test.made"]
+    assert made(1, torch.device("cpu")).tolist() == [0]
+
+
+def test_it_leaves_the_dispatcher_unless_another_thread_may_be_in_it(path):
+    def stands():
+        return torch._C._dispatch_has_kernel_for_dispatch_key("aten::sin", "BackendSelect")
+
+    done = threading.Event()
+    other = threading.Thread(target=done.wait)
+    with natively(path):
+        other.start()
+    assert stands() and torch.zeros(2).sin().tolist() == [0, 0]
+    done.set(), other.join()
+    alone = threading.active_count() == 1
+    with natively(path):
+        assert stands()
+    assert not (alone and stands())
+
+
+def test_a_new_model_at_an_old_ones_address_gets_its_own_module_paths(path):
+    with natively(path):
+        for order in ("ab", "ba") * 10:
+            model = nn.Sequential()
+            for name in order:
+                model.add_module(name, nn.Tanh())
+            model(torch.ones(1))
+            del model
+    assert "".join(event.module for event in ops_of(path) if event.module) == "abba" * 10
+
+
+def test_threads_that_train_at_once_across_segments(path):
+    crowd.train(path, steps=12)
+    assert len(dispatchdbg.load(path).info.segments) > 1
+    report = dispatchdbg.bisect(path)
+    assert (report.verdict, report.coverage.matched) == ("clean", report.coverage.total)
