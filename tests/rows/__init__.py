@@ -12,8 +12,13 @@ EXPECTED = Path(__file__).with_name("cpu.txt")
 
 
 def rows_of(path, *, digests):
-    """Storages and streams are numbered in the order in which they appear. Digests depend on the machine."""
-    numbers = {}
+    """Storages and streams are numbered in the order in which they appear. Digests depend on the machine.
+
+    Under a dispatch mode, torch adds a `detach` for each result that autograd saves, and hides the one that makes a
+    Parameter. So those rows are left out, and not counted.
+    """
+    events = [event for event in dispatchdbg.load(path).events() if event.op != "aten.detach.default"]
+    numbers, indices = {}, {event.index: at for at, event in enumerate(events)}
 
     def number(kind, value):
         return numbers.setdefault((kind, value), len(numbers)) if value else value
@@ -24,8 +29,10 @@ def rows_of(path, *, digests):
         fields = {name: value for name, value in dataclasses.asdict(ref).items() if name != "part" or value}
         return fields | {"address": 0, "storage": number("storage", ref.storage), "digest": digest}
 
-    for event in dispatchdbg.load(path).events():
+    for event in events:
         yield dataclasses.asdict(event) | {
+            "index": indices[event.index],
+            "forward": indices.get(event.forward),
             "inputs": list(map(tensor, event.inputs)),
             "outputs": list(map(tensor, event.outputs)),
             "file": Path(event.file or "").name,
@@ -34,7 +41,11 @@ def rows_of(path, *, digests):
             "thread": (event.thread or "").rstrip("0123456789"),
             "args": {name: "stream" if name == "s" else value for name, value in event.arguments.items()},
             "flags": event.settings | {"threads": 0},
-            "detail": {name: value for name, value in event.details.items() if digests or name != "result"},
+            "detail": {
+                name: indices[value] if name == "within" else value
+                for name, value in event.details.items()
+                if digests or name != "result"
+            },
             "divergence": event.divergence is not None,
         }
 

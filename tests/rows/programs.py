@@ -132,6 +132,13 @@ def changing_shapes(device):
         torch._foreach_mul_(many, [1 + 10.0 ** (step - 6)] * 11 + [1e17 * step])
 
 
+def backward_pass(device):
+    weight = torch.ones(3, 3, device=device, requires_grad=True)
+    hidden = (torch.ones(2, 3, device=device) @ weight).tanh()
+    hidden.register_hook(lambda gradient: gradient * 2)
+    torch.utils.checkpoint.checkpoint(lambda x: x.exp().relu(), hidden, use_reentrant=True).sum().backward()
+
+
 def for_device(device):
     """By name, each program and the options that it is recorded with."""
     plain = [
@@ -145,6 +152,7 @@ def for_device(device):
         compiled,
         higher_order,
         changing_shapes,
+        backward_pass,
     ]
     plain += [streams_and_graphs, triton_kernel] * (device == "cuda")
     return {program.__name__: (program, {}) for program in plain} | {

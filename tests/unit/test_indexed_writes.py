@@ -182,7 +182,7 @@ def test_a_whole_digest_that_matches_clears_the_buffer(path, healthy):
 
 def test_a_matching_part_does_not_vouch_for_a_buffer_that_drifted(path):
     with planted(aten.mul_.Tensor, lambda result, *_: result.add_(1)), dispatchdbg.trace(path):
-        x = torch.ones(400, 300, 6).mul_(2)
+        x = torch.ones(400, 300, 6).mul_(torch.tensor(2.0))
         x[at(x, 1)] = 2.0
         x[:4].exp()
     found = replay_here(path)

@@ -206,7 +206,7 @@ def test_each_segment_replays_on_its_own(path, monkeypatch):
     monkeypatch.setattr(segments, "CHECK_EVERY", 10)
     net = Net()
     optimizer = torch.optim.Adam(net.parameters())
-    with dispatchdbg.trace(path):
+    with dispatchdbg.trace(path, max_size="900MB"):
         for _ in range(3):
             net(torch.randn(3, 4)).sum().backward()
             optimizer.step()

@@ -15,27 +15,22 @@ _WARMS_UP = "torch.cuda.graphs"  # it runs a backward on unwritten gradients, an
 _LOADS_A_NAME = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")
 
 
-def makes_a_subclass(frame: FrameType | None) -> bool:
-    """torch hides the op inside such a call from dispatch modes."""
-    return frame is not None and _callee(frame.f_code, frame.f_lasti) in ("_make_subclass", "as_subclass")
-
-
 def is_direct(frame: FrameType | None) -> bool:
     while frame is not None:
-        if _ALLOCATORS.fullmatch(_callee(frame.f_code, frame.f_lasti)):
+        if _calls_an_allocator(frame.f_code, frame.f_lasti):
             return frame.f_globals.get("__name__") != _WARMS_UP
         frame = frame.f_back if frame.f_code.co_name in _FORWARDERS else None
     return False
 
 
 @lru_cache(maxsize=4096)
-def _callee(code: CodeType, offset: int) -> str:
-    """It is the last name that was loaded by an expression which begins where the call does."""
+def _calls_an_allocator(code: CodeType, offset: int) -> bool:
+    """The callee is the last name that was loaded by an expression which begins where the call does."""
     *earlier, call = (item for item in dis.get_instructions(code) if item.offset <= offset)
     loads = (item for item in reversed(earlier) if item.opname.startswith(_LOADS_A_NAME))
     names = (str(item.argval) for item in loads if _start(item) == _start(call))
     name = next(names, "")
-    return next(names, "") if name in ("default", "memory_format") else name
+    return bool(_ALLOCATORS.fullmatch(next(names, "") if name in ("default", "memory_format") else name))
 
 
 def _start(instruction: dis.Instruction) -> tuple[int | None, int | None] | None:

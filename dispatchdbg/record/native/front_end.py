@@ -18,7 +18,6 @@ from dispatchdbg.record.callsite.origins import likeliest
 from dispatchdbg.record.core.plans import CallPlan
 from dispatchdbg.record.hooks import table, threads
 from dispatchdbg.record.hooks.front_end import FrontEnd
-from dispatchdbg.record.native import plans
 from dispatchdbg.record.native.devices import NativeSyncCallbacks
 from dispatchdbg.record.native.origins import NativeOrigins, site_to_native
 from dispatchdbg.record.native.recorder import Begun, NativeRecorder
@@ -113,8 +112,6 @@ class NativeFrontEnd(FrontEnd):
             op, (args, kwargs) = _operator(call), call[2:]
             if op.is_composite and dispatch.runs_as_parts(op, args):
                 return
-            if op.base in plans.MAKE_SUBCLASSES and allocations.makes_a_subclass(caller):
-                return
         except Exception as error:
             self.session.abandon(error)
             return
@@ -132,12 +129,9 @@ class NativeFrontEnd(FrontEnd):
     def thread_name(self) -> str:
         return json.dumps(self.recorder.thread_name())
 
-    def locate(self, may_be_direct: bool, may_be_hidden: bool) -> Any:
-        """None for an op that is not to be recorded."""
+    def locate(self, may_be_direct: bool) -> Any:
         caller = sys._getframe().f_back
         site = self.locator.sites.locate(caller)[0]
-        if may_be_hidden and allocations.makes_a_subclass(caller):
-            return None
         return site_to_native(self._module, site, may_be_direct and allocations.is_direct(caller))
 
     def backward_call(self) -> Any:

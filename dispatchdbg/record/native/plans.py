@@ -14,7 +14,6 @@ from dispatchdbg.record.core.devices import Devices
 from dispatchdbg.record.core.plans import CallPlan
 from dispatchdbg.record.native import templates
 
-MAKE_SUBCLASSES = ("detach", "alias")
 _MOST_REPEATED = 8  # tensors of a call over lists whose entry is written again for other numbers
 
 
@@ -41,7 +40,6 @@ def fill_in(
     native.computes, native.allocates = plan.computes, plan.role == Role.ALLOCATE
     native.settings, native.reads_precision = hash(tuple(flags.flags_for(plan.device_type, op))), uses_libraries(op)
     native.draws = op.random and plan.computes
-    native.may_be_hidden = op.base in MAKE_SUBCLASSES
     if not light:
         if indexed.may_digest_in_part(op):
             native.most_written = indexed.LEAST_BYTES_TO_DIGEST_IN_PART[plan.device_type] - 1

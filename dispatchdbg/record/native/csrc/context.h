@@ -29,13 +29,12 @@ inline const Origin* origin_of_node(const Subscription& subscription) {
   return found.empty() ? nullptr : found.data();
 }
 
-// As `Locator.position` does, apart from the optimizer's phase. A hidden op gets no site.
-inline Position locate(const Subscription& subscription, const CallPlan& plan) {
+// As `Locator.position` does, apart from the optimizer's phase.
+inline Position locate(const Subscription& subscription, bool may_be_direct) {
   Recording& recording = *subscription.recording;
-  Key key(plan.may_be_direct, plan.may_be_hidden);
+  Key key(may_be_direct);
   add_stack(key, recording.module_call);
-  Position at{subscription.ask_once(recording.sites, key, "locate", plan.may_be_direct, plan.may_be_hidden)};
-  if (!at.site) return at;
+  Position at{subscription.ask_once(recording.sites, key, "locate", may_be_direct)};
   at.is_direct = at.site->is_direct;
   Word task = torch::autograd::get_current_graph_task_id();
   bool is_in_node = task >= 0 && torch::autograd::get_current_node();
@@ -52,7 +51,13 @@ inline Position locate(const Subscription& subscription, const CallPlan& plan) {
 inline void add_settings(Key& key, const CallPlan& plan) {
   const at::Context& context = at::globalContext();
   key.add(c10::GradMode::is_enabled(), c10::get_default_dtype_as_scalartype());
-  key.add_bytes(&context, sizeof context);
+  thread_local char seen[sizeof context];  // comparing is quicker than hashing
+  thread_local Word hash;
+  if (std::memcmp(seen, &context, sizeof context)) {
+    std::memcpy(seen, static_cast<const void*>(&context), sizeof context);
+    hash = std::hash<std::string_view>()({seen, sizeof seen});
+  }
+  key.add(hash);
   if (plan.device.is_cpu()) {
     volatile double smallest = DBL_MIN;
     key.add(at::get_num_threads(), smallest / 2 == 0);

@@ -47,8 +47,8 @@ class Event {
     if (plan_->gpu) stream_ = plan_->gpu->stream();
     if (is_marked() && plan_->gpu->is_capturing(stream_)) return Route::kPython;
     if (is_marked()) scratch_ = plan_->gpu->scratch_of(stream_);
-    at_ = locate(subscription_, *plan_);
-    return at_.site ? Route::kNative : Route::kUnrecorded;
+    at_ = locate(subscription_, plan_->may_be_direct);
+    return Route::kNative;
   }
 
   // False if the op is Python's after all.

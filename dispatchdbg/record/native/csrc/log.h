@@ -103,6 +103,9 @@ class Log {
     for (size_t at = 0; at < size; at += LOG_BYTES) check_written(::write(file, zeros, LOG_BYTES), LOG_BYTES);
     void* mapped = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (mapped == MAP_FAILED) fail(errno);
+#ifdef MADV_POPULATE_WRITE
+    madvise(mapped, size, MADV_POPULATE_WRITE);  // one call in place of a fault for each page
+#endif
     if (start_) munmap(start_, size_);
     start_ = static_cast<char*>(mapped), size_ = size, used_ = 0;
     files_++, log_bytes += size;

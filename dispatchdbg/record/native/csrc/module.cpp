@@ -77,7 +77,6 @@ void bind_plans(py::module_& module) {
       .FIELD(CallPlan, computes)
       .FIELD(CallPlan, allocates)
       .FIELD(CallPlan, may_be_direct)
-      .FIELD(CallPlan, may_be_hidden)
       .FIELD(CallPlan, reads_precision)
       .FIELD(CallPlan, settings)
       .FIELD(CallPlan, most_written)

@@ -45,7 +45,6 @@ struct CallPlan {
   bool computes = false, allocates = false;
   bool draws = false;                  // from its device's default generator, whose state is to be stored
   bool may_be_direct = false;          // whether Python asked for unwritten memory by name is to be recorded
-  bool may_be_hidden = false;          // from dispatch modes, and so from the trace, depending on its caller
   bool reads_precision = false;        // its settings include those that lie outside at::Context's own bytes
   Word settings = 0;                   // plans with the same number read the same settings
   Word most_written = INT64_MAX;       // a call that writes a tensor of more bytes is Python's
@@ -116,6 +115,7 @@ struct Scan {
     else if (value.isList()) add_list(value.toListRef(), as_holes);
     else if (value.isDevice()) add_device(value.toDevice());
     else if (value.isString()) add_text(value.toStringRef());
+    else if (value.isObject()) key.add(kObject);
     else is_understood = false;
   }
 
@@ -133,7 +133,7 @@ struct Scan {
   }
 
  private:
-  enum Tag : Word { kNone, kBool, kInteger, kFloat, kList, kDevice, kText, kTensor, kHole = 16 };
+  enum Tag : Word { kNone, kBool, kInteger, kFloat, kList, kDevice, kText, kTensor, kObject, kHole = 16 };
 
   void add_number(Tag tag, Word bits, bool as_hole) {
     if (as_hole) key.add(tag | kHole), numbers.add(bits);
