@@ -54,6 +54,7 @@ class Operator:
         is_custom = self.role == Role.OPAQUE and not self.is_collective
         self.calls_ops = is_custom or self.family in traits.AUTOCAST_INSIDE
         self.is_composite = self.has_kernel(DispatchKey.CompositeImplicitAutograd)
+        self.only_views = self.role == Role.VIEW and func.is_view and not self.is_composite
         # Such an op counts on the ops inside it to bump version counters.
         self.bumps_inside = (
             schema.is_mutable and self.role == Role.COMPUTE and not self.has_kernel(DispatchKey.ADInplaceOrView)

@@ -18,6 +18,7 @@ from dispatchdbg.model import traits
 from dispatchdbg.model.events import SPARSE, Access, Kind, Role, is_floating
 from dispatchdbg.ops import sparse
 from dispatchdbg.ops.arguments import encode
+from dispatchdbg.ops.flags import Readers
 from dispatchdbg.ops.operator import Operator, leaves
 from dispatchdbg.ops.registry import is_classified
 from dispatchdbg.record.core.storages import StorageState
@@ -107,6 +108,8 @@ class CallPlan:
     is_async_download: bool = False
     keeps_layouts: bool = False  # its outputs are its mutated inputs, which it cannot resize
     outputs: dict[tuple[Any, ...], OutputSpec] = field(default_factory=dict)
+    view: OutputSpec | None = None  # of a view of its first input, whose layouts the call decides
+    readers: Readers | None = None  # of its settings
     # The rest follows from the above, and is here since the hot path cannot afford to work it out.
     device_type: str = field(init=False)
     computes: bool = field(init=False)

@@ -187,7 +187,9 @@ class Recorder:
 
     def _settings(self, event: OpenEvent) -> int:
         """The entry of those that an op runs under."""
-        readers, writer = flags.readers_of(event.plan.device_type, event.plan.op, self.autocast_inside), event.writer
+        plan, writer = event.plan, event.writer
+        if (readers := plan.readers) is None:
+            readers = plan.readers = flags.readers_of(plan.device_type, plan.op, self.autocast_inside)
         key = (readers, *map(call, readers.getters))
         settings = writer.entries.get(key)
         return writer.define_settings(key, readers.names, key[1:]) if settings is None else settings
@@ -215,7 +217,10 @@ class Recorder:
     def _end(self, event: OpenEvent, result: Any) -> None:
         try:
             plan, writer, index = event.plan, event.writer, event.index
-            refs: list[int] = []
+            if (view := plan.view) and not self._ended and (entry := writer.entries.get(view)) is not None:
+                refs = list(event.states[0].ref * len(view.tensors))
+                return writer.segment.put(view.record.pack(view.head, index, entry, *refs, view.head))
+            refs = []
             spec, outputs, states = self._outputs(event, result, refs)
             if event.runs:
                 if spec.digests or plan.other_devices:
@@ -259,6 +264,8 @@ class Recorder:
                 plan.outputs.clear()
             labels = output_specs.labels_of_op(plan, result, outputs) if plan.op else key[: len(outputs)]
             spec = plan.outputs[whole_key] = output_specs.specify(plan, labels, outputs, states, self._devices)
+            if plan.op and plan.op.only_views and event.states and all(one is event.states[0] for one in states):
+                plan.view = spec
         return spec, outputs, states
 
     def _queue_end(

@@ -28,7 +28,10 @@ class Segments:
         self.switching: Callable[[], AbstractContextManager[None]] = nullcontext  # holds native threads off
         self._next: RecordWriter | None = None
         self._switch_to(RecordWriter(session.journal, self._counter))
-        self.check_at = CHECK_EVERY  # the index of the event after which the segment's size is checked
+        # A look at the sizes costs as much as fifty native ops. Only a stop or a small trace makes it urgent.
+        is_urgent = session.options.stop_on_finding or session.options.max_size < 1 << 30
+        self.check_every = CHECK_EVERY * (1 if is_urgent else 16)
+        self.check_at = self.check_every  # the index of the event after which the segment's size is checked
 
     def _switch_to(self, writer: RecordWriter) -> None:
         writer.segment.first = self._counter.next
@@ -63,7 +66,7 @@ class Segments:
     def rotate_if_full(self, may_rotate: Callable[[], bool], *, between_steps: bool) -> None:
         """In mid-step, the next segment has to store activations too, so there the current one may grow further."""
         if not between_steps:
-            self.check_at = self._counter.next + CHECK_EVERY
+            self.check_at = self._counter.next + self.check_every
         with self._lock:
             if self._session.recording and self._budget.is_full(self.writer.segment, 1.0 if between_steps else 1.5):
                 self._next = self._next or RecordWriter(self._session.journal, self._counter)

@@ -11,7 +11,7 @@ import torch
 
 from dispatchdbg.ops import dispatch, flags
 from dispatchdbg.ops.operator import Operator
-from dispatchdbg.record.core import FORWARD, NOWHERE, OpenEvent, Position, Recorder, TensorMetadata, outputs, segments
+from dispatchdbg.record.core import FORWARD, NOWHERE, OpenEvent, Position, Recorder, TensorMetadata, outputs
 from dispatchdbg.record.core.plans import CallPlan
 from dispatchdbg.record.core.writer import this_thread
 from dispatchdbg.record.native import plans
@@ -50,9 +50,7 @@ class NativeRecorder(Recorder):
         self._writers = deque([self._segments.writer], _RECENT_SEGMENTS)
         self._segments.switching, self._in_native_op.index = self._switching, 0
         native.is_light, native.log = session.options.light, self._segments.writer.segment.log
-        # A look at the sizes costs as much as fifty ops, and is urgent only if it may end the program or a small trace.
-        is_urgent = session.options.stop_on_finding or session.options.max_size < 1 << 30
-        native.check_every = segments.CHECK_EVERY * (1 if is_urgent else 16)
+        native.check_every = self._segments.check_every
         session.abandoned = lambda: native.set_route(module.Route.UNRECORDED)
 
     def state_changed(self) -> None:
