@@ -29,13 +29,13 @@ def claim_of(message: pa.Buffer) -> Claim:
     view = memoryview(message).cast("B")
     length = PREFIX.unpack_from(view)[1]
     metadata, body = view[PREFIX.size :][:length], view[PREFIX.size + length :]
-    root = _Table(metadata, 0)
+    root = FlatTable(metadata, 0)
     kind = root.number(_HEADER_TYPE, "<B")
     if kind not in (_DICTIONARY_BATCH, _RECORD_BATCH):
         raise Malformed("a message is not a batch of rows")
-    batch = _Table(metadata, root.field(_HEADER))
+    batch = FlatTable(metadata, root.field(_HEADER))
     if kind == _DICTIONARY_BATCH:
-        batch = _Table(metadata, batch.field(_DATA))
+        batch = FlatTable(metadata, batch.field(_DATA))
     compressed, size = bool(batch.field(_COMPRESSION)), 0
     for offset, stored in batch.pairs(_BUFFERS):
         if not 0 <= offset <= offset + stored <= len(body):
@@ -53,7 +53,9 @@ def _read(data: memoryview, position: int, code: str) -> int:
     return int(struct.unpack_from(code, data, position)[0])
 
 
-class _Table:
+class FlatTable:
+    """A table in a flatbuffer."""
+
     def __init__(self, data: memoryview, pointer: int) -> None:
         self._data, self._start = data, pointer + _read(data, pointer, "<I")
         self._fields = self._start - _read(data, self._start, "<i")

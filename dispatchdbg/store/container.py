@@ -1,6 +1,6 @@
 """Arrow IPC files in which every message is covered by a checksum.
 
-A reader walks the messages from the front, and may conclude:
+A reader walks the messages from the front, or through the extents that the header lists, and may conclude:
 
 - the file ends in Arrow's magic and every checksum holds: it is whole;
 - it does not end in the magic: it was cut short, and each whole message that checks out is good;
@@ -27,12 +27,23 @@ from dispatchdbg.store.limits import Malformed, TooLarge
 from dispatchdbg.store.paths import shown
 from dispatchdbg.store.seals import PLACEHOLDER, START, Sealed, Sealer
 
-_MAGIC = b"ARROW1"
-_OPENING = _MAGIC + b"\0\0\xff\xff\xff\xff"
+MAGIC = b"ARROW1"
+_OPENING = MAGIC + b"\0\0\xff\xff\xff\xff"
 _OWN_KEY = re.compile(rb"\0\0\0dispatchdbg\.(format|content|info|checksum)\0")  # as a flatbuffer holds a string
 _LEVEL = 3  # 5% smaller than Arrow's default of 1, for a tenth more time
 _WRITTEN_BYTES = limits.BATCH_BYTES // 8
 _FORMAT_KEY, _CONTENT_KEY, _INFO_KEY = b"dispatchdbg.format", b"dispatchdbg.content", b"dispatchdbg.info"
+_EXTENTS_KEY = b"dispatchdbg.extents"
+Extents = list[tuple[int, int]]  # where the batches after the first start and stop, in their order
+
+
+def header_metadata(content: str, info: dict[str, Any], extents: Extents | None = None) -> dict[bytes, Any]:
+    metadata = {_FORMAT_KEY: str(FORMAT_VERSION), _CONTENT_KEY: content, _INFO_KEY: json.dumps(info), **PLACEHOLDER}
+    return metadata if extents is None else {**metadata, _EXTENTS_KEY: json.dumps({"extents": extents})}
+
+
+def write_options(codec: str | None) -> pa.ipc.IpcWriteOptions:
+    return pa.ipc.IpcWriteOptions(compression=codec and pa.Codec(codec, _LEVEL), use_threads=False)
 
 
 def write_file(
@@ -44,12 +55,11 @@ def write_file(
     codec: str | None,
 ) -> None:
     """Write a whole file, and put it in place only when it is complete. All batches have the same dictionaries."""
-    metadata = {_FORMAT_KEY: str(FORMAT_VERSION), _CONTENT_KEY: content, _INFO_KEY: json.dumps(info), **PLACEHOLDER}
-    options = pa.ipc.IpcWriteOptions(compression=codec and pa.Codec(codec, _LEVEL), use_threads=False)
+    metadata, options = header_metadata(content, info), write_options(codec)
     with atomic_write(path) as file:
         sink = Sealer(file)
         with pa.ipc.new_file(sink, schema.with_metadata(metadata), options=options) as writer:
-            for batch in (part for whole in batches for part in _split(whole)):
+            for batch in (part for whole in batches for part in split(whole)):
                 writer.write_batch(batch, custom_metadata=PLACEHOLDER)
                 sink.seal()
         sink.seal()
@@ -76,17 +86,17 @@ def is_replaceable(path: Path) -> bool:
             return True
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     if header := seals.read(pa.py_buffer(data), START):
-        return bool(_OWN_KEY.search(header.message.to_pybytes())) and _MAGIC in (data[:6], data[-6:])
-    if data[-6:] == _MAGIC:  # the header is damaged, and the footer repeats it
+        return bool(_OWN_KEY.search(header.message.to_pybytes())) and MAGIC in (data[:6], data[-6:])
+    if data[-6:] == MAGIC:  # the header is damaged, and the footer repeats it
         return bool(_OWN_KEY.search(data[-limits.JSON_BYTES :]))
     return data[: len(_OPENING)] == _OPENING  # cut inside its header, so it holds no row of anyone's
 
 
-def _split(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+def split(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     """Ops with thousands of tensors each must not make a batch that the reader would refuse."""
     if len(batch) > 1 and (len(batch) > limits.BATCH_ROWS or _is_heavy(batch)):
-        yield from _split(batch[: len(batch) // 2])
-        yield from _split(batch[len(batch) // 2 :])
+        yield from split(batch[: len(batch) // 2])
+        yield from split(batch[len(batch) // 2 :])
     elif len(batch):
         yield batch
 
@@ -106,6 +116,24 @@ def refusing(path: Path) -> Iterator[None]:
         raise TraceError(f"{shown(path)} is corrupt: {problem}") from None
 
 
+def _parse_extents(text: str) -> Extents:
+    """None may overlap another, or a small file could have its batches read over and over."""
+    listed = limits.json_object(text, "its list of extents").get("extents")
+    if not isinstance(listed, list) or not all(type(one) is list and [*map(type, one)] == [int, int] for one in listed):
+        raise Malformed("its extents are not pairs of numbers")
+    extents = [(start, stop) for start, stop in listed]
+    edges = [0, *(edge for extent in sorted(extents) for edge in extent), 2**62]
+    if edges != sorted(edges):
+        raise Malformed("its extents overlap")
+    return extents
+
+
+def decode_columns(preamble: bytes, message: pa.Buffer | bytes, columns: Sequence[int]) -> pa.RecordBatch:
+    """Only the stream reader can leave columns compressed. `preamble` has the schema and the dictionaries."""
+    options = pa.ipc.IpcReadOptions(included_fields=list(columns), use_threads=False)
+    return pa.ipc.open_stream(b"".join((preamble, message)), options=options).read_next_batch()
+
+
 class CheckedFile:
     """A file opened for reading. Its header is verified at once, its batches when first asked for."""
 
@@ -113,15 +141,16 @@ class CheckedFile:
         self.path = path
         self._buffer = self._map()
         size = self._buffer.size
-        if size < START and _MAGIC.startswith(self._buffer.to_pybytes()[:6]):
+        if size < START and MAGIC.startswith(self._buffer.to_pybytes()[:6]):
             raise self._error("is truncated: it ends inside its header")
-        if self._buffer[: len(_MAGIC)].to_pybytes() != _MAGIC:
+        if self._buffer[: len(MAGIC)].to_pybytes() != MAGIC:
             raise self._error("is not a dispatchdbg trace: it is not an Arrow file")
-        self.truncated = size < 2 * START or self._buffer[-len(_MAGIC) :].to_pybytes() != _MAGIC
+        self.truncated = size < 2 * START or self._buffer[-len(MAGIC) :].to_pybytes() != MAGIC
         header = self._sealed_at(START)
         if header is None:
             raise self._error("is truncated: it ends inside its header")
         self._header = header
+        self._extents: Extents | None = None
         with refusing(path):
             self.info = self._read_header(content, schema)
         self._schema = schema
@@ -180,6 +209,8 @@ class CheckedFile:
             raise self._error(f"holds a trace's {other}")
         if not found.equals(schema):
             raise self._error("is corrupt: its columns are not those of a trace")
+        if _EXTENTS_KEY in metadata:
+            self._extents = _parse_extents(metadata[_EXTENTS_KEY].decode(errors="replace"))
         return limits.json_object(metadata.get(_INFO_KEY, b"").decode(errors="replace"), "its description of the run")
 
     @property
@@ -189,11 +220,23 @@ class CheckedFile:
                 self._batches = list(self._walk())
         return self._batches
 
+    def _messages(self) -> Iterator[Sealed]:
+        """Up to the first that was cut off."""
+        listed = self._extents is not None
+        first = self._header.end
+        for position, stop in [(first, first + 1 if listed else 2**63), *(self._extents or ())]:
+            while position < stop and (listed or not seals.is_end(self._buffer, position)):
+                if (sealed := self._sealed_at(position)) is None:
+                    return
+                if position > first and sealed.end > stop:
+                    raise Malformed(f"the batch at byte {position:,} does not end where its header says")
+                yield sealed
+                position = sealed.end
+
     def _walk(self) -> Iterator[pa.Buffer]:
-        position, total, words = self._header.end, 0, 0
-        while not seals.is_end(self._buffer, position):
-            if (sealed := self._sealed_at(position)) is None:
-                return
+        total = words = 0
+        for sealed in self._messages():
+            position = sealed.position
             limits.at_most(limits.BATCH_BYTES, sealed.end - position, "bytes in one batch")
             self._verify(sealed)
             if position == self._header.end:
@@ -211,7 +254,6 @@ class CheckedFile:
                 raise Malformed(f"the batch at byte {position:,} is empty, or compressed where none is")
             self._release(position, sealed.end - position)
             yield sealed.message
-            position = sealed.end
 
     def _release(self, position: int, size: int) -> None:
         """Pages that were read only for a checksum would otherwise count as this process's memory."""
@@ -225,10 +267,7 @@ class CheckedFile:
             if columns is None:
                 batch = pa.ipc.read_record_batch(message, self._schema)
             else:
-                # Only the stream reader can leave columns compressed.
-                options = pa.ipc.IpcReadOptions(included_fields=list(columns), use_threads=False)
-                stream = b"".join((self._preamble, message))
-                batch = pa.ipc.open_stream(stream, options=options).read_next_batch()
+                batch = decode_columns(self._preamble, message, columns)
             batch.validate(full=not validated)
         except (pa.ArrowException, OSError, StopIteration) as error:
             raise self._error(f"is corrupt: a batch of rows cannot be decoded ({type(error).__name__})") from None

@@ -20,18 +20,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from dispatchdbg.model.errors import TraceError
 from dispatchdbg.model.run import RunInfo, State
-from dispatchdbg.store import convert, liveness, schema
+from dispatchdbg.store import convert, draft, liveness, schema
 from dispatchdbg.store.container import is_replaceable, refusing, write_file
+from dispatchdbg.store.draft import Draft
 from dispatchdbg.store.foreign import check_journal
 from dispatchdbg.store.journal import Journal, is_kept, save_marker_buffer, segment_folders
 from dispatchdbg.store.locks import exclusively
+from dispatchdbg.store.logs import Logs
 from dispatchdbg.store.markers import MARKER_BUFFER_BYTES
 from dispatchdbg.store.paths import TracePaths, shown
-from dispatchdbg.store.words import Vocabulary
 
 SHARED_MEMORY = Path("/dev/shm")
 
@@ -99,8 +99,15 @@ def create(paths: TracePaths, info: RunInfo) -> Journal:
         journal = Journal(paths.journal, liveness.claim(paths.journal))
         _keep_previous(paths)
         journal.update_metadata(**info.to_json())
+        for path in draft.files_in(paths.journal):
+            path.touch()
         write_file(paths.trace, "events", schema.EVENTS, info.to_json(), [], None)
     return journal
+
+
+def discard_draft(journal: Path) -> None:
+    for path in draft.files_in(journal):
+        path.unlink(missing_ok=True)
 
 
 def _settle_earlier_journal(paths: TracePaths) -> None:
@@ -140,10 +147,10 @@ def note_ending(paths: TracePaths, run: str, when: float) -> None:
                 metadata.write(b"\n" + json.dumps({"environment": {"ended": when}}).encode() + b"\n")
 
 
-def finish(paths: TracePaths, run: str) -> None:
+def finish(paths: TracePaths, run: str, begun: Draft | None = None) -> RunInfo | None:
     """Turn a run's journal into the trace, unless someone else just did. It is removed only once both files stand.
 
-    The caller knows that the recording is over.
+    The caller knows that the recording is over. If this call wrote the trace, it gives that trace's metadata.
     """
 
     def is_unfinished() -> bool:
@@ -153,19 +160,23 @@ def finish(paths: TracePaths, run: str) -> None:
             return False
 
     if not is_unfinished():
-        return
+        return None
     liveness.release(paths.journal)
     with contextlib.ExitStack() as held:
         try:
             held.enter_context(exclusively(paths.journal / "finishing"))
         except FileNotFoundError:  # the last holder has removed the journal
-            return
-        if is_unfinished():
-            _rescue_marker_buffers(paths.journal)
-            _refuse_foreign([paths.trace, paths.values], paths)  # the program may have written there since
-            write_trace(paths.journal, paths, State.DIED)
-            (paths.journal / "facts").unlink()
-            shutil.rmtree(paths.journal, ignore_errors=True)
+            return None
+        if not is_unfinished():
+            return None
+        _rescue_marker_buffers(paths.journal)
+        _refuse_foreign([paths.trace, paths.values], paths)  # the program may have written there since
+        if begun is None:
+            discard_draft(paths.journal)  # its room is needed
+        info = write_trace(paths.journal, paths, State.DIED, begun=begun)
+        (paths.journal / "facts").unlink()
+        shutil.rmtree(paths.journal, ignore_errors=True)
+        return info
 
 
 def _shared_marker_buffers(info: RunInfo) -> Iterator[tuple[int, Path]]:
@@ -220,30 +231,22 @@ def read_marker_buffers(journal: Path, info: RunInfo) -> convert.MarkerBuffers:
     return marker_buffers
 
 
-def write_trace(journal: Path, target: TracePaths, state_if_open: State, notes_if_open: Sequence[str] = ()) -> None:
-    """Write both files from a journal, which is left as it is."""
+def write_trace(
+    journal: Path, target: TracePaths, state_if_open: State, notes_if_open: Sequence[str] = (), begun: Draft | None = None
+) -> RunInfo:
+    """Write both files from a journal, whose records are left as they are. `begun` has most of them already."""
     info = read_metadata(journal)
     if info.state == State.LIVE:
         info.state, info.notes = state_if_open, [*notes_if_open, *info.notes]
     folders = segment_folders(journal)
     if state_if_open == State.LIVE:  # all of these are held in memory, and the others may be dropped meanwhile
         folders = [folder for folder in folders if folder in folders[-2:] or is_kept(folder)]
-    # The header precedes the rows and counts them. Of a finished journal, only one segment is held at a time.
-    held: dict[Path, convert.SegmentLog] = {}
-    vocabulary = Vocabulary()
-    for folder in folders:
-        log = convert.SegmentLog(folder)
-        if state_if_open == State.LIVE or folder == folders[-1]:
-            held[folder] = log
-        log.add_to(info, vocabulary)
-    marker_buffers = read_marker_buffers(journal, info)
-
-    def event_batches() -> Iterator[pa.RecordBatch]:
-        for folder in folders:
-            rows = convert.SegmentRows(held.get(folder) or convert.SegmentLog(folder), marker_buffers, vocabulary)
-            yield from rows.batches(convert.FIRST_BATCH_ROWS if folder == folders[0] else convert.BATCH_ROWS)
-
-    if not info.options.get("light"):
-        pieces = (batch for folder in folders for batch in convert.value_batches(folder))
-        write_file(target.values, "values", schema.VALUES, {"run": info.run}, pieces, None)
-    write_file(target.trace, "events", schema.EVENTS, info.to_json(), event_batches(), "zstd")
+    logs = begun.logs if begun else Logs(lambda: folders)
+    logs.follow(thoroughly=True)
+    for number in logs.folders if state_if_open == State.LIVE else ():
+        logs.load(number)
+    devices = convert.Devices(read_marker_buffers(journal, info))
+    has_values = not info.options.get("light")
+    with contextlib.nullcontext(begun) if begun else Draft.beside(target, logs, has_values=has_values) as files:
+        files.publish(target, info, devices)
+    return info

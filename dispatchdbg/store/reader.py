@@ -9,6 +9,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,15 @@ from dispatchdbg.store.values import Values
 _ROWS_AT_ONCE = 256  # that become Python objects
 
 
+@dataclass
+class Bookmark:
+    """A reader of the batches in their order, and how far it has come."""
+
+    reader: Any
+    key: int = -1  # of the last batch that it read
+    count: int = 0  # of the batches that it read, some of which a growing trace may have dropped since
+
+
 class Trace:
     """A recorded run. `table` has one row per event."""
 
@@ -41,8 +51,12 @@ class Trace:
                 foreign.check_journal(self.files.journal)
             self._read_journal()
         self._checked: dict[int, set[str]] = defaultdict(set)  # the columns of each batch that have passed
-        self._storages: dict[int, Any] = {}  # those in each batch that has been searched for one
+        self._memos: dict[int, dict[object, Any]] = defaultdict(dict)
+        self.bookmarks: dict[type, Bookmark] = {}
         self._batch = lru_cache(maxsize=2)(self._decode_whole)
+        self._check_length()
+
+    def _check_length(self) -> None:
         if len(self) != self.info.rows and not self.truncated:
             raise TraceError(f"{shown(self.path)} is corrupt: it has {len(self):,} of its {self.info.rows:,} events")
 
@@ -135,6 +149,15 @@ class Trace:
             last, segment = batch["index"][-1].as_py(), batch["segment"][-1].as_py()
         return bounds
 
+    @cached_property
+    def keys(self) -> Sequence[int]:
+        """For each batch, a number that rises, and that stays the same if earlier batches are dropped."""
+        return range(len(self._file.batches))
+
+    def memo(self, number: int) -> dict[object, Any]:
+        """Where readers keep what they have worked out from one batch alone."""
+        return self._memos[number]
+
     def __len__(self) -> int:
         return sum(count for _, count in self._bounds)
 
@@ -142,12 +165,13 @@ class Trace:
         return f"<Trace {shown(self.path)}: {len(self):,} events>"
 
     def _decode_whole(self, number: int) -> pa.RecordBatch:
-        return self._decode(number, schema.EVENTS.names)
+        return self.decode(number, schema.EVENTS.names)
 
     def _unchecked(self, number: int, columns: Collection[str]) -> list[str]:
         return sorted(set(columns) - self._checked[number])
 
-    def _decode(self, number: int, columns: Collection[str]) -> pa.RecordBatch:
+    def decode(self, number: int, columns: Collection[str]) -> pa.RecordBatch:
+        """Some columns of one batch."""
         positions = sorted(map(schema.EVENTS.get_field_index, columns))
         new = self._unchecked(number, columns)
         batch = self._file.decode(self._file.batches[number], positions, validated=not new)
@@ -168,7 +192,7 @@ class Trace:
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         """Some columns, a few thousand rows at a time. The rest stay compressed."""
-        return (self._decode(number, columns) for number in range(len(self._file.batches)))
+        return (self.decode(number, columns) for number in range(len(self.keys)))
 
     def columns(self, *names: str) -> pa.Table:
         fields = pa.schema([field for field in schema.EVENTS if field.name in names])
@@ -197,19 +221,22 @@ class Trace:
         after: int = -1,
         before: int = 2**62,
         storage: int | None = None,
+        among: Callable[[int], bool] | None = None,
     ) -> Iterator[Event]:
         """The events between two indices that a test on some columns picks. Only those become Python objects.
 
         A test that picks only events with some `storage` among their inputs or outputs may say so, and is quicker.
+        So is one with `among`, which says of a batch's number whether that can have any such event.
         """
         numbers = range(max(self._batch_of(after), 0), self._batch_of(before) + 1)
-        for number in reversed(numbers) if backward else numbers:
-            if storage is not None and number in self._storages and storage not in self._storages[number]:
+        for number in filter(among or (lambda _: True), reversed(numbers) if backward else numbers):
+            memo = self.memo(number)
+            if storage is not None and "storages" in memo and storage not in memo["storages"]:
                 continue
-            batch = self._decode(number, {"index", *columns})
-            if storage is not None and number not in self._storages:
+            batch = self.decode(number, {"index", *columns})
+            if storage is not None and "storages" not in memo:
                 both = [batch[name].flatten().field("storage") for name in ("inputs", "outputs")]
-                self._storages[number] = pc.unique(pa.concat_arrays(both)).to_numpy()
+                memo["storages"] = pc.unique(pa.concat_arrays(both)).to_numpy()
             between = pc.and_(pc.greater(batch["index"], after), pc.less(batch["index"], before))
             picked = pc.indices_nonzero(pc.fill_null(pc.and_(test(batch), between), False)).to_pylist()
             picked, count = picked[::-1] if backward else picked, 1
@@ -233,6 +260,9 @@ class Trace:
 
 class OwnTrace(Trace):
     """One that this process has just written. Its checksums are verified, but its columns need no checks."""
+
+    def _check_length(self) -> None:
+        """That would read the whole file."""
 
     def _unchecked(self, number: int, columns: Collection[str]) -> list[str]:
         return []

@@ -13,7 +13,7 @@ import xxhash
 from dispatchdbg.store.claims import PREFIX
 
 START = 8  # the magic, padded
-_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _CONTINUATION = b"\xff" * 4
 _MOST_DICTIONARIES = 64
 
@@ -50,15 +50,16 @@ class Sealed(NamedTuple):
             return False
         return bool(self.message[digits : digits + len(expected)].to_pybytes() == expected)
 
-    def seal(self, data: bytearray) -> None:
+    def seal(self, data: bytearray | memoryview) -> bytes:
         """Write the checksum into the bytes that this was read from."""
         digits, checksum = self.checksum()
         start = self.end - self.message.size + digits
         data[start : start + len(checksum)] = checksum
+        return checksum
 
 
 def is_end(buffer: pa.Buffer, position: int) -> bool:
-    return bool(buffer[position : position + len(_END_OF_STREAM)].to_pybytes() == _END_OF_STREAM)
+    return bool(buffer[position : position + len(END_OF_STREAM)].to_pybytes() == END_OF_STREAM)
 
 
 def read(buffer: pa.Buffer, position: int) -> Sealed | None:
@@ -80,6 +81,14 @@ def read(buffer: pa.Buffer, position: int) -> Sealed | None:
     return None
 
 
+def read_all(buffer: pa.Buffer, position: int = 0, most: int | None = None) -> list[Sealed]:
+    found: list[Sealed] = []
+    while len(found) != most and (sealed := read(buffer, position)):
+        found.append(sealed)
+        position = sealed.end
+    return found
+
+
 class Sealer(io.RawIOBase):
     """Holds what Arrow writes until its messages are complete, then fills in their checksums."""
 
@@ -96,9 +105,6 @@ class Sealer(io.RawIOBase):
 
     def seal(self) -> None:
         held, self._held = self._held, bytearray()
-        buffer = pa.py_buffer(held)
-        position = 0 if self._file.tell() else START
-        while sealed := read(buffer, position):
+        for sealed in read_all(pa.py_buffer(held), 0 if self._file.tell() else START):
             sealed.seal(held)
-            position = sealed.end
         self._file.write(held)

@@ -3,15 +3,19 @@
 import struct
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 
 from dispatchdbg.model.errors import TraceError
 from dispatchdbg.store import schema
 from dispatchdbg.store.container import CheckedFile
 from dispatchdbg.store.paths import shown
+
+
+class ValueSource(Protocol):
+    def pieces(self, index: int, length: int) -> list[memoryview] | None: ...
 
 
 class Values:
@@ -24,24 +28,31 @@ class Values:
             )
 
     @cached_property
-    def _batches(self) -> list[pa.RecordBatch]:
+    def _pieces(self) -> "Pieces":
         batches = [self._file.decode(message) for message in self._file.batches]
         if any(column.null_count for batch in batches for column in batch.columns):
             raise TraceError(f"{shown(self._file.path)} is corrupt: a piece of a value is incomplete")
-        return batches
-
-    @cached_property
-    def _places(self) -> npt.NDArray[np.int64]:
-        """Four rows, sorted by the first two: each piece's event, offset, batch, and row in that batch."""
-        parts = [
-            np.stack([batch["index"], batch["offset"], np.full(len(batch), number), np.arange(len(batch))])
-            for number, batch in enumerate(self._batches)
-        ]
-        places = np.concatenate([np.empty((4, 0), np.int64), *parts], axis=1)
-        return np.ascontiguousarray(places[:, np.lexsort(places[1::-1])])
+        return Pieces(batches)
 
     def pieces(self, index: int, length: int) -> list[memoryview] | None:
         """A value's bytes in order, mapped and not copied. None unless all of them reached the file."""
+        return self._pieces.pieces(index, length)
+
+
+class Pieces:
+    """Finds a value's pieces among some batches."""
+
+    def __init__(self, batches: list[pa.RecordBatch]) -> None:
+        self._batches = batches
+        parts = [
+            np.stack([batch["index"], batch["offset"], np.full(len(batch), number), np.arange(len(batch))])
+            for number, batch in enumerate(batches)
+        ]
+        places = np.concatenate([np.empty((4, 0), np.int64), *parts], axis=1)
+        # Four rows, sorted by the first two: each piece's event, offset, batch, and row in that batch.
+        self._places = np.ascontiguousarray(places[:, np.lexsort(places[1::-1])])
+
+    def pieces(self, index: int, length: int) -> list[memoryview] | None:
         found, position = [], 0
         start, stop = self._places[0].searchsorted([index, index + 1])
         for offset, number, row in self._places[1:, start:stop].T.tolist():
