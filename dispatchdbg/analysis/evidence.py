@@ -5,6 +5,7 @@ import copy
 import pyarrow.compute as pc
 
 from dispatchdbg.analysis import autotuning, corruption, cuda_graphs, faults, gaps, inputs, nonfinite, races, ranking
+from dispatchdbg.analysis.passes import Summary
 from dispatchdbg.analysis.selection import is_one_of
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Role
@@ -12,6 +13,8 @@ from dispatchdbg.model.findings import Conclusions
 from dispatchdbg.model.run import State
 from dispatchdbg.store.paths import shown
 from dispatchdbg.store.reader import Trace
+
+COMPUTING = Summary(["role"], lambda batch: int(is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE).true_count))
 
 
 def computing_ops(trace: Trace, start: int = 0, stop: int = 2**62) -> int:
@@ -57,7 +60,7 @@ def examine(trace: Trace, found: Conclusions | None = None) -> Conclusions:
     found.findings += [finding for finding in inputs.examine(trace) if (finding.kind, finding.index) not in shadowed]
     nonfinite.examine(trace, found)
     gaps.examine(trace, found)
-    total = computing_ops(trace)
+    total = sum(COMPUTING.all(trace))
     found.coverage.skip_many(Reason.UNFINISHED if info.shadow else Reason.NOT_REPLAYED, total - found.coverage.total)
     if not total and (steps := info.options.get("steps")):
         found.inconclusive_reasons.append(f"no op that computes was recorded in steps {steps}")

@@ -1,15 +1,19 @@
 """The `ignore` option. A muted finding takes its symptoms with it, and the report says that it was there."""
 
 import difflib
+import sys
 from collections.abc import Sequence
 
 import pyarrow.compute as pc
 
+from dispatchdbg.analysis.passes import Summary
 from dispatchdbg.model.events import COMPILED_REGION, short_name
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind
 from dispatchdbg.model.patterns import line_named, names_file, names_finding, names_op, names_unchecked, words
 from dispatchdbg.model.run import RunInfo
 from dispatchdbg.store.reader import Trace
+
+_OPS = Summary(["op"], lambda batch: list(map(sys.intern, pc.unique(batch["op"]).drop_null().to_pylist())))
 
 
 def _patterns(info: RunInfo) -> tuple[str, ...]:
@@ -44,12 +48,17 @@ def apply(found: Conclusions, info: RunInfo) -> Conclusions:
     return found
 
 
+def read_ahead(trace: Trace) -> None:
+    if _patterns(trace.info):
+        _OPS.read_ahead(trace)
+
+
 def unmatched(trace: Trace) -> list[str]:
     """A warning for each pattern that names no kind of finding, and no op or line of this trace."""
     patterns = [pattern for pattern in _patterns(trace.info) if pattern not in list(FindingKind)]
     if not patterns:
         return []
-    ops = pc.unique(trace.columns("op")["op"]).drop_null().to_pylist()
+    ops = list(dict.fromkeys(op for some in _OPS.all(trace) for op in some))
     names = [*FindingKind, *(op.split(".")[1] for op in ops if "." in op)]
     warnings = []
     for pattern in patterns:

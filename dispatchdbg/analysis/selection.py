@@ -9,9 +9,12 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dispatchdbg.analysis.passes import Summary
 from dispatchdbg.model.events import Event
 from dispatchdbg.store import schema
 from dispatchdbg.store.reader import Trace
+
+STATUSES = Summary(["status"], lambda batch: frozenset(pc.unique(batch["status"]).to_pylist()))
 
 
 def is_one_of(column: pa.Array, *values: str) -> pa.Array:
@@ -46,11 +49,24 @@ def matching(
         )
         return functools.reduce(pc.and_, tests)
 
-    return trace.where(list(wanted), test, backward=backward, after=after, before=before)
+    def among(number: int) -> bool:
+        return "status" not in wanted or wanted["status"] in STATUSES.at(trace, number)
+
+    return trace.where(list(wanted), test, backward=backward, after=after, before=before, among=among)
+
+
+def _mentioning(key: str, batch: pa.RecordBatch) -> pa.Array:
+    return pc.match_substring(batch["detail"], f'"{key}"')
+
+
+@functools.cache
+def mentions(key: str) -> Summary[bool]:
+    return Summary(["detail"], lambda batch: bool(pc.any(_mentioning(key, batch)).as_py()))
 
 
 def with_detail(trace: Trace, key: str) -> Iterator[Event]:
-    events = trace.where(["detail"], lambda batch: pc.match_substring(batch["detail"], f'"{key}"'))
+    test, among = functools.partial(_mentioning, key), functools.partial(mentions(key).at, trace)
+    events = trace.where(["detail"], test, among=among)
     return (event for event in events if key in event.details)
 
 

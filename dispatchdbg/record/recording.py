@@ -142,9 +142,9 @@ class Recording(contextlib.ContextDecorator):
         was_active = session.active
         try:
             with _no_collection():
-                session.finish()
+                found = session.finish(report=report)
                 is_last = Identity.current().launch is None  # a `dispatchdbg run` that started us reports after us
-                self._report = report_of(OwnTrace(self.path), session.run, is_last=is_last) if report else None
+                self._report = report_of(OwnTrace(self.path), session.run, found, is_last=is_last) if report else None
         except Exception as failure:
             if was_active:
                 cause = getattr(failure, "strerror", None) or (

@@ -17,7 +17,7 @@ from dataclasses import asdict, replace
 
 from dispatchdbg.analysis import capturing, muting
 from dispatchdbg.model.errors import describe
-from dispatchdbg.model.findings import Finding
+from dispatchdbg.model.findings import Conclusions, Finding
 from dispatchdbg.model.identity import Identity
 from dispatchdbg.model.options import Options
 from dispatchdbg.model.run import Failure, RunInfo, State
@@ -129,14 +129,19 @@ class Session:
         console.warn(f"this torch has no {name} to hook, so {loss}")
         self.journal.update_metadata(missing_hooks={name: loss})
 
-    def finish(self) -> None:
-        """Raises OSError if the trace cannot be written. The journal then stays, and any reader can finish it."""
+    def finish(self, *, report: bool) -> Conclusions | None:
+        """Raises OSError if the trace cannot be written. The journal then stays, and any reader can finish it.
+
+        Gives the conclusions for the `report`, if the watcher has drawn them.
+        """
         try:
             if self.active:
                 self.active = self.recording = False
                 self.journal.update_metadata(state=State.ENDED, environment={"ended": time.time()})
             self.journal.close()
-            lifecycle.finish(self.paths, self.run)
+            found = self._watcher.finish(report=report) if self._watcher else None
+            lifecycle.finish(self.paths, self.run)  # unless the watcher just did
+            return found
         finally:
             self.journal.alive.close()
             if self._watcher:

@@ -5,14 +5,15 @@ from pathlib import Path
 
 from dispatchdbg.analysis import capturing, muting, ranks
 from dispatchdbg.analysis.evidence import examine
+from dispatchdbg.model.findings import Conclusions
 from dispatchdbg.report.job import JobReport
 from dispatchdbg.report.report import Report
 from dispatchdbg.store.reader import Trace
 
 
-def report_of(trace: Trace, run: str, *, is_last: bool = True) -> Report | None:
-    """None if another run has taken the path since."""
-    return _report(trace, is_last=is_last) if trace.info.run == run else None
+def report_of(trace: Trace, run: str, found: Conclusions | None = None, *, is_last: bool = True) -> Report | None:
+    """None if another run has taken the path since. `found` is what `conclude` gave, if the watcher has run that."""
+    return _report(trace, found, is_last=is_last) if trace.info.run == run else None
 
 
 def report_of_all(paths: Sequence[Path]) -> Report:
@@ -25,9 +26,13 @@ def report_of_all(paths: Sequence[Path]) -> Report:
     return JobReport(parts, ranks.combine(members))
 
 
-def _report(trace: Trace, *, is_last: bool = True) -> Report:
+def conclude(trace: Trace) -> Conclusions:
     found = examine(trace)
     capturing.advise(trace, muting.apply(found, trace.info))
     found.notes += muting.unmatched(trace)
     ranks.place(trace, found)
-    return Report(trace, found, replayed=False, just_recorded=True, is_last=is_last)
+    return found
+
+
+def _report(trace: Trace, found: Conclusions | None = None, *, is_last: bool = True) -> Report:
+    return Report(trace, found or conclude(trace), replayed=False, just_recorded=True, is_last=is_last)

@@ -4,6 +4,7 @@ Other Arrow readers find each batch through the footer. Ours needs no footer, so
 hold batches, unless they simply follow it.
 """
 
+import contextlib
 import os
 import struct
 from collections.abc import Iterable, Sequence
@@ -64,7 +65,9 @@ class BlockFile:
         written = seals.read_all(scratch[: sink.tell()])[-1]
         message = self._scratch.data[written.end - written.message.size : written.end]
         checksum = seals.Sealed(0, [], written.message).seal(message)
-        block = Block(self._allocate(len(message)), len(message), PREFIX.size + PREFIX.unpack_from(message)[1], checksum)
+        block = Block(
+            self._allocate(len(message)), len(message), PREFIX.size + PREFIX.unpack_from(message)[1], checksum
+        )
         self._write(message, block.position)
         return block
 
@@ -129,6 +132,12 @@ class BlockFile:
         footer = data[last.end + len(seals.END_OF_STREAM) : -_TRAILER.size]
         return bytearray(data[: last.end - last.message.size * has_rows]), footer
 
+    def empty(self) -> None:
+        """Unless it has been renamed."""
+        with contextlib.suppress(OSError):
+            if os.path.samestat(self.path.stat(), os.fstat(self._file.fileno())):
+                self._file.truncate(0)
+
     def close(self) -> None:
         self._file.close()
 
@@ -139,5 +148,7 @@ def _with_blocks(footer: bytes, blocks: Sequence[Block]) -> bytes:
     pointer = FlatTable(memoryview(footer), 0).field(_RECORD_BATCHES)
     struct.pack_into("<I", data, pointer, len(data) - pointer)
     data += struct.pack("<I", len(blocks))
-    data += b"".join(_FOOTER_BLOCK.pack(one.position, one.metadata_size, one.size - one.metadata_size) for one in blocks)
+    data += b"".join(
+        _FOOTER_BLOCK.pack(one.position, one.metadata_size, one.size - one.metadata_size) for one in blocks
+    )
     return bytes(data + _TRAILER.pack(len(data), container.MAGIC))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from dispatchdbg.model.run import RunInfo
+from dispatchdbg.store.blocks import BlockFile
 from dispatchdbg.store.convert import Devices
 from dispatchdbg.store.logs import Logs
 from dispatchdbg.store.paths import TracePaths
@@ -46,6 +47,15 @@ class Draft:
             self.values.file.path.replace(target.values)
         self.rows.file.path.replace(target.trace)
 
+    @property
+    def _files(self) -> list[BlockFile]:
+        return [self.rows.file, *([self.values.file] if self.values else [])]
+
+    def empty(self) -> None:
+        """Give the room of its files back, unless they are in place already."""
+        for file in self._files:
+            file.empty()
+
     def close(self) -> None:
-        for draft in filter(None, (self.rows, self.values)):
-            draft.file.close()
+        for file in self._files:
+            file.close()

@@ -11,7 +11,7 @@ from dispatchdbg.model.run import RunInfo
 from dispatchdbg.store import container, schema, seals
 from dispatchdbg.store.draft import Draft
 from dispatchdbg.store.paths import TracePaths
-from dispatchdbg.store.reader import Trace
+from dispatchdbg.store.reader import Bookmark, Trace
 from dispatchdbg.store.row_draft import Part
 from dispatchdbg.store.values import ValueSource
 
@@ -22,7 +22,7 @@ class DraftTrace(Trace):
     def __init__(self, draft: Draft, paths: TracePaths) -> None:
         self.path, self.files, self.truncated = paths.trace, paths, False
         self.bookmarks = {}
-        self.next_bookmarks: dict[type, Any] = {}  # those of readers that began later, and will take over
+        self.next_bookmarks: dict[type, Bookmark] = {}  # those of readers that began later, and will take over
         self._draft = draft
         self._parts: list[Part] = []
         self._late_values = 0
@@ -60,5 +60,5 @@ class DraftTrace(Trace):
             self._words, self._preamble = len(vocabulary), b"".join((header.message, *first.dictionaries))
         return container.decode_columns(self._preamble, self._draft.rows.file.read(part.block), positions)
 
-    def values(self) -> ValueSource | None:
+    def value_source(self) -> ValueSource | None:
         return self._draft.values

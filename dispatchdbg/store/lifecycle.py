@@ -232,7 +232,11 @@ def read_marker_buffers(journal: Path, info: RunInfo) -> convert.MarkerBuffers:
 
 
 def write_trace(
-    journal: Path, target: TracePaths, state_if_open: State, notes_if_open: Sequence[str] = (), begun: Draft | None = None
+    journal: Path,
+    target: TracePaths,
+    state_if_open: State,
+    notes_if_open: Sequence[str] = (),
+    begun: Draft | None = None,
 ) -> RunInfo:
     """Write both files from a journal, whose records are left as they are. `begun` has most of them already."""
     info = read_metadata(journal)

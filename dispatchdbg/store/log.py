@@ -120,7 +120,7 @@ class SegmentLog:
         words = np.frombuffer(records, "<i8").reshape(-1, DIGEST_WORDS)
         self.digests.extend(words[:, 0], len(self.digest_words.all) // DIGEST_WORDS + np.arange(len(words)))
         self.digest_words.extend(words.ravel())
-        return words[:, 0] >> POSITION_BITS
+        return np.asarray(words[:, 0] >> POSITION_BITS)
 
 
 def _whole_records(words: Ints) -> Ints:

@@ -25,7 +25,7 @@ from dispatchdbg.model.run import RunInfo, State
 from dispatchdbg.store import foreign, lifecycle, limits, liveness, rows, schema
 from dispatchdbg.store.container import CheckedFile, refusing
 from dispatchdbg.store.paths import TracePaths, shown
-from dispatchdbg.store.values import Values
+from dispatchdbg.store.values import Values, ValueSource
 
 _ROWS_AT_ONCE = 256  # that become Python objects
 
@@ -256,6 +256,10 @@ class Trace:
     def values(self) -> Values | None:
         """The values file, if it is there."""
         return Values(self.files.values, self.info.run, self.path) if self.files.values.exists() else None
+
+    def value_source(self) -> ValueSource | None:
+        """For the analyses, which also run before there is a values file."""
+        return self.values()
 
 
 class OwnTrace(Trace):

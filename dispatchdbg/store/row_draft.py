@@ -81,8 +81,10 @@ class RowDraft:
         unwritten = [number for number, segment in self._segments.items() if not segment.is_whole]
         if not unwritten:
             return False
+        if len(unwritten) > 1:
+            return True
         log, parts = self.logs.load(unwritten[0]), self._segments[unwritten[0]].parts
-        return len(unwritten) > 1 or len(log.indices) - _rows_in(log, parts) >= self._next_rows + _MARGIN
+        return len(log.indices) - _rows_in(log, parts) >= self._next_rows + _MARGIN
 
     def advance(self, devices: Devices, *, wholly: bool = False) -> bool:
         """Write some more, or `wholly` all that there is. Whether more is waiting.
@@ -168,7 +170,9 @@ class RowDraft:
         is_final = convert.has_final_marks(log, rows, whole)
         for batch in container.split(whole):
             first, last = batch["index"][0].as_py(), batch["index"][-1].as_py()
-            parts.append(Part(key_of(log.number, first), first, last, len(batch), self.file.add(batch), is_final, batch))
+            parts.append(
+                Part(key_of(log.number, first), first, last, len(batch), self.file.add(batch), is_final, batch)
+            )
         self._latest += parts
         while len(self._latest) > _IN_MEMORY:
             self._latest.popleft().batch = None

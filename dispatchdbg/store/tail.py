@@ -25,16 +25,19 @@ class Tail:
 
     def __init__(self, journal: Path, scratch: Path) -> None:
         self._journal, self._scratch = journal, TracePaths(scratch / "window.arrow")
-        self.logs = Logs(partial(segment_folders, journal))
+        self.start_over()
         self.info, self._metadata_bytes = RunInfo(""), 0
         self.devices = Devices({})
         self._read_metadata()
 
-    def refresh(self, *, devices: bool = True, thoroughly: bool = False) -> None:
+    def start_over(self) -> None:
+        self.logs = Logs(partial(segment_folders, self._journal))
+
+    def refresh(self, *, devices: bool = True) -> None:
         if devices:  # first, so that a digest which has left its ring is in the journal
             self._read_metadata()
             self.devices = Devices(lifecycle.read_marker_buffers(self._journal, self.info))
-        self.logs.follow(thoroughly=thoroughly)
+        self.logs.follow()
         self._read_metadata()  # after the logs, so that it has their sources
 
     def _read_metadata(self) -> None:
@@ -44,7 +47,9 @@ class Tail:
     def is_settled(self) -> bool:
         """Whether the devices have finished the latest events."""
         latest = slice(-BATCH_ROWS, None)
-        return all(self.devices.have_finished(self.logs.load(number), latest) for number in list(self.logs.folders)[-2:])
+        return all(
+            self.devices.have_finished(self.logs.load(number), latest) for number in list(self.logs.folders)[-2:]
+        )
 
     def _since(self, start: int) -> list[SegmentLog]:
         logs: list[SegmentLog] = []

@@ -167,7 +167,7 @@ def test_uninitialized_memory_is_no_origin(path):
 def test_a_finite_trace_is_read_once(path, monkeypatch):
     with dispatchdbg.trace(path):
         torch.ones(3).sum().item()
-    monkeypatch.delattr(rows.Scanner, "batches")
+    monkeypatch.delattr(rows.Scanner, "pick")
     assert examined(path) == Conclusions()
 
 

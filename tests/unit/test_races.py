@@ -4,7 +4,7 @@ import random
 import pytest
 
 import dispatchdbg
-from dispatchdbg.analysis.races import detector, steps
+from dispatchdbg.analysis.races import Walk, concurrent_devices, detector
 from dispatchdbg.model.events import START
 from tests.schedules import Schedule, view
 
@@ -89,9 +89,8 @@ def test_it_agrees_with_brute_force_on_random_schedules(path):
     racy = 0
     for seed in range(200):
         schedule, oracle = random_schedule(random.Random(seed))
-        trace, found = dispatchdbg.load(schedule.write(path)), detector.Detector()
-        for step in steps.read(trace) if steps.concurrent_devices(trace) else ():
-            found.take(step)
+        trace = dispatchdbg.load(schedule.write(path))
+        found = Walk.over(trace).detector if concurrent_devices(trace) else detector.Detector()
         assert [(one.earlier.index, one.later.index) for one in found.conflicts] == oracle.races, seed
         racy += bool(oracle.races)
     assert 50 < racy < 190

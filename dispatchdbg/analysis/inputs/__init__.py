@@ -12,6 +12,10 @@ _MOST_TRIES = 3  # for one op on one line: each follows the data back through th
 _MOST_FINDINGS = 20
 
 
+def read_ahead(trace: Trace) -> bool:
+    return suspects.Sieve.read_ahead(trace)
+
+
 def examine(trace: Trace) -> list[Finding]:
     findings: list[Finding] = []
     for group in suspects.find(trace):

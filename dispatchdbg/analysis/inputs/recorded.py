@@ -101,7 +101,7 @@ def _stored(trace: Trace, event: Event, ref: TensorRef) -> npt.NDArray[Any] | No
     if not start <= ref.extent[0] < ref.extent[1] <= stop or size > _MOST_STORED_BYTES:
         return None
     try:
-        values = trace.values()
+        values = trace.value_source()
         pieces = values.pieces(latest.index, stop - start) if values else None
     except TraceError:  # a replay reports that
         return None

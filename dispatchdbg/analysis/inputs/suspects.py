@@ -3,9 +3,10 @@
 This runs at the end of every recording. Python sees each distinct way of calling an op once, not each call.
 """
 
+import bisect
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dispatchdbg.analysis.inputs import recorded
+from dispatchdbg.analysis.passes import Pass, Summary
 from dispatchdbg.analysis.selection import as_mask, is_one_of
 from dispatchdbg.model import overlap
 from dispatchdbg.model.domains import domain_of
@@ -114,28 +116,85 @@ def _alike(forms: Ints, rows: Ints) -> Iterator[tuple[int, Ints]]:
     return zip(distinct.tolist(), np.split(rows[order], starts[1:]), strict=False)
 
 
-class _Sieve:
+def _writes(batch: pa.RecordBatch) -> tuple[_Tensors, Mask]:
+    tensors = _Tensors(batch["outputs"])
+    return tensors, ~as_mask(is_one_of(batch["role"], Role.VIEW))[tensors.rows]
+
+
+def _written(batch: pa.RecordBatch) -> Ints:
+    tensors, writes = _writes(batch)
+    return np.unique(tensors["storage"][writes])
+
+
+_WRITTEN = Summary(["role", "outputs"], _written)
+
+
+class _Writers:
+    """Finds the batches that last wrote some storages, mostly without going far back."""
+
     def __init__(self, trace: Trace) -> None:
-        self.overlapping: list[Ints] = []
-        self.demands: list[_Demand] = []
+        self._trace = trace
+        self._newest: dict[int, int] = {}  # by a batch's key: the highest storage that it or an earlier one wrote
+        self._answers: dict[int, dict[int, int]] = {}  # by the key of a batch that asked: each storage's batch, or -1
+
+    def before(self, number: int, storages: Ints) -> list[int]:
+        trace, keys, found = self._trace, self._trace.keys, dict.fromkeys(storages.tolist(), -1)
+        known = next((at for at in reversed(range(number)) if keys[at] in self._newest), -1)
+        for at in range(known + 1, number):
+            self._newest[keys[at]] = int(_WRITTEN.at(trace, at).max(initial=self._newest[keys[at - 1]] if at else -1))
+        for at in reversed(range(number)):
+            if not len(storages := storages[storages <= self._newest[keys[at]]]):
+                break
+            answers = self._answers.get(keys[at], {})
+            here = {storage: answers[storage] for storage in storages.tolist() if storage in answers}
+            here |= dict.fromkeys(storages[np.isin(storages, _WRITTEN.at(trace, at))].tolist(), keys[at])
+            found |= here
+            storages = storages[~np.isin(storages, list(here))]
+        self._answers[keys[number]] = found
+        places = ((bisect.bisect_left(keys, key), key) for key in sorted({*found.values()}))
+        return [at for at, key in places if keys[at] == key]
+
+
+class Sieve(Pass):
+    columns = _COLUMNS
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
+        self.suspects: dict[int, Ints] = {}  # by a batch's key
+        self._writers = _Writers(trace)
         self._digested = not trace.info.options.get("light")
         self._overlaps: dict[int, bool] = {}
         self._constraints: dict[int, list[tuple[int, Constraint]]] = {}
 
-    def add(self, batch: pa.RecordBatch) -> None:
+    @property
+    def signs(self) -> int:
+        return len(self.suspects)
+
+    def add(self, batch: pa.RecordBatch, number: int) -> None:
         ops = batch["op"].fill_null("").dictionary_encode()
         traits = np.array([_traits(op) for op in ops.dictionary.to_pylist()], np.int64)[_numpy(ops.indices)]
         name, by_layout, has_domain, enforced = traits.T
         ran = as_mask(is_one_of(batch["status"], Status.RETURNED)) & as_mask(is_one_of(batch["role"], Role.COMPUTE))
         ran &= ~as_mask(is_one_of(batch["progress"], Progress.QUEUED))
-        self._find_overlaps(batch, ran & (by_layout > 0), name)
+        found = list(self._find_overlaps(batch, ran & (by_layout > 0), name))
         # Where a kernel that checks its arguments came to its end, there is nothing to find.
         passed = as_mask(is_one_of(batch["device"], "cpu")) | as_mask(is_one_of(batch["progress"], Progress.FINISHED))
         rows = np.flatnonzero(ran & (has_domain > 0) & ~(passed & (enforced > 0)))
         if len(rows) and self._digested:
-            self._gather_demands(batch.select(["index", "op", "args", "inputs"]).take(rows), name[rows])
+            calls = batch.select(["index", "op", "args", "inputs"]).take(rows)
+            found += self._refuted(list(self._demands(calls, name[rows])), number)
+        if any(map(len, found)):
+            self.suspects[self.trace.keys[number]] = np.concatenate(found)
 
-    def _find_overlaps(self, batch: pa.RecordBatch, wanted: Mask, name: Ints) -> None:
+    def _refuted(self, demands: list[_Demand], number: int) -> Iterator[Ints]:
+        if demands:
+            wanted = np.unique(np.concatenate([demand.storages for demand in demands]))
+            numbers = [*self._writers.before(number, wanted), number]
+            yield from _refuted(
+                (self.trace.decode(at, ["index", "role", "outputs"]) for at in numbers), wanted, demands
+            )
+
+    def _find_overlaps(self, batch: pa.RecordBatch, wanted: Mask, name: Ints) -> Iterator[Ints]:
         tensors = _Tensors(batch["inputs"])
         written = as_mask(is_one_of(tensors.flat.field("access"), Access.WRITE, Access.UPDATE))
         wanted = wanted & (_sums(written.astype(np.int64), tensors.bounds) > 0)
@@ -153,9 +212,9 @@ class _Sieve:
                 row = int(alike[0])
                 self._overlaps[form] = recorded.overlap_in(batch["op"][row].as_py(), _refs(batch, row)) is not None
             if self._overlaps.get(form):
-                self.overlapping.append(_numpy(batch["index"])[alike])
+                yield _numpy(batch["index"])[alike]
 
-    def _gather_demands(self, batch: pa.RecordBatch, name: Ints) -> None:
+    def _demands(self, batch: pa.RecordBatch, name: Ints) -> Iterator[_Demand]:
         tensors, args = _Tensors(batch["inputs"]), batch["args"].dictionary_encode()
         scalars = np.array([hash(text) for text in args.dictionary.to_pylist()], np.int64)[_numpy(args.indices)]
         forms = _mixed(tensors.forms(strides=False), name, scalars)
@@ -165,7 +224,7 @@ class _Sieve:
                 self._constraints[form] = _constraints_of(batch, int(alike[0]))
             for position, constraint in self._constraints.get(form, ()):
                 at = tensors.bounds[alike] + position
-                self.demands.append(_Demand(constraint, index[alike], storage[at], start[at], stop[at]))
+                yield _Demand(constraint, index[alike], storage[at], start[at], stop[at])
 
 
 @cache
@@ -192,13 +251,12 @@ def _constraints_of(batch: pa.RecordBatch, row: int) -> list[tuple[int, Constrai
     return [(positions[one.operand.name], one) for one in found if one.operand.name in positions]
 
 
-def _refuted(trace: Trace, demands: list[_Demand]) -> Iterator[Ints]:
+def _refuted(batches: Iterable[pa.RecordBatch], wanted: Ints, demands: list[_Demand]) -> Iterator[Ints]:
     """The calls whose operand's storage was last written, over the same extent, with a digest that breaks a demand."""
-    wanted = np.unique(np.concatenate([demand.storages for demand in demands]))
     parts = []
-    for batch in trace.batches(["index", "role", "outputs"]):
-        tensors = _Tensors(batch["outputs"])
-        writes = ~as_mask(is_one_of(batch["role"], Role.VIEW))[tensors.rows] & np.isin(tensors["storage"], wanted)
+    for batch in batches:
+        tensors, writes = _writes(batch)
+        writes &= np.isin(tensors["storage"], wanted)
         if writes.any():
             tensors = tensors.keep(writes)
             digest = tensors.flat.field("digest")
@@ -222,15 +280,10 @@ def _refuted(trace: Trace, demands: list[_Demand]) -> Iterator[Ints]:
 
 def find(trace: Trace) -> list[list[int]]:
     """The suspects' indices, in order, grouped by op and line."""
-    sieve = _Sieve(trace)
-    for batch in trace.batches(_COLUMNS):
-        sieve.add(batch)
-    found = [*sieve.overlapping, *(_refuted(trace, sieve.demands) if sieve.demands else ())]
-    if not any(map(len, found)):
-        return []
-    indices, groups = pa.array(np.concatenate(found)), defaultdict(list)
-    for batch in trace.batches(["index", "op", "file", "line"]):
-        picked = batch.filter(pc.is_in(batch["index"], indices))
+    groups = defaultdict(list)
+    for key, indices in Sieve.over(trace).suspects.items():
+        batch = trace.decode(bisect.bisect_left(trace.keys, key), ["index", "op", "file", "line"])
+        picked = batch.filter(pc.is_in(batch["index"], pa.array(indices)))
         for index, *site in zip(*(column.to_pylist() for column in picked.columns), strict=True):
             groups[tuple(site)].append(index)
     return list(groups.values())

@@ -12,12 +12,23 @@ from dispatchdbg.model.findings import Conclusions
 from dispatchdbg.store.reader import Trace
 
 
+def read_ahead(trace: Trace) -> bool:
+    if trace.info.options.get("light") or not rows.any_non_finite(trace):
+        trace.bookmarks.pop(Sweep, None)
+        return True
+    return Sweep.read_ahead(trace)
+
+
 def examine(trace: Trace, found: Conclusions) -> None:
     failed = failures.failed_ops(trace)
     if trace.info.options.get("light") or not (rows.any_non_finite(trace) or any(map(failures.minds_values, failed))):
         return
-    sweep = Sweep(trace, {event.index for event in failed})
-    sweep.run()
+    if failed:  # a sweep that began early did not know of them
+        sweep = Sweep(trace, {event.index for event in failed})
+        sweep.run()
+    else:
+        sweep = Sweep.over(trace)
+    sweep.finish()
     failures.connect(trace, sweep, failed)
     state.connect(trace, sweep)
     outcomes.connect(trace, sweep)

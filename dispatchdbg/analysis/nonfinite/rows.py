@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from dispatchdbg.analysis.nonfinite.operators import HOST_READS, UNSCALE
 from dispatchdbg.analysis.nonfinite.stored import StoredValues
+from dispatchdbg.analysis.passes import Summary
 from dispatchdbg.analysis.selection import as_mask, is_one_of, plain_values
 from dispatchdbg.model.events import Access, Kind, Phase, Role, extent
 from dispatchdbg.model.overlap import View
@@ -23,7 +24,7 @@ _Flags = npt.NDArray[np.bool_]
 
 _PLACE = ("index", "op", "file", "line", "step", "phase")
 _REST = ("role", "device", "forward", "direction", "args", "detail")
-_COLUMNS = ["kind", *_PLACE, *_REST, "inputs", "outputs"]
+COLUMNS = ["kind", *_PLACE, *_REST, "inputs", "outputs"]
 _LAYOUT = ("shape", "stride", "itemsize")
 _SLOTS = 1 << 24  # storages share a flag modulo this; a clash costs one needless visit
 
@@ -105,8 +106,11 @@ def _non_finite(refs: pa.StructArray) -> _Flags:
     return _counts(refs, "nan") + _counts(refs, "inf") > 0
 
 
+_HAS_NON_FINITE = Summary(["outputs"], lambda batch: bool(_non_finite(batch["outputs"].flatten()).any()))
+
+
 def any_non_finite(trace: Trace) -> bool:
-    return any(_non_finite(batch["outputs"].flatten()).any() for batch in trace.batches(["outputs"]))
+    return any(_HAS_NON_FINITE.at(trace, number) for number in range(len(trace.keys)))
 
 
 def _refs(column: pa.LargeListArray) -> list[list[Ref]]:
@@ -131,8 +135,8 @@ def _refs(column: pa.LargeListArray) -> list[list[Ref]]:
 class Scanner:
     """One pass over a trace. On the way it gathers the facts that need every row."""
 
-    def __init__(self, trace: Trace, stored: StoredValues, wanted: set[int]) -> None:
-        self._trace, self._stored, self._wanted = trace, stored, np.array(sorted(wanted), np.int64)
+    def __init__(self, stored: StoredValues, wanted: Collection[int]) -> None:
+        self._stored, self._wanted = stored, np.array(sorted(wanted), np.int64)
         self._watched = np.zeros(_SLOTS, bool)  # storages that have held a non-finite value
         self._used_in_forward = np.zeros(_SLOTS, bool)
         self.scaler_steps: set[int] = set()  # in which a GradScaler looked at the gradients
@@ -142,22 +146,21 @@ class Scanner:
     def used_in_forward(self, storage: int) -> bool:
         return bool(self._used_in_forward[storage % _SLOTS])
 
-    def batches(self) -> Iterator[tuple[list[Row], int]]:
+    def pick(self, batch: pa.RecordBatch) -> tuple[list[Row], int]:
         """The rows to visit, and how many computing ops they were picked from."""
-        for batch in self._trace.batches(_COLUMNS):
-            computes = as_mask(is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE))
-            backward = as_mask(is_one_of(batch["phase"], Phase.BACKWARD))
-            is_op = as_mask(is_one_of(batch["kind"], Kind.OP))
-            accumulates = backward & is_op & as_mask(batch["forward"].is_null())
-            index, steps = batch["index"].to_numpy(), batch["step"].to_numpy()
-            self.accumulating_steps.update(np.unique(steps[accumulates]).tolist())
-            self.scaler_steps.update(steps[as_mask(is_one_of(batch["op"], f"aten.{UNSCALE}_.default"))].tolist())
-            self.last_computing = int(index[computes].max(initial=self.last_computing))
-            updates = computes & as_mask(is_one_of(batch["phase"], Phase.OPTIMIZER))
-            self.last_update = int(index[updates].max(initial=self.last_update))
-            reads = as_mask(is_one_of(batch["op"], *HOST_READS))
-            picked = self._touching(batch, computes) & (computes | accumulates | reads) | np.isin(index, self._wanted)
-            yield _rows(batch, picked), int(computes.sum())
+        computes = as_mask(is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE))
+        backward = as_mask(is_one_of(batch["phase"], Phase.BACKWARD))
+        is_op = as_mask(is_one_of(batch["kind"], Kind.OP))
+        accumulates = backward & is_op & as_mask(batch["forward"].is_null())
+        index, steps = batch["index"].to_numpy(), batch["step"].to_numpy()
+        self.accumulating_steps.update(np.unique(steps[accumulates]).tolist())
+        self.scaler_steps.update(steps[as_mask(is_one_of(batch["op"], f"aten.{UNSCALE}_.default"))].tolist())
+        self.last_computing = int(index[computes].max(initial=self.last_computing))
+        updates = computes & as_mask(is_one_of(batch["phase"], Phase.OPTIMIZER))
+        self.last_update = int(index[updates].max(initial=self.last_update))
+        reads = as_mask(is_one_of(batch["op"], *HOST_READS))
+        picked = self._touching(batch, computes) & (computes | accumulates | reads) | np.isin(index, self._wanted)
+        return _rows(batch, picked), int(computes.sum())
 
     def _touching(self, batch: pa.RecordBatch, computes: _Flags) -> _Flags:
         inputs, outputs = batch["inputs"].flatten(), batch["outputs"].flatten()
@@ -185,7 +188,7 @@ def downstream(trace: Trace, starts: Collection[int], storages: Collection[int])
     The caller keeps `storages` up to date with what it still follows, and each batch begins from those.
     """
     wanted = np.array(list(starts), np.int64)
-    for batch in trace.batches(_COLUMNS):
+    for batch in trace.batches(COLUMNS):
         picked = np.isin(batch["index"].to_numpy(), wanted)
         if not (picked.any() or np.isin(batch["inputs"].flatten().field("storage").to_numpy(), list(storages)).any()):
             continue

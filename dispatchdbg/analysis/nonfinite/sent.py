@@ -15,6 +15,7 @@ class Sent(Sweep):
         self.trails: dict[int, Trail] = {}  # by the collective's index
         self._writer = _Writer(trace, self)
         self.run()
+        self.finish()
 
     def _note_reader(self, row: Row, sources: Sources) -> None:
         nan, inf = strongest(

@@ -17,7 +17,7 @@ from dispatchdbg.analysis.selection import touching
 from dispatchdbg.model.errors import TraceError
 from dispatchdbg.model.events import Source, is_dense
 from dispatchdbg.store.reader import Trace
-from dispatchdbg.store.values import Values
+from dispatchdbg.store.values import ValueSource
 
 _CHUNK = 1 << 20  # elements
 _READABLE = {"bfloat16": "uint16"} | {
@@ -114,9 +114,9 @@ class StoredValues:
         return False
 
     @cached_property
-    def _values(self) -> Values | None:
+    def _values(self) -> ValueSource | None:
         try:
-            return self._trace.values()
+            return self._trace.value_source()
         except TraceError:  # whoever needs the file reports that; here the values are just unknown
             return None
 

@@ -1,7 +1,10 @@
 """Walks the ops that touch non-finite values, in order, and notes where those values arrive."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from typing import NamedTuple
+
+import pyarrow as pa
 
 from dispatchdbg.analysis.nonfinite.decisions import Decisions
 from dispatchdbg.analysis.nonfinite.lineage import Sources, Tracer, strongest
@@ -14,9 +17,10 @@ from dispatchdbg.analysis.nonfinite.operators import (
     element_of,
     traits_of,
 )
-from dispatchdbg.analysis.nonfinite.rows import Place, Ref, Row, Scanner
+from dispatchdbg.analysis.nonfinite.rows import COLUMNS, Place, Ref, Row, Scanner
 from dispatchdbg.analysis.nonfinite.stored import StoredValues
 from dispatchdbg.analysis.nonfinite.trail import Arrival, Cause, Memory, Origin, Region, Sink, Trail
+from dispatchdbg.analysis.passes import Pass
 from dispatchdbg.model.events import Access, Phase, Role, is_floating
 from dispatchdbg.store.reader import Trace
 
@@ -34,29 +38,42 @@ class _Pending(NamedTuple):
     certain: bool = True
 
 
-class Sweep:
-    def __init__(self, trace: Trace, failed: set[int]) -> None:
+class Sweep(Pass):
+    columns = COLUMNS
+
+    def __init__(self, trace: Trace, failed: Collection[int] = ()) -> None:
+        super().__init__(trace)
         self.stored, self.memory = StoredValues(trace), Memory()
-        self.scanner = Scanner(trace, self.stored, failed)
+        self.scanner = Scanner(self.stored, failed)
         self._tracer, self._failed = Tracer(self.memory, self.stored), failed
         self.decisions = Decisions(trace, self.stored)
         self._pending: dict[int, _Pending] = {}  # by storage
         self._promoted: dict[int, Origin] = {}
         self._symptoms = 0
+        self._doubtful = 0  # regions that could count with no arrival: left unused, or in an optimizer's state
         self.origins: list[Origin] = []  # those that arrived somewhere
         self.readers: dict[int, tuple[Place, Trail, bool]] = {}  # ops that read one and failed, or gave no floats
         self.on_cpu: set[int] = set()  # storages
         self.carried: dict[int, Region] = {}  # by storage: what one optimizer step left, and a later one read
         self.stopped: Place | None = None
 
-    def run(self) -> None:
-        for rows, computing in self.scanner.batches():
-            before = self._symptoms
-            for row in rows:
-                self._visit(row)
-            if self._symptoms > _ENOUGH_SYMPTOMS and 3 * (self._symptoms - before) > computing:
-                self.stopped = rows[-1].place
-                break
+    def add(self, batch: pa.RecordBatch, number: int) -> None:
+        rows, computing = self.scanner.pick(batch)
+        before = self._symptoms
+        for row in rows:
+            self._visit(row)
+        if self._symptoms > _ENOUGH_SYMPTOMS and 3 * (self._symptoms - before) > computing:
+            self.stopped = rows[-1].place
+
+    @property
+    def is_over(self) -> bool:
+        return self.stopped is not None
+
+    @property
+    def signs(self) -> int:
+        return self._doubtful + sum(map(len, (self.origins, self._pending, self.decisions.made, self.readers)))
+
+    def finish(self) -> None:
         for pending in self._pending.values():
             self._settle(pending)
 
@@ -175,6 +192,7 @@ class Sweep:
 
     def _wrote(self, row: Row, traits: Traits, region: Region) -> None:
         place, ref, trail = row.place, region.ref, region.trail
+        self._doubtful += trail.is_unintended or place.phase == _OPTIMIZER or traits.base == UNSCALE
         if row.device == "cpu":
             self.on_cpu.add(ref.storage)
         if traits.base == UNSCALE:

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dispatchdbg.analysis import gaps
 from dispatchdbg.analysis.races.clocks import HOST, Meeting, Timeline, Wait, wait_for_everything
+from dispatchdbg.analysis.races.survey import Survey, spans_gpus, works
 from dispatchdbg.analysis.selection import as_mask, is_one_of, plain_values
 from dispatchdbg.model.events import (
     COMPILED_REGION,
@@ -29,11 +29,7 @@ from dispatchdbg.model.events import (
     is_dense,
 )
 from dispatchdbg.model.overlap import View
-from dispatchdbg.store import schema
 from dispatchdbg.store.reader import Trace
-
-_Ints = npt.NDArray[np.int64]
-_Flags = npt.NDArray[np.bool_]
 
 _RECORD_STREAM, _FROM_DATA = "aten.record_stream.default", "aten.lift_fresh.default"
 _BARRIER = "c10d.barrier.default"
@@ -42,6 +38,7 @@ _COLLECTIVE = r"^(_?c10d|symm_mem|_dtensor)"
 _BY_VALUES = r"^aten\._?(unsafe_)?(index|scatter|gather|masked|embedding|put|take)"
 _ROW = ("index", "kind", "op", "role", "device", "stream", "phase", "detail", "args")
 _COPY = ("non_blocking", "direction", "pinned")
+COLUMNS = (*_ROW, *_COPY, "status", "inputs", "outputs")
 _REF = ("name", "access", "dtype", "itemsize", "device", "shape", "stride", "offset", "address", "storage")
 
 
@@ -83,126 +80,38 @@ class Unseen:
 Step = Touch | Born | Protected | Changed | Unseen | Wait | Meeting
 
 
-def _works(batch: pa.RecordBatch) -> _Flags:
-    return as_mask(is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE)) | as_mask(is_one_of(batch["kind"], Kind.ACCESS))
+class Reader:
+    """Reads the batches in their order. The survey has read at least as far."""
 
-
-def _spans_gpus(batch: pa.RecordBatch) -> _Flags:
-    return as_mask(pc.match_substring(batch["detail"], f'"{OTHER_STREAMS}"'))
-
-
-def concurrent_devices(trace: Trace) -> set[str]:
-    """Those with more than one stream, or with a copy that the host did not wait for."""
-    streams: dict[str, set[int]] = defaultdict(set)
-    for batch in trace.batches(["kind", "role", "device", "stream", "non_blocking", "pinned", "detail"]):
-        batch = batch.filter(_works(batch) & as_mask(batch["stream"].is_valid()))
-        for detail in pc.unique(batch["detail"].filter(_spans_gpus(batch))).to_pylist():
-            for device, stream in json.loads(detail).get(OTHER_STREAMS, {}).items():
-                streams[device].add(stream)
-        for device in pc.unique(batch["device"]).to_pylist():
-            here = batch.filter(pc.equal(batch["device"], device))
-            streams[device].update(pc.unique(here["stream"]).to_pylist())
-            if pc.any(pc.and_(here["non_blocking"], here["pinned"])).as_py():
-                streams[device].add(-1)
-    return {device for device, used in streams.items() if len(used) > 1}
-
-
-class _Contested:
-    """The addresses that more than one timeline touches. One address space serves the host and all CUDA devices."""
-
-    def __init__(self, trace: Trace) -> None:
-        ranges: dict[int, set[tuple[int, int]]] = defaultdict(set)
-        gpus = pa.array(trace.info.gpus, schema.TEXT)
-        for batch in trace.batches(["kind", "role", "device", "stream", "pinned", "inputs", "outputs"]):
-            works, stream = _works(batch), batch["stream"].fill_null(-1).to_numpy()
-            # Each GPU calls its default stream 0. Other handles are addresses.
-            stream = np.where(stream == 0, -2 - pc.index_in(batch["device"], gpus).fill_null(0).to_numpy(), stream)
-            for name in ("inputs", "outputs"):
-                refs, rows = batch[name].flatten(), pc.list_parent_indices(batch[name]).to_numpy()
-                by_host = as_mask(is_one_of(refs.field("device"), "cpu")) & ~as_mask(batch["pinned"])[rows]
-                start, stop = _bounds(refs)
-                owners = np.where(by_host, -1, stream[rows])
-                for one in np.unique(owners[works[rows]]).tolist():
-                    picked = works[rows] & (owners == one)
-                    ranges[one].update(zip(start[picked].tolist(), stop[picked].tolist(), strict=True))
-        edges = sorted(
-            (at, change, owner)
-            for owner, spans in ranges.items()
-            for start, stop in spans
-            for at, change in ((start, 1), (stop, -1))
-            if start < stop
-        )
-        depth: dict[int, int] = {}
-        bounds: list[int] = []
-        for at, change, owner in edges:
-            depth[owner] = depth.get(owner, 0) + change
-            if not depth[owner]:
-                del depth[owner]
-            if (len(depth) > 1) != len(bounds) % 2:
-                bounds.append(at)
-        self._starts, self._stops = np.array(bounds[::2], np.int64), np.array(bounds[1::2], np.int64)
-
-    def touches(self, refs: pa.StructArray) -> _Flags:
-        start, stop = _bounds(refs)
-        return np.searchsorted(self._starts, stop) > np.searchsorted(self._stops, start, "right")
-
-
-def _bounds(refs: pa.StructArray) -> tuple[_Ints, _Ints]:
-    start = refs.field("address").to_numpy()
-    return start, start + refs.field("nbytes").to_numpy()
-
-
-class _Reader:
-    def __init__(self, trace: Trace) -> None:
-        self._trace, self._contested = trace, _Contested(trace)
-        self._blocking = {
-            Timeline(name, stream)
-            for name, device in trace.info.devices.items()
-            for stream in device.get("blocking_streams", ())
-        }
-        self._last_inner: dict[int, int] = {}  # an op that waits inside touches its tensors after that
-        # The engine calls record_stream only for a stream that it also makes wait, for an event of its own.
-        self._engine_streams: set[Timeline] = set()
-        self._spanning: set[int] = set()  # work on several GPUs
-        for batch in trace.batches(["index", "kind", "op", "device", "stream", "detail"]):
-            self._spanning.update(batch["index"].filter(_spans_gpus(batch)).to_pylist())
-            for row in batch.filter(is_one_of(batch["kind"], Kind.SYNC)).to_pylist():
-                detail = json.loads(row["detail"] or "{}")
-                if self._is_meeting(row, detail):
-                    continue
-                if (within := detail.get("within")) is not None:
-                    self._last_inner[within] = row["index"]
-                if row["op"] == Sync.EVENT_WAIT and detail.get("event") is None:
-                    self._engine_streams.add(self._timeline(row["device"], row["stream"]))
+    def __init__(self, trace: Trace, survey: Survey) -> None:
+        self._trace, self._survey = trace, survey
+        self._held: dict[int, list[Step]] = defaultdict(list)
+        self._last = -1  # the index of the last row that gave steps
         # A light recording does not follow which memory is still as `empty` left it.
         self._unwritten: set[int] | None = set() if trace.info.options.get("light") else None
 
-    def _is_meeting(self, row: dict[str, Any], detail: dict[str, Any]) -> bool:
-        """Such a wait has an unseen event, but what it stands for is known."""
-        return bool(row["op"] == Sync.EVENT_WAIT and detail.get("within") in self._spanning)
-
-    def steps(self) -> Iterator[Step]:
-        held: dict[int, list[Step]] = defaultdict(list)
-        resumptions = gaps.resumptions(self._trace)[::-1]
-        for batch in self._trace.batches([*_ROW, *_COPY, "status", "inputs", "outputs"]):
-            for row, refs in self._rows(batch):
-                while resumptions and resumptions[-1] <= row["index"]:  # any wait may have been dropped
-                    yield from (wait_for_everything(resumptions.pop() - 1), Unseen())
-                steps = list(self._steps_of(row, refs))
-                if (last := self._last_inner.get(row["index"])) and row["kind"] == Kind.OP:
-                    held[last] += steps
-                else:
-                    yield from steps
-                yield from held.pop(row["index"], ())
+    def steps(self, batch: pa.RecordBatch) -> Iterator[Step]:
+        resumptions = [index for index in gaps.resumptions(self._trace)[::-1] if index > self._last]
+        for row, refs in self._rows(batch):
+            while resumptions and resumptions[-1] <= row["index"]:  # any wait may have been dropped
+                yield from (wait_for_everything(resumptions.pop() - 1), Unseen())
+            self._last = max(self._last, row["index"])
+            steps = list(self._steps_of(row, refs))
+            if (last := self._survey.last_inner.get(row["index"])) and row["kind"] == Kind.OP:
+                self._held[last] += steps
+            else:
+                yield from steps
+            yield from self._held.pop(row["index"], ())
 
     def _rows(self, batch: pa.RecordBatch) -> Iterator[tuple[dict[str, Any], list[dict[str, Any]]]]:
         op, kind = batch["op"], batch["kind"]
+        names = op.dictionary_encode()
         extra = {
-            "collective": as_mask(pc.match_substring_regex(op, _COLLECTIVE)),
+            "collective": as_mask(pc.match_substring_regex(names.dictionary, _COLLECTIVE).take(names.indices)),
             "barrier": as_mask(is_one_of(op, _BARRIER)),
-            "by_values": as_mask(pc.match_substring_regex(op, _BY_VALUES)),
+            "by_values": as_mask(pc.match_substring_regex(names.dictionary, _BY_VALUES).take(names.indices)),
         }
-        with_refs = _works(batch) | as_mask(is_one_of(batch["role"], Role.ALLOCATE))
+        with_refs = works(batch) | as_mask(is_one_of(batch["role"], Role.ALLOCATE))
         with_refs |= as_mask(is_one_of(op, _RECORD_STREAM, _FROM_DATA))
         changed = as_mask(is_one_of(kind, Kind.VALUE)) & as_mask(pc.match_substring(batch["detail"], '"changed"'))
         with_refs |= changed
@@ -213,7 +122,7 @@ class _Reader:
         for name in ("inputs", "outputs"):
             refs, rows = batch[name].flatten(), pc.list_parent_indices(batch[name]).to_numpy()
             # Both ends of a pinned copy, since their layouts together decide how it is made.
-            picked = with_refs[rows] & (self._contested.touches(refs) | (changed | as_mask(batch["pinned"]))[rows])
+            picked = with_refs[rows] & (self._survey.is_contested(refs) | (changed | as_mask(batch["pinned"]))[rows])
             if name == "inputs":
                 is_empty = as_mask(pc.equal(refs.field("nbytes"), 0))
                 resizes[rows[is_empty & as_mask(is_one_of(refs.field("access"), Access.WRITE))]] = True
@@ -226,20 +135,16 @@ class _Reader:
                 refs_of[row].append(dict(zip(_REF, values, strict=True)))
         wanted = as_mask(is_one_of(kind, Kind.SYNC, Kind.WAIT)) | extra["barrier"]
         wanted |= as_mask(batch["non_blocking"]) & as_mask(pc.invert(batch["pinned"]))
-        wanted |= _spans_gpus(batch)
+        wanted |= spans_gpus(batch)
         wanted[list(refs_of)] = True
         table = batch.select([*_ROW, *_COPY]).filter(wanted)
         for number, row in zip(np.flatnonzero(wanted).tolist(), table.to_pylist(), strict=True):
             yield row | {name: flags[number] for name, flags in extra.items()}, refs_of.get(number, [])
 
-    def _timeline(self, device: str, stream: int | None) -> Timeline:
-        timeline = Timeline(device, stream)
-        return Timeline(device, 0) if timeline in self._blocking else timeline
-
     def _steps_of(self, row: dict[str, Any], refs: list[dict[str, Any]]) -> Iterator[Step]:
-        index, kind, own = row["index"], row["kind"], self._timeline(row["device"], row["stream"])
+        index, kind, own = row["index"], row["kind"], self._survey.timeline(row["device"], row["stream"])
         if kind == Kind.SYNC:
-            if not self._is_meeting(row, detail := json.loads(row["detail"] or "{}")):
+            if not self._survey.is_meeting(row, detail := json.loads(row["detail"] or "{}")):
                 yield Wait(index, row["op"], own, detail.get("event"))
         elif kind == Kind.WAIT:
             if json.loads(row["detail"] or "{}").get("reason") == START:  # what came before is out of sight
@@ -256,11 +161,14 @@ class _Reader:
                 yield wait_for_everything(index)
         elif row["op"] == _RECORD_STREAM:
             stream = json.loads(row["args"]).get("s", {}).get("stream")
-            on = None if stream is None else self._timeline(row["device"], stream)
+            on = None if stream is None else self._survey.timeline(row["device"], stream)
             yield from (Protected(ref["storage"], on) for ref in refs)
-        elif index in self._spanning:
+        elif index in self._survey.spanning:
             others = json.loads(row["detail"]).get(OTHER_STREAMS, {})
-            timelines = [own, *(self._timeline(*one) for one in others.items() if one[0] in self._trace.info.devices)]
+            timelines = [
+                own,
+                *(self._survey.timeline(*one) for one in others.items() if one[0] in self._trace.info.devices),
+            ]
             yield from (Meeting(index - 1, timelines), *self._work(row, timelines, refs), Meeting(index, timelines))
         else:
             yield from self._work(row, [own], refs)
@@ -276,7 +184,7 @@ class _Reader:
         for ref in refs:
             if (stream := streams.get(ref["device"])) is None:  # it was not recorded
                 continue
-            by_engine = row["phase"] == Phase.BACKWARD and stream in self._engine_streams
+            by_engine = row["phase"] == Phase.BACKWARD and stream in self._survey.engine_streams
             if ref["device"] != "cpu" and (ref["name"][0].isdigit() or row["op"] == _FROM_DATA):
                 yield Born(ref["storage"], stream)
                 if self._unwritten is not None and row["role"] == Role.ALLOCATE:
@@ -317,7 +225,3 @@ def _is_direct(refs: list[dict[str, Any]]) -> bool:
         if not (fits and is_dense(host["shape"], host["stride"])):
             return False
     return True
-
-
-def read(trace: Trace) -> Iterator[Step]:
-    return _Reader(trace).steps()

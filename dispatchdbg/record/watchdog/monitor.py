@@ -6,7 +6,6 @@ It reads the journal like any other reader, so it costs the program no time, and
 import contextlib
 import signal
 import time
-from pathlib import Path
 
 from dispatchdbg.analysis import corruption, hangs, inputs, muting, nonfinite, races, ranking
 from dispatchdbg.analysis.progress import innermost
@@ -46,10 +45,12 @@ def _key(finding: Finding) -> tuple[object, ...]:
 class Monitor:
     """Reads the newest part of a live journal at each `look`, and remembers what it has reported."""
 
-    def __init__(self, paths: TracePaths, scratch: Path) -> None:
-        self._folder, self._tail = paths.journal, Tail(paths.journal, scratch)
+    def __init__(self, paths: TracePaths, tail: Tail) -> None:
+        self._folder, self._tail = paths.journal, tail
         self._program = liveness.writer_of(paths.journal)
         self._seen = 0  # the index that the next look is to start from
+        self._unsettled = False  # whether a device had not finished the events of the last look
+        self._signs = 0
         self._told: set[tuple[object, ...]] = set()
         self._doubted: set[tuple[object, ...]] = set()
         self._suspects: list[Finding] = []
@@ -57,16 +58,24 @@ class Monitor:
         self._hung: int | None = None
         self._kill_at: float | None = None
 
-    def look(self) -> None:
+    def look(self, cleared: int, signs: int) -> None:
+        """Other readers have been through the events before `cleared`, and have met so many `signs` of a finding."""
         if self._kill_at and time.monotonic() > self._kill_at:
             self._signal(signal.SIGKILL)
-        is_new = self._tail.refresh()
-        if not self._tail.end or not (is_new or self._suspects or self._tail.info.options.get("hang_timeout")):
+        options, is_quiet, self._signs = self._tail.info.options, signs == self._signs, signs
+        if is_quiet and cleared > self._seen:
+            self._seen = cleared
+            if not (self._suspects or options.get("hang_timeout") or options.get("stop_on_finding")):
+                return  # they will soon have read the rest too
+        self._tail.refresh()
+        end = self._tail.logs.end
+        is_new, self._unsettled = end > self._seen or self._unsettled, not self._tail.is_settled()
+        if not end or not (is_new or self._suspects or options.get("hang_timeout")):
             return
         if self._suspects:  # confirmed one look later, when it is known what the program did about them
             self._confirm()
         trace = self._tail.window(min([self._seen - _OVERLAP, *self._stalled]), values=False)
-        self._seen = self._tail.end
+        self._seen = end
         if len(self._told) < _MOST_TOLD and len(self._doubted) < _MOST_DOUBTED:
             self._told.update(map(_key, trace.info.shadow.findings if trace.info.shadow else ()))
             self._suspects = [

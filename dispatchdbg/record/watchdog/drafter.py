@@ -1,0 +1,96 @@
+"""The watcher's other work while the program lives: write and analyse the trace, so that little is left for the end."""
+
+import contextlib
+import os
+import resource
+import shutil
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from dispatchdbg.analysis import ahead
+from dispatchdbg.model.findings import Conclusions
+from dispatchdbg.record.summary import conclude
+from dispatchdbg.store import lifecycle
+from dispatchdbg.store.draft import Draft, files_in
+from dispatchdbg.store.draft_trace import DraftTrace
+from dispatchdbg.store.journal import segment_folders
+from dispatchdbg.store.paths import TracePaths
+from dispatchdbg.store.tail import Tail
+
+_VALUES_PAUSE_S = 0.01
+_SPARE_DESCRIPTORS = 64
+
+
+class Drafter:
+    """Owns a draft, the thread that copies values into it, and the analyses that have begun to read it."""
+
+    def __init__(self, paths: TracePaths, tail: Tail) -> None:
+        self._paths, self._tail = paths, tail
+        rows, values = files_in(paths.journal)
+        self._draft = Draft(tail.logs, rows, None if tail.info.options.get("light") else values)
+        self.trace = DraftTrace(self._draft, paths)
+        self.trace.refresh(tail.info)
+        self._is_behind, self._failure = False, list[Exception]()
+        self._stop = threading.Event()
+        # Gigabytes take seconds, nearly all without the GIL, and the rows must not wait for them.
+        self._copier = threading.Thread(target=self._copy_values, daemon=True)
+        self._copier.start()
+
+    def _copy_values(self) -> None:
+        try:
+            while self._draft.values and not self._stop.wait(0 if self._draft.values.advance() else _VALUES_PAUSE_S):
+                pass
+        except Exception as error:
+            self._failure.append(error)
+
+    def advance(self) -> bool:
+        """Whether more is waiting. After an exception, the draft is of no use."""
+        for error in self._failure:
+            raise error
+        self._tail.refresh(devices=False)
+        if not (self._is_behind or self._draft.rows.has_work()):
+            return False
+        self._tail.refresh()
+        has_more = self._draft.rows.advance(self._tail.devices)
+        self.trace.refresh(self._tail.info)
+        self._is_behind = not ahead.read(self.trace) or has_more
+        return self._is_behind
+
+    def finish(self, run: str, held: contextlib.ExitStack) -> bool:
+        """Whether it was this call that finished the trace. The journal's memory is freed when `held` closes."""
+        self._stop.set()
+        self._copier.join()
+        for error in self._failure:
+            raise error
+        files = held.enter_context(_held_open(self._paths.journal))
+        if (info := lifecycle.finish(self._paths, run, self._draft)) is None:
+            return False
+        if self._paths.journal.exists() and not (self._paths.journal / "facts").exists():
+            files.close()  # NFS keeps the name of a file that is open
+            shutil.rmtree(self._paths.journal, ignore_errors=True)
+        self.trace.refresh(info)
+        return True
+
+    def conclude(self) -> Conclusions:
+        return conclude(self.trace)
+
+    def abandon(self) -> None:
+        """Give its room back, and leave the files for another draft."""
+        self._stop.set()
+        self._copier.join()
+        self._draft.empty()
+        self._draft.close()
+
+
+@contextlib.contextmanager
+def _held_open(journal: Path) -> Iterator[contextlib.ExitStack]:
+    """Removing a gigabyte takes a large part of a second, unless the file is open. Then closing it does."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.ExitStack() as files:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+            paths = [entry for folder in segment_folders(journal) for entry in os.scandir(folder)]
+            for path in sorted(paths, key=lambda entry: entry.name != "values")[: most - _SPARE_DESCRIPTORS]:
+                files.callback(os.close, os.open(path, os.O_RDONLY))
+        yield files
