@@ -49,7 +49,7 @@ class Step:
         self.entries = [json.loads(entry.replace(b'"cpu"', b'"%b"' % GPU.encode())) for entry in entries]
         self.plans = [entry for table, entry in self.entries if table == Table.PLAN]
         begins = [words for kind, words in records if kind == Record.BEGIN]
-        indices = [words[Begin.INDEX] for words in begins if words[Begin.STEP] == 3]
+        indices = [words[Begin.INDEX] for words in begins if words[Begin.STEP] >= 3]
         first, self.events = indices[0], len(indices)
         old = max(words[Begin.REFS : -1 : 3].max(initial=0) for words in begins if words[Begin.STEP] < 3)
         parts, kinds, digests, self.amendments = [], [], [], []
@@ -82,10 +82,10 @@ class Step:
 
 
 class Feeder:
-    """In the place of the recorder, in a recording whose process has not imported torch."""
+    """In the place of the recorder, in a session that has none."""
 
-    def __init__(self, recording, step, *, segment_bytes=16 << 20, state_bytes=0, most_segments=None, new_plans=0):
-        self._session, self._step = recording._session, step
+    def __init__(self, session, step, *, segment_bytes=16 << 20, state_bytes=0, most_segments=None, new_plans=0):
+        self._session, self._step = session, step
         self._segment_bytes, self._state_bytes, self._most_segments = segment_bytes, state_bytes, most_segments
         self._new_plans, self._light = new_plans, self._session.options.light
         self._segments, self.steps, self._chance = [], 0, np.random.default_rng(0)

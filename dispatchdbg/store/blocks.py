@@ -92,6 +92,11 @@ class BlockFile:
             self._end = self._free.pop()[0]
             self._file.truncate(self._end)
 
+    def send_to_disk(self, block: Block) -> None:
+        """Without waiting. When a file replaces another, ext4 first does this for all of it that is only in memory."""
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(self._file.fileno(), block.position, block.size, os.POSIX_FADV_DONTNEED)
+
     def read(self, block: Block) -> bytes:
         return os.pread(self._file.fileno(), block.size, block.position)
 

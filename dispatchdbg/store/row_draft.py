@@ -159,6 +159,8 @@ class RowDraft:
             if end - log.indices[rows.stop - 1] < _PATIENCE and not _is_over(log, rows, devices):
                 return count
             segment.parts += (new := self._write(log, rows, devices))
+            for part in new if not wholly else ():
+                self.file.send_to_disk(part.block)
             if new[0].key < self._last_key:
                 self.changed.append(new[0].key)
             self._last_key = max(self._last_key, new[-1].key)

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from dispatchdbg.store.pieces import BATCH_BYTES, PieceReader
 from dispatchdbg.store.values import Pieces
 
 _BATCHES_AT_ONCE = 8
+_TRICKLE_S = 0.25  # for which small values gather, or they would make a batch at each call
 _RECENT = 4  # segments, to which a device may still be sending values
 
 
@@ -31,7 +33,7 @@ class ValueDraft:
         self._readers: dict[Path, PieceReader] = {}
         self._held: dict[Path, list[_Held]] = {}
         self._behind: set[Path] = set()
-        self._lock = threading.Lock()
+        self._lock, self._due = threading.Lock(), 0.0
         self._missed: set[int] = set()
         self.late = 0  # how many values came after `pieces` had said that they were not there
 
@@ -43,7 +45,9 @@ class ValueDraft:
                     self._readers[folder], self._held[folder] = PieceReader(folder), []
                     self._behind.add(folder)
             recent = list(self._readers)[0 if wholly else -_RECENT :]
-            least = 1 if wholly else BATCH_BYTES // 4  # or a trickle would make a batch at each call
+            least = BATCH_BYTES // 4
+            if wholly or time.monotonic() > self._due:
+                least, self._due = 1, time.monotonic() + _TRICKLE_S
             waiting = [one for one in sorted({*recent, *self._behind}) if self._readers[one].look() >= least]
             # After the looks: the recorder drops segments to make room for a value, and so does this.
             for folder in self._readers.keys() - self._folders():

@@ -51,7 +51,7 @@ def spoil(digests):
 def measure(name, job, folder):
     step, path = Step(folder, **dict.fromkeys(job.step, True)), folder / "trace.arrow"
     recording = dispatchdbg.trace(path, light=job.light).start()
-    feeder, watcher = Feeder(recording, step, **dict(job.feeder)), recording._session._watcher._process.pid
+    feeder, watcher = Feeder(recording._session, step, **dict(job.feeder)), recording._session._watcher._process.pid
     feeder.step()
     began = time.perf_counter()
     while (elapsed := time.perf_counter() - began) < job.seconds:

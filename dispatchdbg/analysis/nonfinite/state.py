@@ -47,6 +47,6 @@ def _was_taken_over(trace: Trace, event: Event, region: Region) -> bool:
         if earlier.step < event.step:
             return True
         if earlier.phase != Phase.OPTIMIZER or written.access != Access.UPDATE:
-            is_only_step = trace.event(len(trace) - 1).step <= 1
+            is_only_step = next(trace.where([], lambda batch: batch["index"].is_valid(), backward=True)).step <= 1
             return is_only_step and traits_of(earlier.op or "").base in _INITIALIZES
     return True

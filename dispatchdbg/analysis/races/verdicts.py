@@ -8,6 +8,7 @@ from dispatchdbg.analysis.races.detector import MOST_COMPARED, Conflict, Detecto
 from dispatchdbg.analysis.races.steps import Touch
 from dispatchdbg.model.events import Event, Kind, project_frame
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Related
+from dispatchdbg.store import schema
 from dispatchdbg.store.reader import Trace
 
 _MOST_FINDINGS = 10
@@ -55,7 +56,7 @@ class _Side(NamedTuple):
 
 
 def conclude(trace: Trace, detector: Detector, found: Conclusions) -> None:
-    table = trace.columns("index", "file", "line")
+    table = trace.columns("index", "file", "line") if detector.conflicts else schema.EVENTS.empty_table()
     indices = table["index"].to_numpy()
 
     def line_of(touch: Touch) -> tuple[object, ...]:

@@ -1,6 +1,7 @@
 """The watcher's other work while the program lives: write and analyse the trace, so that little is left for the end."""
 
 import contextlib
+import fcntl
 import os
 import resource
 import shutil
@@ -19,7 +20,7 @@ from dispatchdbg.store.paths import TracePaths
 from dispatchdbg.store.tail import Tail
 
 _VALUES_PAUSE_S = 0.01
-_SPARE_DESCRIPTORS = 64
+_SPARE_DESCRIPTORS, _MOST_DESCRIPTORS = 64, 1 << 14
 
 
 class Drafter:
@@ -32,7 +33,7 @@ class Drafter:
         self.trace = DraftTrace(self._draft, paths)
         self.trace.refresh(tail.info)
         self._is_behind, self._failure = False, list[Exception]()
-        self._stop = threading.Event()
+        self._stop, self._descriptors = threading.Event(), _reserve_descriptors()
         # Gigabytes take seconds, nearly all without the GIL, and the rows must not wait for them.
         self._copier = threading.Thread(target=self._copy_values, daemon=True)
         self._copier.start()
@@ -63,7 +64,7 @@ class Drafter:
         self._copier.join()
         for error in self._failure:
             raise error
-        files = held.enter_context(_held_open(self._paths.journal))
+        files = held.enter_context(_held_open(self._paths.journal, self._descriptors))
         if (info := lifecycle.finish(self._paths, run, self._draft)) is None:
             return False
         if self._paths.journal.exists() and not (self._paths.journal / "facts").exists():
@@ -83,14 +84,22 @@ class Drafter:
         self._draft.close()
 
 
+def _reserve_descriptors() -> int:
+    """How many files may be opened at the end. Linux takes some 20 ms each time that it grows a process's table."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most := min(hard, _MOST_DESCRIPTORS), hard))
+        soft = most
+        os.close(fcntl.fcntl(0, fcntl.F_DUPFD, most - 1))
+    return max(soft - _SPARE_DESCRIPTORS, 0)
+
+
 @contextlib.contextmanager
-def _held_open(journal: Path) -> Iterator[contextlib.ExitStack]:
+def _held_open(journal: Path, most: int) -> Iterator[contextlib.ExitStack]:
     """Removing a gigabyte takes a large part of a second, unless the file is open. Then closing it does."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.ExitStack() as files:
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        with contextlib.suppress(OSError):
             paths = [entry for folder in segment_folders(journal) for entry in os.scandir(folder)]
-            for path in sorted(paths, key=lambda entry: entry.name != "values")[: most - _SPARE_DESCRIPTORS]:
+            for path in sorted(paths, key=lambda entry: entry.name != "values")[:most]:
                 files.callback(os.close, os.open(path, os.O_RDONLY))
         yield files
