@@ -35,9 +35,10 @@ def _advance_passes(trace: DraftTrace) -> bool:
 
 
 def _needs_renewal(trace: DraftTrace) -> bool:
-    """A pass remembers something of each row, also of those that were dropped. And with signs, it no longer stands."""
+    """A pass remembers something of each row, dropped or not. And a new one would not meet the signs that are gone."""
     return any(
-        forgotten(trace, bookmark) > (0 if bookmark.reader.signs else _MOST_FORGOTTEN * len(trace.keys))
+        forgotten(trace, bookmark) > _MOST_FORGOTTEN * len(trace.keys)
+        or (bookmark.reader.signs and trace.keys and bookmark.last_sign < trace.keys[0])
         for bookmark in trace.bookmarks.values()
     )
 

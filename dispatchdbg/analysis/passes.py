@@ -103,6 +103,7 @@ class Pass:
         bookmark = trace.bookmarks[cls]
         start = bisect.bisect_right(trace.keys, bookmark.key)
         for number in range(start, min(stop, start + most)):
+            signs = bookmark.reader.signs
             try:
                 if not bookmark.reader.is_over:
                     bookmark.reader.add(trace.decode(number, cls.columns), number)
@@ -111,6 +112,8 @@ class Pass:
                     raise
                 return False
             bookmark.key, bookmark.count = trace.keys[number], bookmark.count + 1
+            if bookmark.reader.signs > signs:
+                bookmark.last_sign = bookmark.key
         return stop <= start + most
 
 

@@ -1,5 +1,6 @@
 """Reading a segment's records, while they are written or afterwards. Each byte is parsed once."""
 
+import bisect
 import contextlib
 import json
 import os
@@ -9,12 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dispatchdbg.model.digest import POSITION_BITS, RECORD
+from dispatchdbg.store import limits
 from dispatchdbg.store.arrays import Ints, Lookup, Numbers
 from dispatchdbg.store.entries import Entries
 from dispatchdbg.store.journal import Begin, Record, Table
 from dispatchdbg.store.words import Vocabulary
 
 DIGEST_WORDS = RECORD.size // 8
+_CHUNK_BYTES = 256 << 10  # the rest of a live file is mostly zeros
+
+
+class UnreadableLog(ValueError):
+    """What was read of a log is void. If it was being written at the time, another reading may succeed."""
 
 
 class _Bookmark(NamedTuple):
@@ -48,14 +55,16 @@ class SegmentLog:
     def read(self, *, every_file: bool = False) -> Ints:
         """Gives the events that the new records are about. A thread may be late to leave a file, but not by two."""
         names = sorted(name for name in os.listdir(self.folder) if name.startswith("log-"))  # noqa: PTH208
-        known = len(self._bookmarks)
-        # Newest file first, so that no record is seen without those before it.
-        news = [(name, *self._read_file(name)) for name in reversed(names[0 if every_file else max(known - 2, 0) :])]
         latest = max((name for name, bookmark in self._bookmarks.items() if bookmark.record), default="")
+        first = 0 if every_file else max(bisect.bisect_left(names, latest) - 1, 0)
+        # Newest file first, so that no record is seen without those before it.
+        news = [(name, *self._read_file(name)) for name in reversed(names[first:])]
         touched = []
         for name, data, bounds, bookmark in reversed(news):
-            if data:
-                touched += self._parse(data, bounds, is_late=name < latest)
+            try:
+                touched += self._parse(data, bounds, is_late=name < latest) if data else []
+            except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+                raise UnreadableLog(str(error)) from error
             self._bookmarks[name] = bookmark
         with contextlib.suppress(FileNotFoundError), (self.folder / "digests").open("rb") as file:
             file.seek(self._digest_bytes)
@@ -71,12 +80,8 @@ class SegmentLog:
         with (self.folder / name).open("rb", buffering=0) as file:
             known = os.pread(file.fileno(), len(bookmark.record) + 8, bookmark.start)
             if not known.startswith(bookmark.record):  # its writer was held up with both ends written, but not all
-                raise ValueError("a record changed after it was read")
-            if not any(known[len(bookmark.record) :]):
-                return b"", np.empty(0, np.int64), bookmark
-            file.seek(start)
-            rest = file.readall()
-            bounds = _whole_records(np.frombuffer(rest, "<i8", len(rest) // 8))
+                raise UnreadableLog("a record changed after it was read")
+            bounds = _records_in(file.fileno(), start, known[len(bookmark.record) :])
             if len(bounds) == 1:
                 return b"", bounds, bookmark
             # Again, since the writer may have overtaken the first read in the middle of a record.
@@ -121,6 +126,19 @@ class SegmentLog:
         self.digests.extend(words[:, 0], len(self.digest_words.all) // DIGEST_WORDS + np.arange(len(words)))
         self.digest_words.extend(words.ravel())
         return np.asarray(words[:, 0] >> POSITION_BITS)
+
+
+def _records_in(descriptor: int, start: int, head: bytes) -> Ints:
+    """As `_whole_records`, from a byte of a file on, where `head` stands."""
+    found = [np.zeros(1, np.int64)]
+    while (length := 8 * (int.from_bytes(head, "little", signed=True) >> 8)) > 0:
+        end = int(found[-1][-1])
+        chunk = os.pread(descriptor, min(max(length, _CHUNK_BYTES), limits.JOURNAL_FILE_BYTES), start + 8 * end)
+        if len(bounds := _whole_records(np.frombuffer(chunk, "<i8", len(chunk) // 8))) == 1:
+            break
+        found.append(end + bounds[1:])
+        head = os.pread(descriptor, 8, start + 8 * int(found[-1][-1]))
+    return np.concatenate(found)
 
 
 def _whole_records(words: Ints) -> Ints:

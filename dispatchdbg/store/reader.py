@@ -37,6 +37,7 @@ class Bookmark:
     reader: Any
     key: int = -1  # of the last batch that it read
     count: int = 0  # of the batches that it read, some of which a growing trace may have dropped since
+    last_sign: int = -1  # the key of the last batch in which it met something of note
 
 
 class Trace:

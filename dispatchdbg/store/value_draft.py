@@ -34,12 +34,15 @@ class ValueDraft:
         self._held: dict[Path, list[_Held]] = {}
         self._behind: set[Path] = set()
         self._lock, self._due = threading.Lock(), 0.0
+        self._is_complete = False
         self._missed: set[int] = set()
         self.late = 0  # how many values came after `pieces` had said that they were not there
 
     def advance(self, *, wholly: bool = False) -> bool:
         """Copy some more, or `wholly` all that there is. Whether more is waiting."""
         with self._lock:
+            if self._is_complete:
+                return False
             for folder in self._folders():
                 if folder not in self._readers:
                     self._readers[folder], self._held[folder] = PieceReader(folder), []
@@ -87,4 +90,4 @@ class ValueDraft:
         with self._lock:
             blocks = [held.block for some in self._held.values() for held in some]
             self.file.complete(pa.RecordBatch.from_pylist([], schema.VALUES), {"run": run}, blocks)
-            self._folders = lambda: list(self._readers)  # the journal goes, and the values stay
+            self._is_complete = True

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dispatchdbg.record.watchdog import monitor, watcher
+from dispatchdbg.record.watchdog import watcher
 from dispatchdbg.store.paths import TracePaths
 from dispatchdbg.store.processes import Process
 from tests import support
@@ -16,15 +16,13 @@ from tests import support
 
 @pytest.mark.parametrize(("segments", "looks"), [(0, False), (1, False), (2, True)])
 def test_it_looks_early_once_a_segment_could_be_dropped(path, monkeypatch, segments, looks):
-    paths, looked = TracePaths.of(path), threading.Event()
+    paths = TracePaths.of(path)
     for number in range(segments):
         (paths.journal / f"{number:06}").mkdir(parents=True)
     pauses = iter([False] * 3)
     gone = SimpleNamespace(wait=lambda _: next(pauses, True))
-    monkeypatch.setattr(monitor, "Monitor", lambda *_: SimpleNamespace(look=looked.set))
     monkeypatch.setattr(watcher, "_FIRST_LOOK_S", 1e9)
-    watcher._monitor(paths, "run", gone, urgent=False)
-    assert looked.is_set() == looks
+    assert watcher._lasts(paths, gone, urgent=False) == looks
 
 
 def test_a_journal_may_vanish_while_it_counts(path):

@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,7 +20,8 @@ from dispatchdbg.store.journal import segment_folders
 from dispatchdbg.store.paths import TracePaths
 from dispatchdbg.store.tail import Tail
 
-_VALUES_PAUSE_S = 0.01
+_VALUES_PAUSE_S = 0.02
+_LONGEST_WAIT_S = 0.2
 _SPARE_DESCRIPTORS, _MOST_DESCRIPTORS = 64, 1 << 14
 
 
@@ -33,6 +35,7 @@ class Drafter:
         self.trace = DraftTrace(self._draft, paths)
         self.trace.refresh(tail.info)
         self._is_behind, self._failure = False, list[Exception]()
+        self._advanced = self._due = time.monotonic()
         self._stop, self._descriptors = threading.Event(), _reserve_descriptors()
         # Gigabytes take seconds, nearly all without the GIL, and the rows must not wait for them.
         self._copier = threading.Thread(target=self._copy_values, daemon=True)
@@ -49,13 +52,21 @@ class Drafter:
         """Whether more is waiting. After an exception, the draft is of no use."""
         for error in self._failure:
             raise error
-        self._tail.refresh(devices=False)
-        if not (self._is_behind or self._draft.rows.has_work()):
+        try:
+            self._tail.refresh(devices=False)
+            if not (self._is_behind or (time.monotonic() >= self._due and self._draft.rows.has_work())):
+                return False
+            self._tail.refresh()
+        except FileNotFoundError:  # a segment was dropped, or a marker buffer moved, this instant
             return False
-        self._tail.refresh()
+        before = self.trace.keys[-1:]
         has_more = self._draft.rows.advance(self._tail.devices)
         self.trace.refresh(self._tail.info)
         self._is_behind = not ahead.read(self.trace) or has_more
+        # The rows may be waiting for a device that hangs.
+        now = time.monotonic()
+        self._advanced = now if self.trace.keys[-1:] != before else self._advanced
+        self._due = now + min((now - self._advanced) / 8, _LONGEST_WAIT_S)
         return self._is_behind
 
     def finish(self, run: str, held: contextlib.ExitStack) -> bool:

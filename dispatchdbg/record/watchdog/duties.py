@@ -9,10 +9,11 @@ from dispatchdbg.model.errors import describe
 from dispatchdbg.record.watchdog.drafter import Drafter
 from dispatchdbg.record.watchdog.monitor import Monitor
 from dispatchdbg.report import console
+from dispatchdbg.store.log import UnreadableLog
 from dispatchdbg.store.paths import TracePaths
 from dispatchdbg.store.tail import Tail
 
-_DRAFT_PAUSE_S = 0.01
+_DRAFT_PAUSE_S = 0.015
 _PAUSE_S = 1.0
 _URGENT_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 5.0
@@ -24,7 +25,7 @@ class Duties:
     """Owns the drafter and the monitor, and gives them turns. Neither's failure ends the other."""
 
     def __init__(self, paths: TracePaths, scratch: Path, *, urgent: bool) -> None:
-        self._paths, self._scratch, self._urgent = paths, scratch, urgent
+        self._paths, self._urgent = paths, urgent
         self._tail = Tail(paths.journal, scratch)
         self._monitor = Monitor(paths, self._tail)
         self.drafter: Drafter | None = None
@@ -45,7 +46,6 @@ class Duties:
         try:
             if self.drafter is None and self._drafts < _MOST_DRAFTS:
                 self._drafts += 1
-                self._tail.start_over()
                 self.drafter = Drafter(self._paths, self._tail)
             if self.drafter:
                 return self.drafter.advance()
@@ -57,6 +57,7 @@ class Duties:
         if self.drafter:
             self.drafter.abandon()
         self.drafter = None
+        self._tail.start_over()  # a log may have been read in part
 
     def _look(self) -> None:
         try:
@@ -66,9 +67,8 @@ class Duties:
             self._failures += 1
             if self._failures == _MOST_FAILURES and (self._paths.journal / "facts").exists():
                 console.warn(f"findings and hangs will be reported only at the end: {describe(error)}")
-            if not isinstance(error, OSError):  # a log may have been read in part
+            if isinstance(error, UnreadableLog):
                 self.give_up_draft()
-                self._tail.start_over()
         if not self.drafter:
             self._tail.logs.touched.clear()
             for number in self._tail.logs.folders:
