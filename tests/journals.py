@@ -140,6 +140,11 @@ class Feeder:
         self._shared.unlink()
 
 
+def with_nans(digests):
+    """In every result from about the loss on."""
+    digests[len(digests) // 3 :, 2] = 1
+
+
 def _amendment(payload):
     payload += b" " * (-len(payload) % 8)
     head = struct.pack("<q", len(payload) // 8 + 2 << 8 | Record.AMEND)

@@ -5,6 +5,7 @@ hold batches, unless they simply follow it.
 """
 
 import contextlib
+import ctypes
 import os
 import struct
 from collections.abc import Iterable, Sequence
@@ -18,6 +19,7 @@ import pyarrow as pa
 from dispatchdbg.store import container, seals
 from dispatchdbg.store.claims import PREFIX, FlatTable
 
+_LIBC, _SYNC_FILE_RANGE_WRITE = ctypes.CDLL(None), 2
 _HEAD_ROOM = 256 << 10  # a longer header moves the batches that are in its way
 _SMALL = 8 << 20  # such a file is put in order, with no gaps
 _RECORD_BATCHES = 3  # a field of Footer, in File.fbs of Arrow's format
@@ -94,8 +96,8 @@ class BlockFile:
 
     def send_to_disk(self, block: Block) -> None:
         """Without waiting. When a file replaces another, ext4 first does this for all of it that is only in memory."""
-        with contextlib.suppress(OSError):
-            os.posix_fadvise(self._file.fileno(), block.position, block.size, os.POSIX_FADV_DONTNEED)
+        span = map(ctypes.c_int64, (block.position, block.size))
+        _LIBC.sync_file_range(self._file.fileno(), *span, _SYNC_FILE_RANGE_WRITE)
 
     def read(self, block: Block) -> bytes:
         return os.pread(self._file.fileno(), block.size, block.position)

@@ -146,8 +146,8 @@ class RowDraft:
     def _extend(self, number: int, segment: _Segment, devices: Devices, most: int, wholly: bool) -> int:
         """Gives how many batches it wrote."""
         log = self.logs.load(number)
-        end = 2**62 if wholly else self.logs.end
-        is_left = wholly or (number != self._newest and end > (log.indices[-1] + 1 if len(log.indices) else 0))
+        later = 2**62 if wholly else self._events_after(number)
+        is_left = later > 0
         for count in range(most):
             start = _rows_in(log, segment.parts)
             rows = slice(start, min(start + self._next_rows, len(log.indices)))
@@ -156,7 +156,7 @@ class RowDraft:
             if start == len(log.indices):
                 segment.is_whole = True
                 return count
-            if end - log.indices[rows.stop - 1] < _PATIENCE and not _is_over(log, rows, devices):
+            if later + len(log.indices) - rows.stop < _PATIENCE and not _is_over(log, rows, devices):
                 return count
             segment.parts += (new := self._write(log, rows, devices))
             for part in new if not wholly else ():
@@ -166,6 +166,14 @@ class RowDraft:
             self._last_key = max(self._last_key, new[-1].key)
             self._next_rows = min(2 * self._next_rows, BATCH_ROWS)
         return most
+
+    def _events_after(self, number: int) -> int:
+        """In later segments, of which it reads no more than it must. The last may have been opened ahead of its use."""
+        count = 0
+        for other in self._segments:
+            if other > number and count < _PATIENCE:
+                count += len(self.logs.load(other).indices)
+        return count
 
     def _write(self, log: SegmentLog, rows: slice, devices: Devices) -> list[Part]:
         whole, parts = convert.batch_of(log, rows, devices), []

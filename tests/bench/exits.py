@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import dispatchdbg
-from tests.journals import Feeder, Step
+from tests.journals import Feeder, Step, with_nans
 
 
 class Job(NamedTuple):
@@ -34,7 +34,7 @@ JOBS = {
     "masks": Job(8, 50_000, step=("masked",)),
     "uploads": Job(8, 50_000, step=("uploads",)),
     "nan": Job(8, 50_000, nan=True),
-    "long": Job(60, 100_000),
+    "long": Job(60, 50_000),
     "dropping": Job(30, 50_000, feeder=(("state_bytes", 200 << 20), ("most_segments", 4))),
 }
 
@@ -42,10 +42,6 @@ JOBS = {
 def cpu_seconds(pid):
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
-def spoil(digests):
-    digests[:, 2] = 1  # the count of NaNs
 
 
 def measure(name, job, folder):
@@ -58,7 +54,7 @@ def measure(name, job, folder):
         time.sleep(max(feeder.events / job.rate - elapsed, 0))
         feeder.step()
     if job.nan:
-        feeder.step(spoil)
+        feeder.step(with_nans)
     feeder.close()
     spent, began = cpu_seconds(watcher), time.perf_counter()
     with contextlib.redirect_stderr(io.StringIO()):

@@ -29,7 +29,7 @@ from dispatchdbg.store.journal import Record, Table
 from dispatchdbg.store.paths import TracePaths
 from dispatchdbg.store.tail import Tail
 from tests import support
-from tests.journals import GPU, Feeder, Step
+from tests.journals import GPU, Feeder, Step, with_nans
 from tests.unit.test_long_runs import wait_until
 from tests.unit.test_non_finite import FAULTS, HARMLESS, report_of
 from tests.unit.test_races import random_schedule
@@ -84,10 +84,6 @@ def feed(feeder, steps, each=lambda: None):
 
 def wait_for_draft(paths):
     wait_until(lambda: draft.files_in(paths.journal)[0].stat().st_size)
-
-
-def with_nans(digests):
-    digests[len(digests) // 3 :, 2] = 1
 
 
 @pytest.mark.parametrize("fault", [False, True])

@@ -110,7 +110,8 @@ def _held_open(journal: Path, most: int) -> Iterator[contextlib.ExitStack]:
     """Removing a gigabyte takes a large part of a second, unless the file is open. Then closing it does."""
     with contextlib.ExitStack() as files:
         with contextlib.suppress(OSError):
-            paths = [entry for folder in segment_folders(journal) for entry in os.scandir(folder)]
-            for path in sorted(paths, key=lambda entry: entry.name != "values")[:most]:
+            folders = [journal, *segment_folders(journal)]
+            entries = [entry for folder in folders[1:] for entry in os.scandir(folder)]
+            for path in [*folders, *sorted(entries, key=lambda entry: entry.name != "values")][:most]:
                 files.callback(os.close, os.open(path, os.O_RDONLY))
         yield files
