@@ -25,7 +25,7 @@ from dispatchdbg.record.session import Session
 from dispatchdbg.record.watchdog import watcher
 from dispatchdbg.record.watchdog.drafter import Drafter
 from dispatchdbg.store import blocks, container, draft, lifecycle, row_draft, schema
-from dispatchdbg.store.journal import Record, Table
+from dispatchdbg.store.journal import Record, Table, is_kept
 from dispatchdbg.store.paths import TracePaths
 from dispatchdbg.store.tail import Tail
 from tests import support
@@ -104,6 +104,17 @@ def test_the_watcher_finishes_a_long_recording(session, step, path, fault):
         count = len(pa.ipc.open_file(file).read_all())
         assert len(pytest.importorskip("pandas").read_feather(file)) == count
         assert len(pytest.importorskip("polars").read_ipc(file)) == count
+
+
+def test_a_finding_among_rows_that_keep_coming_keeps_its_segment(session, step):
+    feeder = Feeder(session, step)
+    feed(feeder, 12)
+    wait_for_draft(session.paths)
+    feed(feeder, 30, lambda: time.sleep(0.05))
+    feeder.step(with_nans)
+    folder = feeder.segment.folder
+    wait_until(lambda: feed(feeder, 2) or is_kept(folder))
+    feeder.close()
 
 
 @pytest.mark.parametrize("mishap", ["killed", "stopped", "disk full"])
