@@ -107,7 +107,7 @@ class Feeder:
             self.segment.define(table, entry)
         piece = bytes(min(self._state_bytes, 16 << 20))
         for offset in range(0, self._state_bytes, len(piece) or 1):
-            self.segment.append_value(self.events, offset, piece)
+            self.segment.append_value(self.events, offset, piece[: self._state_bytes - offset])
 
     def step(self, spoil=lambda digests: None):
         if not self._segments or self.segment.log_bytes > self._segment_bytes:

@@ -35,7 +35,7 @@ JOBS = {
     "uploads": Job(8, 50_000, step=("uploads",)),
     "nan": Job(8, 50_000, nan=True),
     "long": Job(60, 50_000),
-    "dropping": Job(30, 50_000, feeder=(("state_bytes", 200 << 20), ("most_segments", 4))),
+    "dropping": Job(30, 50_000, feeder=(("state_bytes", 208 << 20), ("most_segments", 4))),
 }
 
 
