@@ -110,7 +110,7 @@ class Feeder:
             self.segment.append_value(self.events, offset, piece[: self._state_bytes - offset])
 
     def step(self, spoil=lambda digests: None):
-        if not self._segments or self.segment.log_bytes > self._segment_bytes:
+        if not self._segments or self.segment.log.log_bytes > self._segment_bytes:
             self._rotate()
         step, segment, first = self._step, self.segment, self.events
         words, digests = step.words.copy(), step.digests.copy()

@@ -217,7 +217,7 @@ def stranded():
     torch.cuda._sleep(HALF_A_MINUTE)
     x.neg()
     recorder = torch.utils._python_dispatch._get_current_dispatch_mode().recorder
-    recorder._devices.backends[SECOND]._context.fault = "pretended"
+    recorder._devices.backends[SECOND].context.fault = "pretended"
 
 
 def compiled():
