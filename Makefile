@@ -6,20 +6,33 @@ CONDA ?= micromamba
 MATRIX ?= 2.6-3.11-oldest 2.9-3.11-oldest 2.10-3.14-newest 2.14-3.13-newest
 # What depends most on the small dependencies, and with it what depends most on torch and Python.
 QUICK := $(patsubst %,tests/unit/test_%.py,versions gpu_traces show digests diff)
-SLICE := $(QUICK) $(patsubst %,tests/unit/test_%.py,recording replay modern classified_ops transparency threads regions)
+SLICE := $(QUICK) $(patsubst %,tests/unit/test_%.py,recording replay modern classified_ops transparency threads regions native rows)
+# These run again through the dispatch mode.
+RECORDER := $(patsubst %,tests/unit/test_%.py,recording transparency threads modern long_runs endings launching)
 PYTEST := -m pytest -q -p no:cacheprovider
+IN_PARALLEL := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+export DISPATCHDBG_CXXFLAGS ?= -Wall -Wextra -Werror
 
-.PHONY: test unit lint demo oldest matrix
+.PHONY: test unit lint sanitize demo oldest matrix
 
 test: lint unit
 
 # The tests start hundreds of processes, which should neither fight for cores nor each compile the package.
 unit: .venv/ready
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/python -c 'from dispatchdbg.record.native import library; library.load(insist=True)'
+	$(IN_PARALLEL)
+	DISPATCHDBG_RECORDER=python $(IN_PARALLEL) $(RECORDER)
+
+# The native front end under threads. torch and Python are not instrumented, so only its own races can show.
+sanitize: export DISPATCHDBG_CXXFLAGS := -fsanitize=thread -g
+sanitize: .venv/ready
+	setarch -R env LD_PRELOAD=$$($(CXX) -print-file-name=libtsan.so) TSAN_OPTIONS="ignore_noninstrumented_modules=1" \
+		CXX="env -u LD_PRELOAD $(CXX)" OMP_NUM_THREADS=1 $(BIN)/python -m tests.crowd 40
 
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror dispatchdbg/record/native/csrc/*
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 

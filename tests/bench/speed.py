@@ -27,7 +27,6 @@ from torch.utils._debug_mode import DebugMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dispatchdbg
-from dispatchdbg.store import lifecycle
 
 
 def gpt2(batch, length, device="cuda", compiled=False, **sizes):
@@ -116,6 +115,7 @@ def hashed():
         yield
 
 
+RECORDED_LONGER = 5  # than the other modes are timed, since the work at exit is part of their time
 OURS = {
     "light": {"light": True, "recorder": "native"},
     "default": {"recorder": "native"},
@@ -166,51 +166,31 @@ def timed(step, seconds, around=contextlib.nullcontext):
     return (time.perf_counter() - began) / count, count
 
 
-@contextlib.contextmanager
-def timing_the_values_file(spent):
-    write = lifecycle.write_file
-
-    def write_file(path, content, *rest):
-        began = time.perf_counter()
-        write(path, content, *rest)
-        spent[content] = time.perf_counter() - began
-
-    lifecycle.write_file = write_file
-    try:
-        yield
-    finally:
-        lifecycle.write_file = write
-
-
 def free_memory():
     return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0
 
 
 def recorded(step, seconds, options):
-    """The first step stores the model's state. That, and its share of the values file, is the one-off cost."""
+    """The first step stores the model's state. That and the start are the one-off cost."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
-        path, spent, free = Path(folder, "trace.arrow"), {}, free_memory()
+        path, free = Path(folder, "trace.arrow"), free_memory()
         began = time.perf_counter()
         recording = dispatchdbg.trace(path, **options).start()
         first_step, _ = timed(step, 0)
         first = time.perf_counter() - began
         each, count = (first_step, 0) if options.get("shadow") else timed(step, seconds)
         taken, began = free - free_memory(), time.perf_counter()
-        with timing_the_values_file(spent):
-            recording.stop()
+        recording.stop()
         at_exit = time.perf_counter() - began
-        trace, stored = dispatchdbg.load(path), defaultdict(int)
-        table = trace.columns("kind", "step", "detail")
-        for row in table.filter(table["kind"].to_numpy() == "value").to_pylist():
-            stored[row["step"] == 0] += (detail := json.loads(row["detail"]))["stop"] - detail["start"]
-        state = spent.get("values", 0) * stored[True] / max(sum(stored.values()), 1)
+        table = dispatchdbg.load(path).columns("kind")
         for finding in recording.report.findings:  # the workloads are healthy, so each needs explaining
             print("finding:", finding.message, *finding.details, file=sys.__stderr__)
         ops = int((table["kind"].to_numpy() == "op").sum())
         return {
-            "step": each + (at_exit - state) / (count + 1),
+            "step": each + at_exit / max(count, 1),
             "step without the exit": each,
-            "one-off s": first - each + state,
+            "one-off s": first - each,
+            "exit s": at_exit,
             "bytes an op": path.stat().st_size / ops,
             "ops a step": ops / (count + 1),
             "GPU MB": taken / 1e6,
@@ -242,7 +222,7 @@ def serve():
             if mode == "bisect":
                 result = bisected(step)
             elif mode in OURS:
-                result = recorded(step, 2 * seconds, OURS[mode])
+                result = recorded(step, RECORDED_LONGER * seconds, OURS[mode])
             else:
                 result = {"step": timed(step, seconds, around)[0]}
         except Exception as error:
@@ -318,7 +298,9 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=usable, default=usable)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1.0, help="for each mode in a round; ours get twice as long")
+    parser.add_argument(
+        "--seconds", type=float, default=1.0, help="for each mode in a round; ours get five times as long"
+    )
     options = parser.parse_args()
     modes = list(dict.fromkeys(["nothing", *options.modes]))
     print(f"torch {torch.__version__}, {torch.cuda.get_device_name() if has_gpu else 'no GPU'}, {os.cpu_count()} cores")

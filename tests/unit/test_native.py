@@ -5,7 +5,6 @@ import random
 import struct
 import threading
 import warnings
-from collections import Counter
 
 import pytest
 import torch
@@ -13,53 +12,21 @@ from torch import nn
 
 import dispatchdbg
 from dispatchdbg.ops import flags
-from dispatchdbg.ops.operator import operator_of
-from dispatchdbg.record.native.front_end import NativeFrontEnd
 from dispatchdbg.torch_compat import HANDS_OUT_KERNELS
 from tests import crowd, tensors
+from tests import natively as checks
+from tests.natively import natively, ops_of
 
 pytestmark = pytest.mark.skipif(not HANDS_OUT_KERNELS, reason="this torch has only the mode")
 
 
-def natively(path, **options):
-    return dispatchdbg.trace(path, recorder="native", **options)
-
-
-def ops_of(path):
-    return [event for event in dispatchdbg.load(path).events() if event.kind == "op"]
-
-
 def test_new_sizes_and_numbers_call_no_python(path, monkeypatch):
-    calls = Counter()
-    for name in ("record", "plan_call", "plan_outputs", "read_settings", "end"):
-        original = getattr(NativeFrontEnd, name)
-        monkeypatch.setattr(NativeFrontEnd, name, lambda *given, one=original: calls.update([one]) or one(*given))
-    with natively(path):
-        model, cache = nn.Sequential(nn.Linear(4, 4), nn.Dropout()), torch.zeros(2, 4)
-        for length in range(2, 30):
-            if length == 4:
-                assert calls
-                calls.clear()
-            cache = torch.cat([cache, torch.tensor([[1.0, 2, 3, length]])])
-            loss = (model(cache[length // 2 :]) / (length + 0.5)).sum()
-            loss.backward()
-            loss.item()
-    assert not calls
-    assert dispatchdbg.bisect(path).verdict == "clean"
+    checks.assert_new_sizes_and_numbers_call_no_python(path, monkeypatch, "cpu")
 
 
 @pytest.mark.parametrize("dtype", tensors.DTYPES, ids=str)
 def test_its_digests_are_those_of_the_reference(path, dtype):
-    views = [view(tensors.sample(dtype, special)) for special in (False, True) for view in tensors.VIEWS.values()]
-    views = [view for view in views if 0 not in view.stride() or not view.numel()]  # nothing can write those
-    with natively(path):
-        for view in [*views, *views]:  # Python stores each source first, and C++ records the second round
-            view.copy_(view.clone())
-    recorded = [event.outputs[0].digest for event in ops_of(path) if event.op == "aten.copy_.default"]
-    for digest, view in zip(recorded, [*views, *views], strict=True):
-        expected = tensors.digest(view)
-        assert digest[:5] == expected[:5]
-        assert digest[5:] == pytest.approx(expected[5:], abs=1e-12 * expected.abs_sum)
+    checks.assert_digests_are_those_of_the_reference(path, dtype, "cpu", 1e-12)
 
 
 def test_it_writes_floats_as_python_does(path):
@@ -75,30 +42,9 @@ def test_it_writes_floats_as_python_does(path):
     assert written == [json.dumps({"self": {"tensor": 0}, "other": number}) for number in numbers]
 
 
-ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-OTHER_VALUES = {"default_dtype": "float64", "threads": 3}
-
-
-@pytest.mark.parametrize("name", flags.flags_for("cpu", operator_of(ATTENTION)))
-def test_it_notices_each_setting_change(path, name):
-    before = flags.current("cpu")
-    if type(value := before[name]) is bool:
-        other = not value
-    elif name.endswith("precision"):
-        other = "bf16"
-    else:
-        other = value[::-1] if name == "sdp_priority" else OTHER_VALUES[name]
-    x, op = torch.ones(1, 1, 2, 2), ATTENTION
-    try:
-        with natively(path):
-            expected = []
-            for setting in (value, other, value):
-                flags.apply({name: setting})
-                op(x, x, x)
-                expected += [flags.current("cpu")[name]]
-    finally:
-        flags.apply(before)
-    assert [event.settings[name] for event in ops_of(path) if event.op == str(op)] == expected
+@pytest.mark.parametrize("name", flags.flags_for("cpu", None))
+def test_it_notices_each_change_of_setting(path, name):
+    checks.assert_a_change_of_setting_is_noticed(path, name, "cpu")
 
 
 def test_it_leaves_torch_its_own_formulas_and_its_tracer(path):

@@ -14,6 +14,7 @@ import torch
 
 from dispatchdbg import torch_compat
 from dispatchdbg.record.session import Session
+from dispatchdbg.store import draft
 from dispatchdbg.store.journal import LOG_BYTES, Segment, drop_segment, is_kept
 
 SEGMENT_BYTES = 16 << 20  # of log, where the model's state is small
@@ -98,7 +99,8 @@ class Budget:
     def _look_at_disk(self, segment: Segment) -> None:
         self._looked_at = segment.size
         disk = shutil.disk_usage(segment.folder)
-        spare = disk.free - min(disk.total // 20, 1 << 30)
+        drafted = sum(file.stat().st_size for file in draft.files_in(segment.folder.parent) if file.exists())
+        spare = disk.free + drafted - min(disk.total // 20, 1 << 30)  # the draft is the trace's half
         self._limit = min(self._max_size, sum(self._past.values()) + segment.size + spare) // 2
         if self._limit < 2 * LOG_BYTES:
             raise OSError(errno.ENOSPC, "the disk is nearly full")

@@ -31,7 +31,7 @@ class Segments:
         # A look at the sizes costs as much as fifty native ops. Only a stop or a small trace makes it urgent.
         is_urgent = session.options.stop_on_finding or session.options.max_size < 1 << 30
         self.check_every = CHECK_EVERY * (1 if is_urgent else 16)
-        self.check_at = self.check_every  # the index of the event after which the segment's size is checked
+        self.check_at = CHECK_EVERY  # the index of the event after which the segment's size is checked
 
     def _switch_to(self, writer: RecordWriter) -> None:
         writer.segment.first = self._counter.next

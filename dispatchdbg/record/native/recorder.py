@@ -50,7 +50,7 @@ class NativeRecorder(Recorder):
         self._writers = deque([self._segments.writer], _RECENT_SEGMENTS)
         self._segments.switching, self._in_native_op.index = self._switching, 0
         native.is_light, native.log = session.options.light, self._segments.writer.segment.log
-        native.check_every = self._segments.check_every
+        native.check_at, native.check_every = self._segments.check_at, self._segments.check_every
         session.abandoned = lambda: native.set_route(module.Route.UNRECORDED)
 
     def state_changed(self) -> None:

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from dispatchdbg.record.hooks.front_end import FrontEnd
+
 HEALTHY = bool(os.environ.get("HEALTHY"))
 FIRST, SECOND = torch.device("cuda:0"), torch.device("cuda:1")
 HALF_A_MINUTE = 60_000_000_000  # in cycles
@@ -216,7 +218,7 @@ def stranded():
     torch.cuda.synchronize(FIRST)
     torch.cuda._sleep(HALF_A_MINUTE)
     x.neg()
-    recorder = torch.utils._python_dispatch._get_current_dispatch_mode().recorder
+    recorder = FrontEnd.current.recorder
     recorder._devices.backends[SECOND].context.fault = "pretended"
 
 

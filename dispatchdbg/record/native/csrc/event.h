@@ -91,8 +91,8 @@ class Event {
     if (at_.is_direct) log_->amend(index_, R"("direct":true)");
     if (!recording_.is_light && (plan_->computes || plan_->allocates)) update_storages();
     needs_sweep = recording_.storages.needs_sweep();
-    needs_check = index_ >= recording_.checked_at + recording_.check_every;
-    if (needs_check) recording_.checked_at = index_;
+    needs_check = index_ >= recording_.check_at;
+    if (needs_check) recording_.check_at = index_ + recording_.check_every;
   }
 
   void fail(const std::exception_ptr& error) {

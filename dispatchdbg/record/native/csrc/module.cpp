@@ -122,6 +122,7 @@ void bind_recording(py::module_& module) {
   Shared<Recording> recording(module, "Recording");
   def_locked(recording, "log", &Recording::log);
   def_locked(recording, "step", &Recording::step);
+  def_locked(recording, "check_at", &Recording::check_at);
   def_locked(recording, "check_every", &Recording::check_every);
   def_locked(recording, "is_light", &Recording::is_light);
   def_locked(recording, "in_optimizer_step", &Recording::in_optimizer_step);

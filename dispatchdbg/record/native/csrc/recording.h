@@ -34,7 +34,7 @@ struct Recording {
   Origins origins;
   Entry returned_nothing{RETURNED_NOTHING};
   Word step = 0;
-  Word checked_at = 0, check_every = 0;  // events, after which Python checks the segment's size
+  Word check_at = 0, check_every = 0;  // Python checks the segment's size after the event with that index
   bool is_light = false, in_optimizer_step = false;
 
   // Take an index, and put the words that every BEGIN record has.
