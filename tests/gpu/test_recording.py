@@ -157,4 +157,4 @@ def test_other_modes(tmp_path, flag):
 
 def test_doctor():
     done = support.cli("doctor")
-    assert (done.returncode, done.stdout.count("ok ")) == (0, 8), done.stdout
+    assert (done.returncode, done.stdout.count("ok ")) == (0, 9), done.stdout

@@ -160,7 +160,7 @@ class Storages:
                     state = self._adopt(tensor, storage, fresh)
                 key += (
                     dtype := tensor.dtype,
-                    tensor.shape,
+                    tensor.size(),  # a subclass may have a `shape` of its own, as a lazy parameter has
                     tensor.stride(),
                     tensor.storage_offset(),
                     dtype.is_complex and tensor.is_conj(),

@@ -84,7 +84,7 @@ class TensorMetadata(NamedTuple):
             shape = shape_of(tensor)
             return cls(*common, shape, (0,) * len(shape), 0, traits)
         words = filter(None, (traits, "conj" * tensor.is_conj(), "neg" * tensor.is_neg()))
-        return cls(*common, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), " ".join(words))
+        return cls(*common, tuple(tensor.size()), tensor.stride(), int(tensor.storage_offset()), " ".join(words))
 
     @classmethod
     def of_each(

@@ -78,7 +78,7 @@ class NativeStorages(Storages):
                 if native is None and not fresh and is_foreign(tensor.untyped_storage()):
                     state.share()
                     state.source = Source.OUTSIDE
-                layout = (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
+                layout = (tensor.dtype, tensor.size(), tensor.stride(), tensor.storage_offset())
                 key += (*layout, tensor.is_conj(), tensor.is_neg(), state.tag)
             refs += state.ref
             states.append(state)

@@ -100,7 +100,7 @@ class Event {
     subscription_.ask("fail", to_python(), as_python_error(error));
   }
 
-  bool draws() const { return plan_->draws; }
+  const CallPlan& plan() const { return *plan_; }
   bool needs_sweep = false, needs_check = false;  // once it has ended
 
   // The fields of `Begun` in recorder.py. Needs the GIL.

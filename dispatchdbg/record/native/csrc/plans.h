@@ -43,6 +43,7 @@ struct CallPlan {
   c10::Device device = c10::kCPU;
   std::shared_ptr<Gpu> gpu;
   bool computes = false, allocates = false;
+  bool has_python_kernel = false;      // it may use a dispatch mode, which would undo half of `InnerOpsSkipped`
   bool draws = false;                  // from its device's default generator, whose state is to be stored
   bool may_be_direct = false;          // whether Python asked for unwritten memory by name is to be recorded
   bool reads_precision = false;        // its settings include those that lie outside at::Context's own bytes

@@ -76,6 +76,9 @@ class Storages {
  public:
   Word newest = 0;
 
+  // Dropping a storage may need the GIL, so the thread that finds one gone drops it later, without the lock.
+  static inline thread_local std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> dropped;
+
   const std::shared_ptr<DeviceMemory>& memory_of(c10::Device device) {
     auto& memory = memories_[device];
     return memory ? memory : memory = std::make_shared<DeviceMemory>();
@@ -92,6 +95,7 @@ class Storages {
 
   std::shared_ptr<StorageState> adopt(const c10::TensorImpl& tensor) {
     auto* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
+    if (!EXPERIMENT(2)) forget_if_gone(std::exchange(recent_[newest % recent_.size()], storage));
     auto state = std::make_shared<StorageState>(
         StorageState{++newest, address_of(*storage), Word(storage->nbytes()), memory_of(tensor.device()).get()});
     known_.insert_or_assign(storage, Known{tensor.unsafe_storage().getWeakStorageImpl(), state});
@@ -113,6 +117,14 @@ class Storages {
   bool needs_sweep() const { return known_.size() >= sweep_at_; }
 
  private:
+  // Most storages are soon gone. Letting go of them at once lets malloc reuse memory that is still in the cache.
+  void forget_if_gone(const c10::StorageImpl* storage) {
+    auto found = known_.find(storage);
+    if (found == known_.end() || !found->second.storage.expired()) return;
+    dropped.push_back(std::move(found->second.storage));
+    known_.erase(found);
+  }
+
   // The public accessors would copy a storage that is shared until it is written.
   static Word address_of(c10::StorageImpl& storage) { return Word(storage._mutable_data_ptr_no_checks().get()); }
 
@@ -122,6 +134,7 @@ class Storages {
   };
   using Table = ska::flat_hash_map<const c10::StorageImpl*, Known>;
   Table known_;
+  std::array<const c10::StorageImpl*, 8> recent_{};
   std::unordered_map<c10::Device, std::shared_ptr<DeviceMemory>> memories_;
   size_t sweep_at_ = 0;
 };

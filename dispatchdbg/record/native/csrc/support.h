@@ -21,6 +21,8 @@
 namespace dispatchdbg {
 
 using Word = int64_t;
+inline int experiments = 0;
+#define EXPERIMENT(bit) (experiments & bit)
 
 // Guards all state that threads share. Backward threads do not hold the GIL, so that cannot.
 // Nothing may wait for the GIL, run an op or drop a PythonRef while it holds this.
