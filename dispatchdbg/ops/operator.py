@@ -88,12 +88,6 @@ class Operator:
         """Whether Python code has replaced its CPU kernel, which then serves every dtype."""
         return replacement_key(self.func.name()) in torch_compat.python_kernels()
 
-    @property
-    def has_python_kernel(self) -> bool:
-        """For any device that computes."""
-        name, keys = self.func.name().replace("::", "/"), ("CPU", "CUDA", "CompositeExplicitAutograd")
-        return any(f"{name}/{key}" in torch_compat.python_kernels() for key in keys)
-
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return {**dict(zip(self.parameters, args, strict=False)), **kwargs}
 

@@ -39,7 +39,6 @@ def fill_in(
     native.name, native.device, native.written, native.fresh = op.base, plan.device, plan.written, op.fresh
     native.computes, native.allocates = plan.computes, plan.role == Role.ALLOCATE
     native.settings, native.reads_precision = hash(tuple(flags.flags_for(plan.device_type, op))), uses_libraries(op)
-    native.has_python_kernel = op.has_python_kernel
     native.draws = op.random and plan.computes
     if not light:
         if indexed.may_digest_in_part(op):

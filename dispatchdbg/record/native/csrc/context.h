@@ -12,12 +12,10 @@
 namespace dispatchdbg {
 
 // The event that made the autograd node that is running.
-inline const Origin* origin_of_node(const Subscription& subscription) {
+inline const Origin* origin_of_node(const Subscription& subscription, const torch::autograd::Node* node, Word task) {
   thread_local std::tuple<const void*, uint64_t, Word> last_node;
   thread_local std::vector<Origin> found;  // a node runs several ops
-  auto node = torch::autograd::get_current_node();
-  Word task = torch::autograd::get_current_graph_task_id();
-  std::tuple<const void*, uint64_t, Word> key(node.get(), node->sequence_nr(), task);
+  std::tuple<const void*, uint64_t, Word> key(node, node->sequence_nr(), task);
   if (key != last_node) {
     Locked(), subscription.recording->origins.find(node->sequence_nr(), task, found);
     if (found.size() > 1) {
@@ -37,10 +35,10 @@ inline Position locate(const Subscription& subscription, bool may_be_direct) {
   Position at{subscription.ask_once(recording.sites, key, "locate", may_be_direct)};
   at.is_direct = at.site->is_direct;
   Word task = torch::autograd::get_current_graph_task_id();
-  bool is_in_node = task >= 0 && torch::autograd::get_current_node();
-  if (!is_in_node && (at.site->has_stack || task < 0)) return at;
+  auto* node = task >= 0 ? torch::autograd::get_current_node().get() : nullptr;  // the engine holds it
+  if (!node && (at.site->has_stack || task < 0)) return at;
   at.phase = PHASE_BACKWARD;
-  const Origin* origin = is_in_node ? origin_of_node(subscription) : nullptr;
+  const Origin* origin = node ? origin_of_node(subscription, node, task) : nullptr;
   if (origin) at.forward = origin->event;
   if (!at.site->has_stack)  // no hook or custom backward of the user's is running
     at.site = origin ? origin->site : subscription.ask_once(recording.sites, Key(-1, task), "backward_call");

@@ -100,7 +100,7 @@ class Event {
     subscription_.ask("fail", to_python(), as_python_error(error));
   }
 
-  const CallPlan& plan() const { return *plan_; }
+  bool draws() const { return plan_->draws; }
   bool needs_sweep = false, needs_check = false;  // once it has ended
 
   // The fields of `Begun` in recorder.py. Needs the GIL.
@@ -168,11 +168,11 @@ class Event {
   bool find_states(Scan& scan, bool are_computed) {
     Locked locked;
     for (const c10::TensorImpl* tensor : scan.tensors) {
-      auto state = recording_.storages.find(*tensor);
+      auto* state = recording_.storages.find(*tensor);
       if (!state && (are_computed || is_private(*tensor))) state = recording_.storages.adopt(*tensor);
       if (!state || state->is_watched) return false;
       if (state->is_shared) scan.key.add(scan.states.size());
-      scan.states.push_back(std::move(state));
+      scan.states.push_back(state);
     }
     return true;
   }

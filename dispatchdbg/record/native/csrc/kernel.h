@@ -80,7 +80,7 @@ inline bool record(const Subscription& subscription, const c10::OperatorHandle& 
   bool has_begun = false;
   bool is_well = guarded(subscription, [&] {
     route = event->prepare();
-    if (route == Route::kNative ? event->plan().draws
+    if (route == Route::kNative ? event->draws()
                                 : route == Route::kPython && op.hasTag(at::Tag::nondeterministic_seeded))
       turn = wait_for_turn(recording.drawing);
     has_begun = route == Route::kNative && event->begin();
@@ -88,15 +88,12 @@ inline bool record(const Subscription& subscription, const c10::OperatorHandle& 
   if (!has_begun)
     return event.reset(), is_well && route != Route::kUnrecorded && record_in_python(subscription, op, keys, stack);
   try {
-    std::optional<InnerOpsSkipped> skipped;
-    if (!event->plan().has_python_kernel && !EXPERIMENT(1)) skipped.emplace();
     registry.redispatch(op, keys, stack);
   } catch (const std::exception&) {
     guarded(subscription, [&, error = std::current_exception()] { event->fail(error); });
     throw;
   }
   guarded(subscription, [&] { event->end(); });
-  Storages::dropped.clear();
   if (event->needs_sweep) recording.storages.sweep();
   if (event->needs_check) {
     event.reset();

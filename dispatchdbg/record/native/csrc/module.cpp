@@ -72,7 +72,6 @@ void bind_plans(py::module_& module) {
       .FIELD(CallPlan, entry)
       .FIELD(CallPlan, amendment)
       .FIELD(CallPlan, draws)
-      .FIELD(CallPlan, has_python_kernel)
       .FIELD(CallPlan, device)
       .FIELD(CallPlan, gpu)
       .FIELD(CallPlan, computes)
@@ -139,7 +138,7 @@ void bind_recording(py::module_& module) {
           "set_route", [](Recording& self, Route route) { self.route = route; }, WithLock())
       .def("forget_sites", [](Recording& self) { self.sites.clear(); })
       .def("forget_plans", [](Recording& self) { self.calls.clear(), self.plans.clear(); })
-      .def("sweep", [](Recording& self) { Storages::dropped.clear(), self.storages.sweep(); })
+      .def("sweep", [](Recording& self) { self.storages.sweep(); })
       .def(
           "newest_storage", [](Recording& self) { return self.storages.newest; }, WithLock())
       .def(
@@ -148,14 +147,15 @@ void bind_recording(py::module_& module) {
           "find",
           [](Recording& self, const at::Tensor& tensor) {
             const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-            return is_plain(impl) ? self.storages.find(impl) : nullptr;
+            auto* state = is_plain(impl) ? self.storages.find(impl) : nullptr;
+            return state ? state->shared_from_this() : nullptr;
           },
           WithLock())
       .def(
           "adopt",
           [](Recording& self, const at::Tensor& tensor) {
             auto state = self.storages.find(*tensor.unsafeGetTensorImpl());  // another thread may have been quicker
-            return state ? state : self.storages.adopt(*tensor.unsafeGetTensorImpl());
+            return (state ? state : self.storages.adopt(*tensor.unsafeGetTensorImpl()))->shared_from_this();
           },
           WithLock())
       .def(
@@ -193,7 +193,6 @@ void bind_recording(py::module_& module) {
 }
 
 void bind_process(py::module_& module) {
-  module.def("experiment", [](int bits) { experiments = bits; });
   module.def("install", [] { registry.install(); });
   module.def("uninstall", [] { registry.uninstall(); });
   module.def("claim_pending", [] { registry.claim_pending(); });

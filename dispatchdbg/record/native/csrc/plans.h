@@ -43,7 +43,6 @@ struct CallPlan {
   c10::Device device = c10::kCPU;
   std::shared_ptr<Gpu> gpu;
   bool computes = false, allocates = false;
-  bool has_python_kernel = false;      // it may use a dispatch mode, which would undo half of `InnerOpsSkipped`
   bool draws = false;                  // from its device's default generator, whose state is to be stored
   bool may_be_direct = false;          // whether Python asked for unwritten memory by name is to be recorded
   bool reads_precision = false;        // its settings include those that lie outside at::Context's own bytes
@@ -94,8 +93,8 @@ struct Scan {
   Words layouts;  // each tensor's sizes, strides and offset
   Words numbers;  // the integers and the finite floats
   std::vector<c10::TensorImpl*> tensors;
-  std::vector<std::shared_ptr<StorageState>> states;  // of the tensors, once they have been looked up
-  bool is_understood;                                 // if not, the call is Python's
+  std::vector<StorageState*> states;  // of the tensors, once they have been looked up
+  bool is_understood;                 // if not, the call is Python's
 
   void restart(auto... first) {
     key = Key(first...), layouts.clear(), numbers.clear(), tensors.clear(), states.clear();

@@ -10,23 +10,6 @@ namespace dispatchdbg {
 
 void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack);
 
-// While it lives, the ops that this thread calls skip BackendSelect, and so are not boxed only to be passed on.
-// A factory op cannot do without that key. So another is switched on, which all ops skip but those, and leads there.
-class InnerOpsSkipped {
- public:
-  static constexpr c10::DispatchKey kDetour = c10::DispatchKey::TESTING_ONLY_GenericMode;  // torch leaves it unused
-
-  static void detour(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
-    constexpr c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, kDetour);
-    op.redispatchBoxed((keys & below) | kSelect, stack);
-  }
-
- private:
-  static constexpr c10::DispatchKeySet kSelect{c10::DispatchKey::BackendSelect};
-  c10::impl::ExcludeDispatchKeyGuard off_{kSelect};
-  c10::impl::IncludeDispatchKeyGuard on_{kDetour};
-};
-
 // There is one in a process. Only `redispatch` and `has_pending` may be called without the GIL.
 class Registry {
  public:
@@ -43,17 +26,13 @@ class Registry {
   Word generation() const { return generation_; }
 
   void install() {
-    if (!skipping_detour_) {
-      skipping_detour_ = dispatcher().registerFallback(InnerOpsSkipped::kDetour, c10::KernelFunction::makeFallthrough(),
-                                                       "dispatchdbg");
-    }
     if (!listening_) listening_ = dispatcher().addRegistrationListener(std::make_unique<Listener>(*this));
     claim_pending();
   }
 
   void uninstall() {
     listening_.reset();
-    claims_.clear(), detours_.clear();
+    claims_.clear();
     Locked locked;
     pending_.clear();
     has_pending_ = false;
@@ -66,21 +45,16 @@ class Registry {
     for (const auto& name : names) release(name), claim(name);
   }
 
-  void release(const c10::OperatorName& name) { generation_ += claims_.erase(name), detours_.erase(name); }
+  void release(const c10::OperatorName& name) { generation_ += claims_.erase(name); }
 
   void claim(const c10::OperatorName& name) {
     auto op = dispatcher().findSchema(name);
     if (!listening_ || !op) return;
     bool is_composite = op->hasKernelForDispatchKey(Key::CompositeImplicitAutograd);
     if (is_composite && !has_own_kernels(*op)) return release(name);
-    generation_++;  // it may have a new kernel
+    generation_ += is_composite;  // a new kernel may have ended its running as parts
     if (claims_.contains(name)) return;
     chain(*op);
-    if (op->hasKernelForDispatchKey(Key::BackendSelect)) {
-      auto detour = c10::KernelFunction::makeFromBoxedFunction<&InnerOpsSkipped::detour>();
-      detours_.emplace(name, dispatcher().registerImpl(name, InnerOpsSkipped::kDetour, detour, std::nullopt, nullptr,
-                                                       "dispatchdbg"));
-    }
     Silence silence;  // of "Overriding a previously registered kernel"
     c10::WarningUtils::WarningHandlerGuard silenced(&silence);
     claims_.emplace(
@@ -132,8 +106,8 @@ class Registry {
 
   std::list<Chained> tables_{1};
   std::atomic<const Chained*> chained_ = &tables_.front();
-  std::optional<c10::RegistrationHandleRAII> listening_, skipping_detour_;
-  std::unordered_map<c10::OperatorName, c10::RegistrationHandleRAII> claims_, detours_;
+  std::optional<c10::RegistrationHandleRAII> listening_;
+  std::unordered_map<c10::OperatorName, c10::RegistrationHandleRAII> claims_;
   std::vector<c10::OperatorName> pending_;
   std::atomic<bool> has_pending_ = false;
   std::atomic<Word> generation_ = 0;

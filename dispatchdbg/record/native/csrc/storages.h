@@ -26,14 +26,17 @@ struct DeviceMemory {
 };
 
 // Each method needs the lock.
-struct StorageState {
+struct StorageState : std::enable_shared_from_this<StorageState> {
+  StorageState(Word id, Word address, Word nbytes, const DeviceMemory* memory)
+      : id(id), address(address), nbytes(nbytes), memory(memory) {}
+
   Word id, address, nbytes;
   const DeviceMemory* memory;
   Word epoch = memory->epoch, all_valid_in = -1;
-  std::vector<Word> ranges = {};
-  std::string source = SOURCE_OUTSIDE;
   bool is_digested = false, is_shared = false;
   bool is_watched = false;  // an observer must hear of each op on it
+  std::vector<Word> ranges = {};
+  std::string source = SOURCE_OUTSIDE;
   std::optional<std::vector<std::pair<std::pair<Word, Word>, uint64_t>>> fingerprints = {};  // only Python uses them
 
   void invalidate(std::string_view why) {
@@ -76,30 +79,27 @@ class Storages {
  public:
   Word newest = 0;
 
-  // Dropping a storage may need the GIL, so the thread that finds one gone drops it later, without the lock.
-  static inline thread_local std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> dropped;
-
   const std::shared_ptr<DeviceMemory>& memory_of(c10::Device device) {
     auto& memory = memories_[device];
     return memory ? memory : memory = std::make_shared<DeviceMemory>();
   }
 
   // Null for a storage that is new to the recording. One that was resized is new.
-  std::shared_ptr<StorageState> find(const c10::TensorImpl& tensor) const {
+  // A state lasts as long as its storage does, at that size.
+  StorageState* find(const c10::TensorImpl& tensor) const {
     auto* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
     auto found = known_.find(storage);
     if (found == known_.end()) return nullptr;
     const auto& state = found->second.state;
-    return state->address == address_of(*storage) && state->nbytes == Word(storage->nbytes()) ? state : nullptr;
+    return state->address == address_of(*storage) && state->nbytes == Word(storage->nbytes()) ? state.get() : nullptr;
   }
 
-  std::shared_ptr<StorageState> adopt(const c10::TensorImpl& tensor) {
+  StorageState* adopt(const c10::TensorImpl& tensor) {
     auto* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
-    if (!EXPERIMENT(2)) forget_if_gone(std::exchange(recent_[newest % recent_.size()], storage));
-    auto state = std::make_shared<StorageState>(
-        StorageState{++newest, address_of(*storage), Word(storage->nbytes()), memory_of(tensor.device()).get()});
+    auto state = std::make_shared<StorageState>(++newest, address_of(*storage), storage->nbytes(),
+                                                memory_of(tensor.device()).get());
     known_.insert_or_assign(storage, Known{tensor.unsafe_storage().getWeakStorageImpl(), state});
-    return state;
+    return state.get();
   }
 
   // Forget the storages that are gone. Dropping one may need the GIL, so that happens after the lock is released.
@@ -117,14 +117,6 @@ class Storages {
   bool needs_sweep() const { return known_.size() >= sweep_at_; }
 
  private:
-  // Most storages are soon gone. Letting go of them at once lets malloc reuse memory that is still in the cache.
-  void forget_if_gone(const c10::StorageImpl* storage) {
-    auto found = known_.find(storage);
-    if (found == known_.end() || !found->second.storage.expired()) return;
-    dropped.push_back(std::move(found->second.storage));
-    known_.erase(found);
-  }
-
   // The public accessors would copy a storage that is shared until it is written.
   static Word address_of(c10::StorageImpl& storage) { return Word(storage._mutable_data_ptr_no_checks().get()); }
 
@@ -134,7 +126,6 @@ class Storages {
   };
   using Table = ska::flat_hash_map<const c10::StorageImpl*, Known>;
   Table known_;
-  std::array<const c10::StorageImpl*, 8> recent_{};
   std::unordered_map<c10::Device, std::shared_ptr<DeviceMemory>> memories_;
   size_t sweep_at_ = 0;
 };

@@ -3,6 +3,7 @@
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/SmallVector.h>
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
@@ -14,6 +15,7 @@
 #include <mutex>
 #include <span>
 #include <system_error>
+#include <thread>
 
 #include "constants.h"  // written by compiler.py, from the Python modules that own the values
 #include "launch.h"     // in devices/cuda
@@ -21,13 +23,23 @@
 namespace dispatchdbg {
 
 using Word = int64_t;
-inline int experiments = 0;
-#define EXPERIMENT(bit) (experiments & bit)
 
 // Guards all state that threads share. Backward threads do not hold the GIL, so that cannot.
 // Nothing may wait for the GIL, run an op or drop a PythonRef while it holds this.
-inline std::mutex state_mutex;
-struct Locked : std::lock_guard<std::mutex> {
+// An op takes it several times, briefly, so it spins: releasing a std::mutex costs as much as taking it.
+inline class SpinLock {
+ public:
+  void lock() {
+    for (int tries = 0; is_held_.exchange(true, std::memory_order_acquire); tries++)
+      tries < 100 ? std::this_thread::yield() : std::this_thread::sleep_for(std::chrono::microseconds(50));
+  }
+  void unlock() { is_held_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> is_held_ = false;
+} state_mutex;
+
+struct Locked : std::lock_guard<SpinLock> {
   Locked() : lock_guard(state_mutex) {}
 };
 
@@ -39,7 +51,7 @@ struct Counter {
 // Tells objects apart in a key. An address would not, since it is used again.
 inline Counter serial_numbers;
 
-struct Words : std::vector<Word> {
+struct Words : c10::SmallVector<Word, 32> {
   void add(auto... words) { (push_back(Word(words)), ...); }
   Words& restart(auto... words) { return clear(), add(words...), *this; }
 };
