@@ -29,6 +29,7 @@ RELEASE = release_of(torch.__version__)
 COMPILES_UNDER_A_MODE = RELEASE >= (2, 9)  # before, dynamo skips a function that it meets under a mode, for good
 GUARDS_SEE_MODES = RELEASE == (2, 9)  # dynamo builds guards with modes off, and then they fail under any mode
 HANDS_OUT_KERNELS = RELEASE >= (2, 9)
+STORAGES_LINGER = RELEASE < (2, 10)  # a storage's Python object outlives it, for as long as C++ has a weak pointer
 
 _C: Any = torch._C
 _Guard = Callable[..., AbstractContextManager[Any]]
@@ -126,7 +127,7 @@ storage_address: Callable[[torch.UntypedStorage], int] = _C.StorageBase.data_ptr
 is_zero_tensor: Callable[[torch.Tensor], bool] = _C.TensorBase._is_zerotensor
 
 
-def identity_of(tensor: torch.Tensor) -> int:
+def identity_of(tensor: torch.Tensor | torch.UntypedStorage) -> int:
     """It stays when the Python object is made anew, and a later tensor may get it again."""
     return getattr(tensor, "_stands_for", tensor._cdata)
 

@@ -36,7 +36,8 @@ class NativeFrontEnd(FrontEnd):
         super().__init__()
         self._module, self._native, self._undo = module, module.Recording(torch_compat.MODULE_CALL), ExitStack()
         self._missing: list[tuple[str, str]] = []
-        table.install(table.Group.DISPATCHER, self, self._undo, lambda *loss: self._missing.append(loss))
+        for group in [table.Group.DISPATCHER] + [table.Group.STORAGE_OBJECTS] * torch_compat.STORAGES_LINGER:
+            table.install(group, self, self._undo, lambda *loss: self._missing.append(loss))
         module.install()
 
     def bind(self, session: Session) -> None:
@@ -77,7 +78,7 @@ class NativeFrontEnd(FrontEnd):
         if not threads.others_may_run_ops():
             self._module.uninstall()
 
-    # The hooks of Group.DISPATCHER
+    # The hooks of the table's groups
     def op_looked_up(self, original: Callable[..., Any], /, *args: Any) -> Any:
         """Python looks an op up before it first calls it, however the op was defined."""
         self._module.claim_pending()
@@ -99,6 +100,14 @@ class NativeFrontEnd(FrontEnd):
         """torch hides some work from dispatch modes, such as printing and compiling. That is not the program's."""
         with self.suspended():
             yield from original()
+
+    def storage_taken(self, original: Callable[..., Any], tensor: torch.Tensor) -> Any:
+        storage = original(tensor)
+        if isinstance(storage, torch.UntypedStorage) and (
+            watch := self._native.hand_over(torch_compat.identity_of(storage))
+        ):
+            storage._dispatchdbg_watch = watch  # type: ignore[attr-defined]
+        return storage
 
     # C++ calls these, with the GIL, in the thread of the op
     def record(self, call: _Call, run: Callable[[], Any]) -> None:

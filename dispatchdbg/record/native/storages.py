@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.model.events import Source
 from dispatchdbg.record.core.storages import DeviceMemory, Storages, StorageState, is_foreign, unusual
 
@@ -75,6 +76,8 @@ class NativeStorages(Storages):
                 state = self._without_memory(tensors, len(states), key)
             else:
                 state = _State(native or self._recording.adopt(tensor), self.memory_of(tensor.device))
+                if native is None and torch_compat.STORAGES_LINGER:
+                    tensor.untyped_storage()  # for `storage_taken`
                 if native is None and not fresh and is_foreign(tensor.untyped_storage()):
                     state.share()
                     state.source = Source.OUTSIDE

@@ -118,6 +118,15 @@ void bind_plans(py::module_& module) {
       .FIELD(Origin, device);
 }
 
+// What a storage's Python object keeps, once it has taken over from the weak pointer.
+struct StorageWatch {
+  std::weak_ptr<Recording> recording;
+  const c10::StorageImpl* storage;
+  ~StorageWatch() {
+    if (auto alive = recording.lock()) Locked(), alive->storages.forget(storage);
+  }
+};
+
 void bind_recording(py::module_& module) {
   Shared<Recording> recording(module, "Recording");
   def_locked(recording, "log", &Recording::log);
@@ -187,6 +196,12 @@ void bind_recording(py::module_& module) {
         auto subscription = Subscription::here();
         return subscription && subscription->recording.get() == &self;
       });
+  py::class_<StorageWatch>(module, "StorageWatch");
+  recording.def("hand_over", [](const std::shared_ptr<Recording>& self, Word address) {
+    auto* storage = reinterpret_cast<const c10::StorageImpl*>(address);
+    bool is_needed = (Locked(), self->storages.hand_over(storage));
+    return std::unique_ptr<StorageWatch>(is_needed ? new StorageWatch{self, storage} : nullptr);
+  });
   module.def("is_inside", [] { return is_inside; });
   module.def("current_event",
              [] { return this_thread.event ? py::object(this_thread.event->to_python()) : py::none(); });

@@ -71,6 +71,9 @@ struct StorageState : std::enable_shared_from_this<StorageState> {
 inline bool is_private(const c10::TensorImpl& tensor) {
   auto* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
   const c10::DataPtr& data = storage->_mutable_data_ptr_no_checks();
+#if TORCH_RELEASE < 210
+  if (storage->pyobj_slot()->_unchecked_untagged_pyobj()) return false;  // Python must see to `hand_over`
+#endif
   return storage->resizable() && data.get() == data.get_context();
 }
 
@@ -98,9 +101,18 @@ class Storages {
     auto* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
     auto state = std::make_shared<StorageState>(++newest, address_of(*storage), storage->nbytes(),
                                                 memory_of(tensor.device()).get());
-    known_.insert_or_assign(storage, Known{tensor.unsafe_storage().getWeakStorageImpl(), state});
+    known_.emplace(storage, Known{tensor.unsafe_storage().getWeakStorageImpl(), state}).first->second.state = state;
     return state.get();
   }
+
+  // Before torch 2.10, a weak pointer keeps a dead storage's Python object alive, which crashes whoever uses that.
+  // So such an object takes the pointer's place, and must `forget` its storage. False if it need not.
+  bool hand_over(const c10::StorageImpl* storage) {
+    auto found = known_.find(storage);
+    return found != known_.end() && std::exchange(found->second.storage, std::nullopt);
+  }
+
+  void forget(const c10::StorageImpl* storage) { known_.erase(storage); }
 
   // Forget the storages that are gone. Dropping one may need the GIL, so that happens after the lock is released.
   void sweep() {
@@ -110,7 +122,7 @@ class Storages {
     all.swap(known_);
     known_.reserve(all.size());
     for (auto& [storage, known] : all)
-      if (!known.storage.expired()) known_.emplace(storage, std::move(known));
+      if (!known.storage || !known.storage->expired()) known_.emplace(storage, std::move(known));
     sweep_at_ = 2 * known_.size() + 256;
   }
 
@@ -121,7 +133,8 @@ class Storages {
   static Word address_of(c10::StorageImpl& storage) { return Word(storage._mutable_data_ptr_no_checks().get()); }
 
   struct Known {
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // frees the memory, but keeps the key from being used again
+    // It lets the memory go, but keeps the key from being used again.
+    std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage;
     std::shared_ptr<StorageState> state;
   };
   using Table = ska::flat_hash_map<const c10::StorageImpl*, Known>;
