@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("tests.support", "tests.opinfo", "tests.replaying")
+pytest.register_assert_rewrite("tests.natively", "tests.rows", "tests.support", "tests.opinfo", "tests.replaying")
 
 # A shell starts its background jobs with SIGINT ignored, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -316,7 +316,7 @@ def main():
             digest_bandwidth()
         for workload in options.workloads:
             compare(servers, workload, modes, options.rounds, options.seconds)
-        if "gpt2-16x1024" in options.workloads:
+        if has_gpu and options.workloads == usable:
             ask(servers[""], "gpt2-16x1024", None, 0)
             print("\nbisect of one gpt2-16x1024 step:", ask(servers[""], "gpt2-16x1024", "bisect", 0))
 

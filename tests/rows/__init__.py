@@ -6,6 +6,7 @@ import zlib
 from pathlib import Path
 
 import dispatchdbg
+from dispatchdbg.torch_compat import GUARDS_SEE_MODES
 from tests import support
 
 EXPECTED = Path(__file__).with_name("cpu.txt")
@@ -51,12 +52,13 @@ def rows_of(path, *, digests):
 
 
 def assert_same_through_both(device):
-    """With their digests and results."""
+    """With their digests and results. Torch 2.9 compiles a function again under a mode, so its graph is stored."""
+    unlike = ("higher_order ", *["compiled "] * GUARDS_SEE_MODES)
 
     def recorded(recorder):
         done = support.python("-m", "tests.rows", "--device", device, "--recorder", recorder, cwd=support.ROOT)
         assert done.returncode == 0, done.stderr
-        return [line for line in done.stdout.splitlines() if not line.startswith("higher_order ")]
+        return [line for line in done.stdout.splitlines() if not line.startswith(unlike)]
 
     natively, in_python = recorded("native"), recorded("python")
     assert len(natively) > 400

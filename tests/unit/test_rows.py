@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from dispatchdbg.torch_compat import HANDS_OUT_KERNELS
 from tests import rows, support
 
 
@@ -11,5 +12,6 @@ def test_programs_record_the_same_rows():
     assert done.stdout.splitlines() == rows.EXPECTED.read_text().splitlines()
 
 
+@pytest.mark.skipif(not HANDS_OUT_KERNELS, reason="this torch has only the mode")
 def test_both_front_ends_record_the_same_rows():
     rows.assert_same_through_both("cpu")
