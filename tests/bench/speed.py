@@ -27,6 +27,7 @@ from torch.utils._debug_mode import DebugMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dispatchdbg
+from dispatchdbg.record.native import library
 
 
 def gpt2(batch, length, device="cuda", compiled=False, **sizes):
@@ -150,6 +151,7 @@ def make_step(name):
     if name.startswith("compiled"):  # only what is compiled under a recording has a graph to store
         with tempfile.TemporaryDirectory() as folder, dispatchdbg.trace(Path(folder, "trace.arrow")):
             step()
+        library.load().uninstall()
     return step
 
 
@@ -182,6 +184,7 @@ def recorded(step, seconds, options):
         taken, began = free - free_memory(), time.perf_counter()
         recording.stop()
         at_exit = time.perf_counter() - began
+        library.load().uninstall()  # a library's idle thread would keep the kernels there, and slow the other modes
         table = dispatchdbg.load(path).columns("kind")
         for finding in recording.report.findings:  # the workloads are healthy, so each needs explaining
             print("finding:", finding.message, *finding.details, file=sys.__stderr__)

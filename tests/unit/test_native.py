@@ -1,5 +1,6 @@
 """What the native front end does in C++, and what only it can do. tests/unit/test_rows.py compares it with the mode."""
 
+import contextlib
 import json
 import random
 import struct
@@ -13,7 +14,7 @@ from torch import nn
 import dispatchdbg
 from dispatchdbg.ops import flags
 from dispatchdbg.torch_compat import HANDS_OUT_KERNELS
-from tests import crowd, tensors
+from tests import crowd, support, tensors
 from tests import natively as checks
 from tests.natively import natively, ops_of
 
@@ -53,7 +54,8 @@ def test_it_leaves_torch_its_own_formulas_and_its_tracer(path):
         x = torch.randn(40, 40, requires_grad=True)
         results = [torch.autograd.grad(one.sum(), x)[0] for one in (x.prod(1), x.cumprod(1))]
         with warnings.catch_warnings(action="ignore"):
-            traced = torch.jit.trace(nn.Linear(40, 3), x.detach())
+            warnings.simplefilter("error", torch.jit.TracerWarning)
+            traced = torch.jit.trace(nn.Sequential(nn.Conv1d(40, 2, 3), nn.Flatten(), nn.Linear(38, 2)), x.detach())
         return [*results, torch.linalg.svdvals(x.detach()), torch.linalg.eigvalsh(x.detach()), traced(x)]
 
     with natively(path):
@@ -92,10 +94,48 @@ def test_it_leaves_the_dispatcher_unless_another_thread_may_be_in_it(path):
         other.start()
     assert stands() and torch.zeros(2).sin().tolist() == [0, 0]
     done.set(), other.join()
-    alone = threading.active_count() == 1
-    with natively(path):
-        assert stands()
-    assert not (alone and stands())
+    alone = "import torch, dispatchdbg\nwith dispatchdbg.trace(recorder='native'): torch.ones(9).sin()\n"
+    probe = "print(torch._C._dispatch_has_kernel_for_dispatch_key('aten::sin', 'BackendSelect'))"
+    assert support.python("-c", alone + probe, cwd=path.parent).stdout == "False\n"
+
+
+BACKGROUND = """
+    import torch, dispatchdbg
+
+    @torch.jit.script
+    def spin(stop):
+        count = 0
+        while bool(stop[0] == 0):
+            count += int((torch.zeros(2) + 1).sum())
+        return count
+
+    @torch.jit.script
+    def start(stop):
+        return torch.jit.fork(spin, stop)
+
+    future = start(stop := torch.zeros(1))
+    for _ in range(10):
+        with dispatchdbg.trace(recorder="native"):
+            torch.ones(2) + 1
+    stop.fill_(1)
+    print(future.wait() > 0, torch._C._dispatch_has_kernel_for_dispatch_key("aten::sin", "BackendSelect"))
+"""
+
+
+def test_it_stays_for_a_thread_that_python_does_not_know(tmp_path):
+    done = support.python(support.script(tmp_path, BACKGROUND), cwd=tmp_path)
+    assert done.stdout == "True True\n", done.stderr
+
+
+@pytest.mark.parametrize("context", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("least", [1.0, -1.0])
+def test_a_composite_op_that_computes_through_a_pointer_is_checked_and_passes_a_nan_on(path, context, least):
+    with natively(path), context():
+        nn.functional.max_pool1d(torch.linspace(least, 2, 16).sqrt().view(1, 2, 8), 2).sum().item()
+    report = dispatchdbg.bisect(path)
+    assert "aten.max_pool1d.default" in [event.op for event in ops_of(path)]
+    assert [finding.op for finding in report.findings] == ["aten.sqrt.default"] * (least < 0)
+    assert least < 0 or (report.verdict, report.coverage.unchecked) == ("clean", {})
 
 
 def test_a_new_model_at_an_old_ones_address_gets_its_own_module_paths(path):

@@ -201,7 +201,7 @@ def _convolution_backward(call: Call) -> list[Split]:
 @provides(
     "splits",
     """avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d
-    max_pool2d_with_indices max_pool3d_with_indices avg_pool2d_backward avg_pool3d_backward
+    max_pool1d max_pool2d_with_indices max_pool3d_with_indices avg_pool2d_backward avg_pool3d_backward
     _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward adaptive_max_pool2d_backward
     adaptive_max_pool3d_backward max_pool2d_with_indices_backward max_pool3d_with_indices_backward
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d

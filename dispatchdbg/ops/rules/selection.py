@@ -4,7 +4,7 @@ import torch
 
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.reference import direct_claims, expected_outputs
-from dispatchdbg.ops.registry import Claim, Claims, provides
+from dispatchdbg.ops.registry import Claim, Claims, declare, provides
 
 
 def in_range(indices: torch.Tensor, size: int) -> Claim:
@@ -63,6 +63,9 @@ def _extreme_position(call: Call, outputs: Outputs) -> Claims:
     )
     tied = (selected == extreme) | (selected.isnan() & extreme.isnan())
     return {name: Claim(chosen, torch.where(tied, inside.expected, expected))}
+
+
+declare("max_pool1d", exact=True)  # it is composite, but the native front end records it whole
 
 
 @provides("claims", "fractional_max_pool2d fractional_max_pool3d")  # rounding may move their windows

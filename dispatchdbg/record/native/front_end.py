@@ -1,6 +1,7 @@
 """The native front end as the hooks see it, and the methods that C++ calls back."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,6 +19,7 @@ from dispatchdbg.record.callsite.origins import likeliest
 from dispatchdbg.record.core.plans import CallPlan
 from dispatchdbg.record.hooks import table, threads
 from dispatchdbg.record.hooks.front_end import FrontEnd
+from dispatchdbg.record.native import composites
 from dispatchdbg.record.native.devices import NativeSyncCallbacks
 from dispatchdbg.record.native.origins import NativeOrigins, site_to_native
 from dispatchdbg.record.native.recorder import Begun, NativeRecorder
@@ -39,6 +41,8 @@ class NativeFrontEnd(FrontEnd):
         for group in [table.Group.DISPATCHER] + [table.Group.STORAGE_OBJECTS] * torch_compat.STORAGES_LINGER:
             table.install(group, self, self._undo, lambda *loss: self._missing.append(loss))
         module.install()
+        self._undo.enter_context(composites.recorded_whole())
+        self._process = os.getpid()
 
     def bind(self, session: Session) -> None:
         self.session, self.recorder = session, NativeRecorder(session, self._module, self._native)
@@ -70,12 +74,15 @@ class NativeFrontEnd(FrontEnd):
                 self.switch_on()
 
     def close(self) -> None:
-        """A thread would fail if an op's kernel went while it dispatched that op. So with others, they stay, idle."""
+        """A thread would fail if an op's kernel went while it dispatched that op. So with others, they stay, idle.
+
+        They stay in a forked child too, where removing them would copy the pages of the whole dispatcher.
+        """
         super().close()
         self._native.set_route(self._module.Route.UNRECORDED)
         self._native.forget_plans()
         self._undo.close()
-        if not threads.others_may_run_ops():
+        if os.getpid() == self._process and not (threads.others_may_run_ops() or self._module.others_ran_ops()):
             self._module.uninstall()
 
     # The hooks of the table's groups

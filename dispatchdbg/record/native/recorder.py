@@ -49,7 +49,7 @@ class NativeRecorder(Recorder):
         super().__init__(session, NativeStorages(native), native.events, self._backends.open)
         self._writers = deque([self._segments.writer], _RECENT_SEGMENTS)
         self._segments.switching, self._in_native_op.index = self._switching, 0
-        native.is_light, native.log = session.options.light, self._segments.writer.segment.log
+        native.is_light = session.options.light
         native.check_at, native.check_every = self._segments.check_at, self._segments.check_every
         session.abandoned = lambda: native.set_route(module.Route.UNRECORDED)
 
@@ -57,6 +57,7 @@ class NativeRecorder(Recorder):
         """Tell C++ which ops it may record."""
         native, routes = self._native, self._module.Route
         with self._publishing:
+            native.log = self._segments.writer.segment.log
             native.step, native.in_optimizer_step = self.step, self.optimizer_step is not None
             if self._closed or not self.session.recording:
                 native.set_route(routes.UNRECORDED)
@@ -74,7 +75,6 @@ class NativeRecorder(Recorder):
                 yield
             finally:
                 self._writers.append(self._segments.writer)
-                self._native.log = self._segments.writer.segment.log
                 self.state_changed()
 
     @property

@@ -5,10 +5,6 @@
 
 #include "plans.h"
 
-namespace torch::jit {
-py::object toPyObject(c10::IValue value);  // its header would make the build a third longer
-}
-
 namespace dispatchdbg {
 
 inline py::object to_python(const c10::Argument& parameter, const c10::IValue& value) {

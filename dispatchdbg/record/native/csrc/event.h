@@ -58,7 +58,7 @@ class Event {
     {
       // The check of the inputs and the record are one step, since another thread may begin a new segment at any time.
       Locked locked;
-      if (recording_.route != Route::kNative || !values.can_store()) return false;
+      if (recording_.route != Route::kNative || !recording_.log || !values.can_store()) return false;
       log_ = recording_.log, newest_storage_ = recording_.storages.newest;
       if (at_.phase == PHASE_FORWARD && recording_.in_optimizer_step && !c10::GradMode::is_enabled())
         at_.phase = PHASE_OPTIMIZER;

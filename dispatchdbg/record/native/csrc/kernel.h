@@ -31,6 +31,7 @@ inline bool record_in_python(const Subscription& subscription, const c10::Operat
   bool has_run = false;
   py::cpp_function run([&] {
     try {
+      TracerGuard as_traced(in_python.no_tracer.outer);
       c10::impl::ForceDispatchKeyGuard as_called(callers_keys);
       TorchFunctionGuard as_before(in_python.no_function_modes.outer);
       // The op may hand its thread's state to others, as a collective does. Their work is part of this op.
@@ -103,8 +104,23 @@ inline bool record(const Subscription& subscription, const c10::OperatorHandle& 
   return true;
 }
 
+// A living thread that has run an op of its own accord. Python does not know those that native code started.
+struct Visitor {
+  static inline std::atomic<Word> count = 0;
+  bool is_counted = false;
+  ~Visitor() { count -= is_counted; }
+
+  // The threads of autograd and of a parallel loop work only while the thread that started them waits.
+  void note() {
+    if (!is_counted && torch::autograd::get_current_graph_task_id() < 0 && !at::in_parallel_region())
+      is_counted = ++count;
+  }
+};
+inline thread_local Visitor visitor;
+
 // torch excludes the key of dispatch modes around work that no mode is to see, such as the insides of a fake tensor.
 inline void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+  if (!is_inside) visitor.note();
   if (!is_inside && !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::Python))
     if (auto subscription = Subscription::here(); subscription && record(*subscription, op, keys, stack)) return;
   registry.redispatch(op, keys, stack);

@@ -210,6 +210,7 @@ void bind_recording(py::module_& module) {
 void bind_process(py::module_& module) {
   module.def("install", [] { registry.install(); });
   module.def("uninstall", [] { registry.uninstall(); });
+  module.def("others_ran_ops", [] { return Visitor::count > Word(visitor.is_counted); });
   module.def("claim_pending", [] { registry.claim_pending(); });
   module.def("claim", [](std::string name, std::string overload) { registry.claim({name, overload}); });
   module.def("release", [](std::string name, std::string overload) { registry.release({name, overload}); });

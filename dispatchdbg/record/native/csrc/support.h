@@ -20,6 +20,16 @@
 #include "constants.h"  // written by compiler.py, from the Python modules that own the values
 #include "launch.h"     // in devices/cuda
 
+// Their headers would make the build a third longer.
+namespace torch::jit {
+py::object toPyObject(c10::IValue value);
+namespace tracer {
+struct TracingState;
+const std::shared_ptr<TracingState>& getTracingState();
+void setTracingState(std::shared_ptr<TracingState> state);
+}  // namespace tracer
+}  // namespace torch::jit
+
 namespace dispatchdbg {
 
 using Word = int64_t;
@@ -166,11 +176,23 @@ class TorchFunctionGuard {
   using Tls = at::impl::PythonTorchFunctionTLS;
 };
 
-// Holds the GIL, and hides the recorder's own torch calls from the program's modes.
+class TracerGuard {
+ public:
+  explicit TracerGuard(std::shared_ptr<torch::jit::tracer::TracingState> state) {
+    if (state != outer) torch::jit::tracer::setTracingState(state);
+  }
+  ~TracerGuard() {
+    if (torch::jit::tracer::getTracingState() != outer) torch::jit::tracer::setTracingState(outer);
+  }
+  const std::shared_ptr<torch::jit::tracer::TracingState> outer = torch::jit::tracer::getTracingState();
+};
+
+// Holds the GIL, and hides the recorder's own torch calls from the program's modes and from `torch.jit.trace`.
 struct InPython {
   py::gil_scoped_acquire gil;
   c10::impl::ExcludeDispatchKeyGuard no_dispatch_modes{c10::python_ks};
   TorchFunctionGuard no_function_modes{at::impl::ALL_DISABLED};
+  TracerGuard no_tracer{nullptr};
 };
 
 // The exception that Python would see in place of this one. Needs the GIL.
