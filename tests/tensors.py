@@ -19,6 +19,8 @@ VIEWS = {
     "channels_last": lambda x: x.permute(0, 3, 1, 2),
     "transposed": lambda x: x.flatten(1).T,
     "gapped": lambda x: x[:, 1:, :, :32],
+    "ragged": lambda x: x[..., :61],
+    "narrow": lambda x: x[..., :3].permute(3, 0, 1, 2),
     "stepped": lambda x: x[..., ::3],
     "expanded": lambda x: x[:1, :, :1].expand(5, -1, 7, -1),
 }

@@ -84,14 +84,14 @@ template <class E> __device__ inline void add_one(Sums& sums, typename E::Bits b
   }
 }
 
-// Where the nth element in memory order lies, and its key's t.
-__device__ inline u64 locate(const Item& item, u64 n, u32& t) {
+// Where the nth element in memory order lies, and its key's t, if only `width` elements of each row are counted.
+__device__ inline u64 locate(const Item& item, u64 width, u64 n, u32& t) {
   u64 at = 0;
   t = KEY_START;
   u32 last = item.dims - 1;
 #pragma unroll 1
   for (u32 d = 0; d < last; d++) {
-    u64 size = item.size[d];
+    u64 size = d ? item.size[d] : width;
     u64 outer = (n | size) >> 32 ? n / size : (u32)n / (u32)size;
     u64 inner = n - outer * size;
     at += inner * item.stride[d];
@@ -133,7 +133,7 @@ IN_PAIRS(BF16, "bf16x2")
 
 // The quick way: 16-byte loads, narrow arithmetic, and one test for NaN, Inf or overflow per round.
 template <class E, bool FLAT>
-__device__ inline void add_rounds(Sums& sums, const Item& item, const typename E::Bits* data, u32 block, u64 rounds) {
+__device__ inline void add_rounds(Sums& sums, const Item& item, u64 width, const typename E::Bits* data, u32 block, u64 rounds) {
   typedef typename E::Bits Bits;
   typedef typename E::Value Value;
   const int LANES = 16 / sizeof(Bits), LOADS = E::loads;
@@ -148,7 +148,7 @@ __device__ inline void add_rounds(Sums& sums, const Item& item, const typename E
     for (int k = 0; k < LOADS; k++) {
       u64 n = (first + k * THREADS) * LANES;
       ts[k] = KEY_START + (u32)n * step;
-      loaded[k] = *(const uint4*)(data + (FLAT || item.dims == 1 ? n : locate(item, n, ts[k])));
+      loaded[k] = *(const uint4*)(data + (FLAT || item.dims == 1 ? n : locate(item, width, n, ts[k])));
     }
     u64 hash = 0;
     Value lowest = low, highest = high, total = 0, magnitude = 0, a = 0, b = 0;
@@ -175,7 +175,7 @@ __device__ inline void add_rounds(Sums& sums, const Item& item, const typename E
 #pragma unroll 1
       for (int k = 0; k < LOADS; k++) {
         u32 t;
-        u64 at = locate(item, (first + k * THREADS) * LANES, t);
+        u64 at = locate(item, width, (first + k * THREADS) * LANES, t);
 #pragma unroll 1
         for (int j = 0; j < LANES; j++) add_one<E>(sums, data[at + j], t + j * step);
       }
@@ -190,18 +190,23 @@ template <class E> __device__ inline Sums scan(const Item& item, const char* sta
   const u64 ROUND = THREADS * E::loads * (16 / sizeof(Bits));  // elements
   const Bits* data = (const Bits*)start;
   const u64 threads = (u64)item.blocks * THREADS, thread = (u64)block * THREADS + threadIdx.x;
-  const u64 rounds = item.vectors_fit && (u64)start % 16 == 0 ? item.count / ROUND : 0;
+  const bool fits = item.vectors_fit && (u64)start % 16 == 0;
+  // A row may end in a part of a vector, as where a compiler has padded the rows of a matrix.
+  const u32 ragged = fits && item.dims > 1 ? item.size[0] % (16 / sizeof(Bits)) : 0;
+  const u64 width = item.size[0] - ragged, ends = ragged ? item.count / item.size[0] * ragged : 0;
+  const u64 count = item.count - ends, rounds = fits ? count / ROUND : 0;
   Sums sums = nothing();
   // A loop of its own for contiguous memory pays only in the half types.
-  if (sizeof(Bits) == 2 && E::loads > 1 && item.dims == 1) add_rounds<E, true>(sums, item, data, block, rounds);
-  else add_rounds<E, false>(sums, item, data, block, rounds);
+  if (sizeof(Bits) == 2 && E::loads > 1 && item.dims == 1) add_rounds<E, true>(sums, item, width, data, block, rounds);
+  else add_rounds<E, false>(sums, item, width, data, block, rounds);
 
-  // What does not fill a round, or cannot be loaded as vectors.
+  // What does not fill a round, or cannot be loaded as vectors; then the ends of the rows.
 #pragma unroll 4
   for (u64 n = rounds * ROUND + thread; n < item.count; n += threads) {
     u32 t;
-    u64 at = locate(item, n, t);
-    add_one<E>(sums, data[at], t);
+    const u64 skipped = n < count ? 0 : width;
+    u64 at = locate(item, n < count ? width : ragged, n < count ? n : n - count, t);
+    add_one<E>(sums, data[at + skipped], t + (u32)skipped * item.step[0]);
   }
   return sums;
 }

@@ -174,7 +174,7 @@ class Launch:
     def _pack_item(self, number: int, layout: Layout, first_block: int, blocks: int) -> None:
         sizes, strides, positions = zip(*memory_order(layout), strict=True)
         lanes, padding = 16 // layout.itemsize, (0,) * (MAX_DIMS - len(sizes))
-        aligned = len(sizes) == 1 or all(length % lanes == 0 for length in (sizes[0], *strides[1:]))
+        aligned = all(stride % lanes == 0 for stride in strides[1:])
         steps = (position * digest.KEY_STEP % 2**32 for position in positions)
         _ITEM.pack_into(
             self.buffer, _HEAD_BYTES + 16 + number * _ITEM.size,

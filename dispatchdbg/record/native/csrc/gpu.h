@@ -137,7 +137,7 @@ struct Gpu {
       for (size_t dim = 0; dim < walk.dims.size(); dim++) {
         item.size[dim] = walk.dims[dim].size, item.stride[dim] = walk.dims[dim].stride;
         item.step[dim] = walk.dims[dim].step();
-        if (dim && (item.stride[dim] % lanes || item.size[0] % lanes)) item.vectors_fit = false;
+        if (dim && item.stride[dim] % lanes) item.vectors_fit = false;
       }
       launch.storage[at] = reinterpret_cast<const char*>(storage);
       grid += blocks;
