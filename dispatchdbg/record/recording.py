@@ -109,7 +109,12 @@ class Recording(contextlib.ContextDecorator):
             from dispatchdbg.record.attachment import Attachment
 
             front_end = self._front_end or front_ends.choose(self._options)
-            self._attachment = Attachment(self._session, self._launcher, front_end)
+            try:
+                self._attachment = Attachment(self._session, self._launcher, front_end)
+            except BaseException:
+                if not self._front_end:  # one that is on already is in an op, and cannot leave
+                    front_end.close()
+                raise
             self._attachment.attach()
 
     def step(self) -> None:

@@ -12,7 +12,10 @@ from tests.replaying import replay_here
 
 
 def test_threads_are_recorded_and_their_random_draws_replay(path):
+    together = threading.Barrier(4)  # or one worker may take every task
+
     def draw(_):
+        together.wait()
         return [torch.randn(20_000).exp() for _ in range(10)]
 
     with dispatchdbg.trace(path), ThreadPoolExecutor(4, "drawer") as pool:
