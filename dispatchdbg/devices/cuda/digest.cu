@@ -237,63 +237,73 @@ __device__ inline void merge_block(Sums& sums) {
   }
 }
 
-__device__ inline Sums scan_any(const Item& item, const char* start, u32 block) {
-  switch (item.element) {
-    case 0: return scan<F32>(item, start, block);
-    case 1: return scan<F16>(item, start, block);
-    case 2: return scan<BF16>(item, start, block);
-    case 3: return scan<F64>(item, start, block);
-    case 4: return scan<E4M3>(item, start, block);
-    case 5: return scan<E5M2>(item, start, block);
-    case 6: return scan<U8>(item, start, block);
-    case 7: return scan<I8>(item, start, block);
-    case 8: return scan<U16>(item, start, block);
-    case 9: return scan<I16>(item, start, block);
-    case 10: return scan<U32>(item, start, block);
-    case 11: return scan<I32>(item, start, block);
-    case 12: return scan<U64>(item, start, block);
-    default: return scan<I64>(item, start, block);
+// Calls `work` with a value of the element type at that position in ELEMENTS.
+template <class Work> __device__ inline void with_element(u32 element, Work work) {
+  switch (element) {
+    case 0: return work(F32());
+    case 1: return work(F16());
+    case 2: return work(BF16());
+    case 3: return work(F64());
+    case 4: return work(E4M3());
+    case 5: return work(E5M2());
+    case 6: return work(U8());
+    case 7: return work(I8());
+    case 8: return work(U16());
+    case 9: return work(I16());
+    case 10: return work(U32());
+    case 11: return work(I32());
+    case 12: return work(U64());
+    default: return work(I64());
   }
 }
 
-template <int N> __device__ inline void digest_items(const Launch<N>& launch) {
-  // The op is over, or this kernel would not have started: that makes it the op's end mark.
-  if (blockIdx.x == 0 && threadIdx.x == 0)
-    ((volatile u32*)launch.marker_buffer)[launch.index % MARK_SLOTS * 2 + 1] = (u32)(launch.index + 1);
+// The op is over, or this kernel would not have started: that makes it the op's end mark.
+__device__ inline void mark_end(char* marker_buffer, i64 index) {
+  if (blockIdx.x == 0 && threadIdx.x == 0) ((volatile u32*)marker_buffer)[index % MARK_SLOTS * 2 + 1] = (u32)(index + 1);
+}
 
-  u32 which = 0;
-  while (which + 1 < launch.items && blockIdx.x >= launch.item[which + 1].first_block) which++;
-  const Item& item = launch.item[which];
-  Sums sums = scan_any(item, launch.storage[which] + item.offset, blockIdx.x - item.first_block);
+// Adds up the threads of all the blocks that share the launch's tensor `which`. True in the one thread that has the total.
+__device__ inline bool merge_blocks(Sums& sums, Scratch& scratch, u32 which, u32 first_block, u32 blocks) {
   merge_block(sums);
-
-  if (item.blocks > 1) {  // the block that finishes last adds up the others
+  if (blocks > 1) {  // the block that finishes last adds up the others
     __shared__ bool is_last;
-    Scratch& scratch = *launch.scratch;
     if (threadIdx.x == 0) {
       scratch.partial[blockIdx.x] = sums;
       __threadfence();
-      is_last = atomicInc(&scratch.finished[which], item.blocks - 1) == item.blocks - 1;  // wraps back to 0
+      is_last = atomicInc(&scratch.finished[which], blocks - 1) == blocks - 1;  // wraps back to 0
     }
     __syncthreads();
-    if (!is_last) return;
+    if (!is_last) return false;
     __threadfence();
     sums = nothing();
-    for (u32 other = threadIdx.x; other < item.blocks; other += THREADS) {
-      const volatile Sums& p = scratch.partial[item.first_block + other];
+    for (u32 other = threadIdx.x; other < blocks; other += THREADS) {
+      const volatile Sums& p = scratch.partial[first_block + other];
       merge(sums, {p.hash, p.nan, p.inf, p.low, p.high, p.total, p.magnitude, p.a, p.b});
     }
     merge_block(sums);
   }
+  return threadIdx.x == 0;
+}
 
-  if (threadIdx.x == 0) {
-    u64 ticket = launch.ticket + which;
-    Slot& slot = ((Slot*)(launch.marker_buffer + DIGESTS_OFFSET))[ticket % DIGEST_SLOTS];
-    slot.tag = launch.index << POSITION_BITS | item.position;
-    slot.sums = sums;
-    __threadfence_system();
-    *(volatile u64*)&slot.ticket = ticket + 1;
-  }
+__device__ inline void publish(const Sums& sums, char* marker_buffer, u64 ticket, i64 index, u32 position) {
+  Slot& slot = ((Slot*)(marker_buffer + DIGESTS_OFFSET))[ticket % DIGEST_SLOTS];
+  slot.tag = index << POSITION_BITS | position;
+  slot.sums = sums;
+  __threadfence_system();
+  *(volatile u64*)&slot.ticket = ticket + 1;
+}
+
+template <int N> __device__ inline void digest_items(const Launch<N>& launch) {
+  mark_end(launch.marker_buffer, launch.index);
+  u32 which = 0;
+  while (which + 1 < launch.items && blockIdx.x >= launch.item[which + 1].first_block) which++;
+  const Item& item = launch.item[which];
+  Sums sums;
+  with_element(item.element, [&](auto element) {
+    sums = scan<decltype(element)>(item, launch.storage[which] + item.offset, blockIdx.x - item.first_block);
+  });
+  if (merge_blocks(sums, *launch.scratch, which, item.first_block, item.blocks))
+    publish(sums, launch.marker_buffer, launch.ticket + which, launch.index, item.position);
 }
 
 #define KERNEL(name, N) \

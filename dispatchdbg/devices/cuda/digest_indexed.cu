@@ -45,29 +45,6 @@ __device__ inline i64 index_at(const IndexedLaunch& launch, u32 which, u32 n) {
   return value >= 0 && value < tensor.bound ? value : 0;
 }
 
-template <class E> __device__ inline void add_from(Sums& sums, const char* target, u64 at, u32 t) {
-  add_one<E>(sums, ((const typename E::Bits*)target)[at], t);
-}
-
-__device__ inline void add_any(Sums& sums, u32 element, const char* target, u64 at, u32 t) {
-  switch (element) {
-    case 0: return add_from<F32>(sums, target, at, t);
-    case 1: return add_from<F16>(sums, target, at, t);
-    case 2: return add_from<BF16>(sums, target, at, t);
-    case 3: return add_from<F64>(sums, target, at, t);
-    case 4: return add_from<E4M3>(sums, target, at, t);
-    case 5: return add_from<E5M2>(sums, target, at, t);
-    case 6: return add_from<U8>(sums, target, at, t);
-    case 7: return add_from<I8>(sums, target, at, t);
-    case 8: return add_from<U16>(sums, target, at, t);
-    case 9: return add_from<I16>(sums, target, at, t);
-    case 10: return add_from<U32>(sums, target, at, t);
-    case 11: return add_from<I32>(sums, target, at, t);
-    case 12: return add_from<U64>(sums, target, at, t);
-    default: return add_from<I64>(sums, target, at, t);
-  }
-}
-
 __device__ inline void add_selected(Sums& sums, const IndexedLaunch& launch, u32 n) {
   u64 at = offset_by(launch, launch.stride, n);
   u32 label = 0;
@@ -79,45 +56,19 @@ __device__ inline void add_selected(Sums& sums, const IndexedLaunch& launch, u32
   }
   sums.hash += hash_of<u32>(label * KEY_SECOND, key_of(KEY_START + n * KEY_STEP));
   const u32 parts = (u32)launch.parts;
+  with_element((u32)launch.element, [&](auto element) {
+    typedef decltype(element) E;
 #pragma unroll 1
-  for (u32 part = 0; part < parts; part++)
-    add_any(sums, (u32)launch.element, launch.target, at * parts + part, KEY_START + (n * parts + part) * KEY_STEP);
+    for (u32 part = 0; part < parts; part++)
+      add_one<E>(sums, ((const typename E::Bits*)launch.target)[at * parts + part], KEY_START + (n * parts + part) * KEY_STEP);
+  });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) digest_indexed(const __grid_constant__ IndexedLaunch launch) {
-  // The op is over, or this kernel would not have started: that makes it the op's end mark.
-  if (blockIdx.x == 0 && threadIdx.x == 0)
-    ((volatile u32*)launch.marker_buffer)[launch.index % MARK_SLOTS * 2 + 1] = (u32)(launch.index + 1);
-
+  mark_end(launch.marker_buffer, launch.index);
   Sums sums = nothing();
   for (u64 n = blockIdx.x * THREADS + threadIdx.x; n < launch.count; n += gridDim.x * THREADS)
     add_selected(sums, launch, (u32)n);
-  merge_block(sums);
-
-  if (gridDim.x > 1) {  // the block that finishes last adds up the others
-    __shared__ bool is_last;
-    Scratch& scratch = *launch.scratch;
-    if (threadIdx.x == 0) {
-      scratch.partial[blockIdx.x] = sums;
-      __threadfence();
-      is_last = atomicInc(&scratch.finished[0], gridDim.x - 1) == gridDim.x - 1;  // wraps back to 0
-    }
-    __syncthreads();
-    if (!is_last) return;
-    __threadfence();
-    sums = nothing();
-    for (u32 other = threadIdx.x; other < gridDim.x; other += THREADS) {
-      const volatile Sums& p = scratch.partial[other];
-      merge(sums, {p.hash, p.nan, p.inf, p.low, p.high, p.total, p.magnitude, p.a, p.b});
-    }
-    merge_block(sums);
-  }
-
-  if (threadIdx.x == 0) {
-    Slot& slot = ((Slot*)(launch.marker_buffer + DIGESTS_OFFSET))[launch.ticket % DIGEST_SLOTS];
-    slot.tag = launch.index << POSITION_BITS;  // the written tensor is the op's only output
-    slot.sums = sums;
-    __threadfence_system();
-    *(volatile u64*)&slot.ticket = launch.ticket + 1;
-  }
+  if (merge_blocks(sums, *launch.scratch, 0, 0, gridDim.x))
+    publish(sums, launch.marker_buffer, launch.ticket, launch.index, 0);  // the written tensor is the op's only output
 }

@@ -84,7 +84,8 @@ def compile_image(major: int, minor: int) -> bytes:
     target, program = target_for(10 * major + minor, known_architectures()), ctypes.c_void_p()
     _call("CreateProgram", ctypes.byref(program), source().encode(), b"digest.cu", 0, None, None)
     try:
-        if _nvrtc().nvrtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(f"--gpu-architecture={target}".encode())):
+        options = (f"--gpu-architecture={target}".encode(), b"--device-as-default-execution-space")  # for lambdas
+        if _nvrtc().nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):
             log = _output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             raise DriverError(f"NVRTC: {first_line(log)}")
         return _output(program, "PTX" if target.startswith("compute_") else "CUBIN")
