@@ -10,6 +10,7 @@ import contextlib
 import io
 import itertools
 import json
+import math
 import os
 import resource
 import statistics
@@ -20,6 +21,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+import pyarrow.compute as pc
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -185,10 +187,12 @@ def recorded(step, seconds, options):
         recording.stop()
         at_exit = time.perf_counter() - began
         library.load().uninstall()  # a library's idle thread would keep the kernels there, and slow the other modes
-        table = dispatchdbg.load(path).columns("kind")
+        table = dispatchdbg.load(path).columns("kind", "outputs")
         for finding in recording.report.findings:  # the workloads are healthy, so each needs explaining
             print("finding:", finding.message, *finding.details, file=sys.__stderr__)
         ops = int((table["kind"].to_numpy() == "op").sum())
+        last_step = table.filter(pc.field("kind") == "op")[-(ops // (count + 1)) :]
+        digested = [output for row in last_step["outputs"].to_pylist() for output in row if output["digest"]]
         return {
             "step": each + at_exit / max(count, 1),
             "step without the exit": each,
@@ -196,6 +200,8 @@ def recorded(step, seconds, options):
             "exit s": at_exit,
             "bytes an op": path.stat().st_size / ops,
             "ops a step": ops / (count + 1),
+            "digests a step": len(digested),
+            "GB digested a step": sum(math.prod(one["shape"]) * one["itemsize"] for one in digested) / 1e9,
             "GPU MB": taken / 1e6,
             "findings": len(recording.report.findings),
         }
