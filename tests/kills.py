@@ -14,8 +14,8 @@ import torch
 
 import dispatchdbg
 import dispatchdbg.record.attachment
-from dispatchdbg.record import front_ends
 from dispatchdbg.record.core import budget
+from dispatchdbg.record.native import availability
 
 SHARED = memoryview(mmap.mmap(-1, 16)).cast("q")  # ops begun, and the watcher's process id
 
@@ -65,7 +65,7 @@ def attempt(path, chance, longest):
 
 def main(count):
     chance = random.Random(0)
-    front_ends.why_not_native()  # so that each child has it loaded
+    availability.why_not()  # so that each child has it loaded
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         states = [attempt(Path(folder, f"{number}.arrow"), chance, 0.4) for number in range(count)]
     print(f"{len(states)} of {count} hold every op that had begun; {states.count('died')} were killed in mid-run")

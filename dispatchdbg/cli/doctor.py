@@ -12,6 +12,7 @@ import click
 from dispatchdbg.model.children import python_command
 from dispatchdbg.model.options import IN_PYTHON
 from dispatchdbg.model.version import OLDEST_TORCH, VERSION, release_of, untested_torch
+from dispatchdbg.record.native import availability
 from dispatchdbg.report import console
 
 _TIMEOUT_S = 180
@@ -100,10 +101,7 @@ def doctor() -> int:
     _say(
         "FAILED" if failed else "ok", "torch has each function that a recording hooks" + f", except: {missing}" * failed
     )
-    native = subprocess.run(
-        python_command("dispatchdbg.record.front_ends"), stdout=subprocess.PIPE, text=True, check=False
-    )
-    if cause := native.stdout.strip() or "its build crashed" * bool(native.returncode):
+    if cause := availability.why_not():
         _say("warning", f"no native recorder, so recording is several times slower: {cause}")
     else:
         _say("ok", "the native recorder is built, and has passed its self-test")

@@ -1,11 +1,10 @@
 """Choosing between the native front end and the dispatch mode."""
 
 from dispatchdbg import torch_compat
-from dispatchdbg.model.errors import UsageError
 from dispatchdbg.model.options import IN_PYTHON, Options
 from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
 from dispatchdbg.record.hooks.front_end import FrontEnd
-from dispatchdbg.record.native import library
+from dispatchdbg.record.native import availability, library
 from dispatchdbg.record.native.compiler import Unavailable
 from dispatchdbg.record.native.front_end import NativeFrontEnd
 
@@ -17,27 +16,14 @@ def choose(options: Options) -> FrontEnd:
     # A mode that is on already may stand in for kernels. Only another mode can see the calls that it is given.
     if options.recorder == "auto" and torch_compat.mode_count():
         return RecordingMode()
+    if options.recorder == "native":
+        availability.require()
     try:
-        return NativeFrontEnd(library.load(insist=options.recorder == "native"))
+        return NativeFrontEnd(library.load())
     except Unavailable as cause:
-        if options.recorder == "native":
-            raise UsageError(f"the native recorder is not available: {cause}") from None
         mode = RecordingMode()
         mode.warning = (
             f"{IN_PYTHON}, which makes a step of small ops about five times slower than the native recorder "
             f"does, because {cause}. `--recorder python` chooses that without this warning"
         )
         return mode
-
-
-def why_not_native() -> str:
-    """Build the native front end if need be. Empty if it can be had."""
-    try:
-        library.load(insist=True)
-    except Unavailable as cause:
-        return str(cause)
-    return ""
-
-
-def main() -> None:
-    print(why_not_native())

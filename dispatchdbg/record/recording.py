@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -11,13 +10,13 @@ from pathlib import Path
 from types import CodeType, TracebackType
 from typing import TYPE_CHECKING, ClassVar, Self
 
-from dispatchdbg.model.children import python_command
 from dispatchdbg.model.errors import TraceError, UsageError, describe
 from dispatchdbg.model.identity import Identity
 from dispatchdbg.model.options import Options
 from dispatchdbg.record import whole_process
 from dispatchdbg.record.callsite import frames
 from dispatchdbg.record.hooks.imports import when_imported
+from dispatchdbg.record.native import availability
 from dispatchdbg.record.session import Session
 from dispatchdbg.record.summary import report_of
 from dispatchdbg.report import console
@@ -80,7 +79,7 @@ class Recording(contextlib.ContextDecorator):
 
     def _open(self) -> None:
         if self._options.recorder == "native":
-            _require_native()
+            availability.require()  # before anything is written
         if "torch" in sys.modules:
             from dispatchdbg.record.attachment import dead_context
 
@@ -188,20 +187,6 @@ class Recording(contextlib.ContextDecorator):
             session.leave_to_parent()
         if attachment:
             attachment.remove_hooks()
-
-
-def _require_native() -> None:
-    """Before anything is written. The program may set variables before it imports torch, so a child imports it."""
-    if "torch" in sys.modules:
-        from dispatchdbg.record import front_ends
-
-        cause = front_ends.why_not_native()
-    else:
-        command = python_command("dispatchdbg.record.front_ends")
-        child = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=False)
-        cause = "torch cannot be imported" if child.returncode else child.stdout.strip()
-    if cause:
-        raise UsageError(f"the native recorder is not available: {cause}")
 
 
 def _is_failure(error: BaseException) -> bool:

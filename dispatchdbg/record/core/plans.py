@@ -7,7 +7,7 @@ import itertools
 import json
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -207,15 +207,21 @@ def _reads(
     ]
 
 
-def _arguments(arguments: dict[str, Any]) -> list[str]:
+def json_with_holes(arguments: dict[str, Any], hole_for: Callable[[str, Any], object]) -> str:
+    """The `args` column. `hole_for` gets an argument's name and one of its values, and gives its stand-in or None."""
     positions = itertools.count()
 
-    def template(value: Any) -> Any:
+    def template(name: str, value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return list(map(template, value))
-        return _FLOAT if type(value) is float else encode(value, lambda _: next(positions))
+            return [template(name, item) for item in value]
+        return hole_for(name, value) or encode(value, lambda _: next(positions))
 
-    return json.dumps({name: template(value) for name, value in arguments.items()}).split(json.dumps(_FLOAT))
+    return json.dumps({name: template(name, value) for name, value in arguments.items()})
+
+
+def _arguments(arguments: dict[str, Any]) -> list[str]:
+    text = json_with_holes(arguments, lambda _, value: _FLOAT if type(value) is float else None)
+    return text.split(json.dumps(_FLOAT))
 
 
 def _needs_keys(op: Operator, arguments: dict[str, Any], tensors: list[torch.Tensor]) -> bool:

@@ -75,6 +75,11 @@ class Recorder:
         return event.outer if event and event.index < 0 else event
 
     @property
+    def current_index(self) -> int | None:
+        """The index of `current`."""
+        return event.index if (event := self.current) else None
+
+    @property
     def has_recorded_this_thread(self) -> bool:
         return any(thread == this_thread.key for _, thread, *_ in list(self._plans))
 
@@ -356,7 +361,7 @@ class Recorder:
 
     def note_sync(self, what: Sync, device: str, stream: int, at: Position, **detail: int) -> None:
         """The program ordered one thing after another."""
-        within = {"within": event.index} if (event := self.current) else {}
+        within = {} if (index := self.current_index) is None else {"within": index}
         columns = {"kind": Kind.SYNC, "op": what, "device": device}
         self._segments.writer.instant(columns, at, stream, [], [], **detail, **within)
         for observer in self._observers:

@@ -4,8 +4,7 @@ A dispatch mode never meets this, since torch then builds them of other ops. Her
 makes the native front end record it whole.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,7 @@ from dispatchdbg.torch_compat import DispatchKey, DispatchKeySet
 
 _OPS = ("max_pool1d",)  # on the CPU, if no gradient is needed
 _PLAIN = DispatchKeySet(DispatchKey.CPU).add(DispatchKey.BackendSelect)
+_installed = ExitStack()  # one in a process, since the kernels may outlast a recording
 
 
 def _as_parts(op: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -30,14 +30,16 @@ def _under_autograd(op: Any, keys: DispatchKeySet, tensor: torch.Tensor, /, *arg
     return op.redispatch(below, tensor, *args, **kwargs)
 
 
-@contextmanager
-def recorded_whole() -> Iterator[None]:
-    with torch_compat.scoped_library("aten", "IMPL") as library:
-        for op in (getattr(torch.ops.aten, name).default for name in _OPS):
-            if not torch_compat.has_kernel(op.name(), DispatchKey.CPU):  # or the program has given it one
-                library.impl(op, partial(_as_parts, op), "CPU")
-                library.impl(op, partial(_under_autograd, op), "AutogradCPU", with_keyset=True)
-        yield
+def install() -> None:
+    for op in (getattr(torch.ops.aten, name).default for name in _OPS):
+        if not torch_compat.has_kernel(op.name(), DispatchKey.CPU):  # the program's, or an earlier recording's
+            library = _installed.enter_context(torch_compat.scoped_library("aten", "IMPL"))
+            library.impl(op, partial(_as_parts, op), "CPU")
+            library.impl(op, partial(_under_autograd, op), "AutogradCPU", with_keyset=True)
+
+
+def uninstall() -> None:
+    _installed.close()
 
 
 torch_compat.hide_from_dynamo(_as_parts)

@@ -41,7 +41,7 @@ class NativeFrontEnd(FrontEnd):
         for group in [table.Group.DISPATCHER] + [table.Group.STORAGE_OBJECTS] * torch_compat.STORAGES_LINGER:
             table.install(group, self, self._undo, lambda *loss: self._missing.append(loss))
         module.install()
-        self._undo.enter_context(composites.recorded_whole())
+        composites.install()
         self._process = os.getpid()
 
     def bind(self, session: Session) -> None:
@@ -83,6 +83,7 @@ class NativeFrontEnd(FrontEnd):
         self._native.forget_plans()
         self._undo.close()
         if os.getpid() == self._process and not (threads.others_may_run_ops() or self._module.others_ran_ops()):
+            composites.uninstall()
             self._module.uninstall()
 
     # The hooks of the table's groups

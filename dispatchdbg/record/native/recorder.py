@@ -84,11 +84,16 @@ class NativeRecorder(Recorder):
         return self._event(Begun(*begun))
 
     @property
+    def current_index(self) -> int | None:
+        """Each `item()` asks, and `current` would build a whole event for it."""
+        return super().current_index if (index := self._module.current_index()) is None else int(index)
+
+    @property
     def has_recorded_this_thread(self) -> bool:
         return this_thread.key in self._threads or super().has_recorded_this_thread
 
     def _others(self) -> list[OpenEvent]:
-        own = self._module.current_event() is not None
+        own = self._module.current_index() is not None
         return super()._others() + [self._in_native_op] * (self._native.open_events > own)
 
     def check_size(self, *, between_steps: bool) -> None:

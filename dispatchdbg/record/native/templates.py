@@ -7,8 +7,8 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from dispatchdbg.ops.arguments import encode
 from dispatchdbg.record.core import TensorMetadata
+from dispatchdbg.record.core.plans import json_with_holes
 
 INTEGER, FLOAT = "\x01", "\x02"  # JSON has neither unescaped
 # These stand for holes until the text is made. Their JSON cannot occur inside a string, which escapes quotes.
@@ -25,16 +25,12 @@ def tensors(described: list[TensorMetadata]) -> str:
 
 def arguments(values: dict[str, Any], with_holes: Collection[str]) -> str:
     """The `args` column, which is JSON inside a JSON string."""
-    positions = itertools.count()
 
-    def template(value: Any, has_holes: bool) -> Any:
-        if isinstance(value, list | tuple):
-            return [template(item, has_holes) for item in value]
-        if has_holes and (type(value) is int or (type(value) is float and math.isfinite(value))):
-            return _HOLES[type(value)]
-        return encode(value, lambda _: next(positions))
+    def hole_for(name: str, value: Any) -> object:
+        is_number = type(value) is int or (type(value) is float and math.isfinite(value))
+        return _HOLES[type(value)] if is_number and name in with_holes else None
 
-    parts = _HOLE.split(json.dumps({name: template(value, name in with_holes) for name, value in values.items()}))
+    parts = _HOLE.split(json_with_holes(values, hole_for))
     texts = (json.dumps(text)[1:-1] for text in parts[::2])
     holes = (INTEGER if kind == "integer" else FLOAT for kind in parts[1::2])
     return '"' + "".join(itertools.chain(*itertools.zip_longest(texts, holes, fillvalue=""))) + '"'

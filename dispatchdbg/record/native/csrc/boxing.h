@@ -9,11 +9,10 @@ namespace dispatchdbg {
 
 inline py::object to_python(const c10::Argument& parameter, const c10::IValue& value) {
   if (!value.isInt() || !is_enumeration(parameter)) return torch::jit::toPyObject(value);
-  const c10::Type* type = parameter.real_type().get();
-  if (type->kind() == c10::TypeKind::OptionalType) type = type->containedType(0).get();
-  if (type->kind() == c10::TypeKind::MemoryFormatType) return py::cast(value.toMemoryFormat());
-  void* named = type->kind() == c10::TypeKind::LayoutType ? static_cast<void*>(torch::getTHPLayout(value.toLayout()))
-                                                          : torch::getTHPDtype(value.toScalarType());
+  c10::TypeKind kind = kind_of(parameter);
+  if (kind == c10::TypeKind::MemoryFormatType) return py::cast(value.toMemoryFormat());
+  void* named = kind == c10::TypeKind::LayoutType ? static_cast<void*>(torch::getTHPLayout(value.toLayout()))
+                                                  : torch::getTHPDtype(value.toScalarType());
   return py::reinterpret_borrow<py::object>(static_cast<PyObject*>(named));
 }
 

@@ -100,6 +100,7 @@ class Event {
     subscription_.ask("fail", to_python(), as_python_error(error));
   }
 
+  Word index() const { return index_; }
   bool draws() const { return plan_->draws; }
   bool needs_sweep = false, needs_check = false;  // once it has ended
 

@@ -203,6 +203,8 @@ void bind_recording(py::module_& module) {
     return std::unique_ptr<StorageWatch>(is_needed ? new StorageWatch{self, storage} : nullptr);
   });
   module.def("is_inside", [] { return is_inside; });
+  module.def("current_index",
+             [] { return this_thread.event ? std::optional(this_thread.event->index()) : std::nullopt; });
   module.def("current_event",
              [] { return this_thread.event ? py::object(this_thread.event->to_python()) : py::none(); });
 }

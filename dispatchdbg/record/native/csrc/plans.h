@@ -78,13 +78,17 @@ inline bool equals_default(const c10::Argument& parameter, const c10::IValue& va
   return fallback && !value.isTensor() && *fallback == value;
 }
 
+// Of an optional parameter, the kind that it has when it is given.
+inline c10::TypeKind kind_of(const c10::Argument& parameter) {
+  const c10::Type* type = parameter.real_type().get();
+  return type->kind() == c10::TypeKind::OptionalType ? type->containedType(0)->kind() : type->kind();
+}
+
 // A dtype, a layout or a memory format is an integer here, and a name in the trace.
 inline bool is_enumeration(const c10::Argument& parameter) {
-  const c10::Type* type = parameter.real_type().get();
-  if (type->kind() == c10::TypeKind::OptionalType) type = type->containedType(0).get();
   using Kind = c10::TypeKind;
-  return type->kind() == Kind::ScalarTypeType || type->kind() == Kind::LayoutType ||
-         type->kind() == Kind::MemoryFormatType;
+  Kind kind = kind_of(parameter);
+  return kind == Kind::ScalarTypeType || kind == Kind::LayoutType || kind == Kind::MemoryFormatType;
 }
 
 // The arguments or the outputs of one call, taken apart. A thread uses its own again and again.
