@@ -127,6 +127,11 @@ storage_address: Callable[[torch.UntypedStorage], int] = _C.StorageBase.data_ptr
 is_zero_tensor: Callable[[torch.Tensor], bool] = _C.TensorBase._is_zerotensor
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is one that `torch.func` made, or any other with no storage behind it."""
+    return bool(_C._functorch.is_functorch_wrapped_tensor(tensor) or not _C._has_storage(tensor))
+
+
 def identity_of(tensor: torch.Tensor | torch.UntypedStorage) -> int:
     """It stays when the Python object is made anew, and a later tensor may get it again."""
     return getattr(tensor, "_stands_for", tensor._cdata)
@@ -168,7 +173,17 @@ current_autograd_node: Callable[[], Any] = _C._current_autograd_node
 current_backward_pass: Callable[[], int] = _C._current_graph_task_id  # -1 outside any
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 sequence_number_of: Callable[[Any], int] = operator.methodcaller("_sequence_nr")  # of an autograd node
+PARAMETERS, BUFFERS = "_parameters", "_buffers"  # a module's tables of its own tensors
+WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")  # the one child of a wrapper
 RecomputationEnds: type[Exception] = torch.utils.checkpoint._StopRecomputationError
+
+
+def tensors_of(module: torch.nn.Module, table: str) -> list[tuple[str, torch.Tensor]]:
+    return [item for item in list(vars(module).get(table, {}).items()) if isinstance(item[1], torch.Tensor)]
+
+
+def children_of(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    return [item for item in list(vars(module).get("_modules", {}).items()) if isinstance(item[1], torch.nn.Module)]
 
 
 def gradient_shapes(node: Any) -> list[list[int]]:

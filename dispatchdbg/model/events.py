@@ -2,12 +2,14 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from dispatchdbg.model.digest import Digest
+from dispatchdbg.model.names import Name
 
 StorageId = int
 StreamId = int
@@ -118,8 +120,23 @@ class Part(NamedTuple):
     numel: int
 
 
+class _Nameable:
+    """A name is looked up only if it is asked for. It is no field, so that copies and comparisons leave it out."""
+
+    __slots__ = ("_lookup",)
+
+    def name_through(self, lookup: Callable[[Any], Name | None]) -> None:
+        object.__setattr__(self, "_lookup", lookup)
+
+    @property
+    def named(self) -> Name | None:
+        """What the program calls it, if it is a parameter, a gradient, a buffer, an optimizer's state or a loss."""
+        lookup: Callable[[Any], Name | None] | None = getattr(self, "_lookup", None)
+        return lookup(self) if lookup else None
+
+
 @dataclass(frozen=True, slots=True)
-class TensorRef:
+class TensorRef(_Nameable):
     """A tensor as one op saw it. `storage` is 0 where it has no plain memory (sparse, meta, a subclass)."""
 
     name: str

@@ -42,6 +42,7 @@ class RunInfo:
     unseen_waits: list[str] = field(default_factory=list)  # libraries that may have waited for the device
     paused: bool = False  # whether it ended in a step that was not recorded
     hang: dict[str, Any] = field(default_factory=dict)  # the `index` of an op that stalled, and for how many `seconds`
+    names: list[Any] = field(default_factory=list)  # the fields of each `names.Symbol`, which `store.names` checks
     shadow: Conclusions | None = None
     segments: list[dict[str, int]] = field(default_factory=list)
     rows: int = 0

@@ -24,6 +24,7 @@ from dispatchdbg.record.hooks.graphs import GraphHooks
 from dispatchdbg.record.hooks.host_access import HostAccessHooks
 from dispatchdbg.record.hooks.imports import when_imported
 from dispatchdbg.record.hooks.inductor import InductorHooks
+from dispatchdbg.record.hooks.names import NameHooks
 from dispatchdbg.record.hooks.nccl import NcclHooks
 from dispatchdbg.record.hooks.regions import RegionHooks
 from dispatchdbg.record.hooks.steps import StepHooks
@@ -73,7 +74,8 @@ class Attachment:
         if launcher:
             front_end.locator.sites.stop_at(launcher)
         self._has_failed = False  # a thread has
-        self._errors, self.steps = OpErrors(self._recorder), StepHooks(self._front_end)
+        self._names = NameHooks(front_end)
+        self._errors, self.steps = OpErrors(self._recorder), StepHooks(front_end, self._names)
 
     def _install(self, group: Group, hooks: object) -> None:
         table.install(group, hooks, self._undo, self._session.note_missing_hook)
@@ -87,7 +89,7 @@ class Attachment:
         )
         threads, regions = ThreadHooks(front_end, self._thread_died), RegionHooks(front_end)
         front_end.collective_begun, front_end.region_called = collectives.collective_begun, regions.forward_called
-        for observer in (SyncHooks(front_end, self._undo), self._errors, *_optional_observers(recorder)):
+        for observer in (SyncHooks(front_end, self._undo), self._errors, self._names, *_optional_observers(recorder)):
             recorder.add_observer(observer)
         recorder.open_devices([torch.device("cpu"), *_devices_in_use()])
         self.steps.install(self._undo)
@@ -102,6 +104,8 @@ class Attachment:
         self._install(Group.NCCL, NcclHooks(front_end))
         self._install(Group.C10D, collectives)
         self._install(Group.THREADS, threads)
+        self._install(Group.NAMES, self._names)
+        front_end.locator.sites.root_called = self._names.model_called
         if isinstance(front_end, RecordingMode):
             self._undo.enter_context(dispatch.watching_autocast())
             if torch_compat.GUARDS_SEE_MODES:

@@ -100,6 +100,14 @@ class Session:
                     state=State.ABANDONED, notes=[f"recording stopped early, in {where[-1]}: {cause}"]
                 )
 
+    def go_on_without(self, what: str, error: Exception) -> None:
+        """A part of the recorder failed that the rest does not need."""
+        if isinstance(error, OSError) or _came_from_signal_handler(error):
+            self.abandon(error)
+        else:
+            with self.guarded():
+                self.warn(f"the recording goes on without {what}: {describe(error)}")
+
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
         try:

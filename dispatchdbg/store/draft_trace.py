@@ -10,6 +10,7 @@ import pyarrow as pa
 from dispatchdbg.model.run import RunInfo
 from dispatchdbg.store import container, schema, seals
 from dispatchdbg.store.draft import Draft
+from dispatchdbg.store.names import Names
 from dispatchdbg.store.paths import TracePaths
 from dispatchdbg.store.reader import Bookmark, Trace
 from dispatchdbg.store.row_draft import Part
@@ -41,6 +42,7 @@ class DraftTrace(Trace):
         rows.describe(self.info)
         self.keys = [part.key for part in self._parts]
         self._bounds = [(part.first, part.rows) for part in self._parts]
+        self.names = Names(self, [part.first for part in self._parts])
         self._batch = lru_cache(maxsize=2)(self._decode_whole)
 
     def last_index(self, number: int) -> int:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from dispatchdbg.model.indexed import digested_elements
 from dispatchdbg.model.run import RunInfo, State
 from dispatchdbg.store import foreign, lifecycle, limits, liveness, rows, schema
 from dispatchdbg.store.container import CheckedFile, refusing
+from dispatchdbg.store.names import Names, without_names
 from dispatchdbg.store.paths import TracePaths, shown
 from dispatchdbg.store.values import Values, ValueSource
 
@@ -156,6 +157,11 @@ class Trace:
         """For each batch, a number that rises, and that stays the same if earlier batches are dropped."""
         return range(len(self._file.batches))
 
+    @cached_property
+    def names(self) -> Names:
+        """What the program called its tensors. A tensor of an event has its own as `named`."""
+        return Names(self, [first for first, _ in self._bounds])
+
     def memo(self, number: int) -> dict[object, Any]:
         """Where readers keep what they have worked out from one batch alone."""
         return self._memos[number]
@@ -190,6 +196,10 @@ class Trace:
         with refusing(self.path):
             for event in events:
                 rows.check_event(event)
+        for event in events if self.info.names else ():
+            lookup = partial(self.names.of, event.index)
+            for ref in (*event.inputs, *event.outputs):
+                ref.name_through(lookup)
         return events
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
@@ -276,6 +286,7 @@ class OwnTrace(Trace):
 
 def _event(row: dict[str, Any]) -> Event:
     row["stack"] = [Frame(**frame) for frame in row["stack"] or ()]
+    row["detail"] = without_names(row["detail"])
     row["inputs"] = [_tensor(ref) for ref in row["inputs"]]
     row["outputs"] = [_tensor(ref) for ref in row["outputs"]]
     if (numel := digested_elements(row["detail"])) is not None:  # no reader may take such a digest for the tensor's

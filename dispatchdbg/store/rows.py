@@ -25,6 +25,7 @@ from dispatchdbg.model.events import (
     Source,
     Status,
 )
+from dispatchdbg.model.names import NAMES
 from dispatchdbg.store import limits, schema
 from dispatchdbg.store.limits import Malformed
 
@@ -147,6 +148,10 @@ _parse_cached = lru_cache(8192)(_parse)
 def _detail(parsed: dict[str, Any]) -> None:
     if not isinstance(parsed.get("error", ""), str):
         raise Malformed("a row's error is not text")
+    names = parsed.get(NAMES, [])
+    are_numbers = isinstance(names, list) and len(names) % 4 == 0 and set(map(type, names)) <= {int}
+    if not (are_numbers and min(names, default=0) >= 0 and max(names, default=0) <= _LARGEST):
+        raise Malformed("a row's names are not numbers in fours")
     streams, awaited = parsed.get(OTHER_STREAMS, {}), parsed.get(WAITS_FOR, [])
     if not (isinstance(streams, dict) and all(type(stream) is int for stream in streams.values())):
         raise Malformed("a row's other streams are not numbers")

@@ -36,6 +36,7 @@ class Sites:
         self._frames: dict[tuple[int, int], Frame] = {}
         self._sites: dict[tuple[Any, ...], Site] = {}
         self._roots: dict[int, _Names] = {}
+        self.root_called: Callable[[torch.nn.Module], None] = lambda _: None  # hears of each one's first call
         self._backward_call: tuple[int, Site] = (-1, NOWHERE)
 
     def stop_at(self, code: CodeType) -> None:
@@ -105,6 +106,7 @@ class Sites:
         weakref.finalize(root, self._roots.pop, id(root), None).atexit = False
         if len(names) > 1:  # a loss module, which many programs make anew at each step, is named by its type alone
             weakref.finalize(root, self._model_freed).atexit = False
+        self.root_called(root)
         return names
 
     def backward_call(self) -> Site:

@@ -69,6 +69,9 @@ class Observer:
     def synced(self, what: Sync, number: int | None) -> None:
         """The program ordered one thing after another, through the CUDA event with this number."""
 
+    def time_passed(self) -> None:
+        """After some thousands of events, and when a segment is new. It may be in the middle of a step."""
+
     def device_opened(self, backend: Backend) -> None:
         """Before the first event on a device."""
 

@@ -355,6 +355,15 @@ class Recorder:
         """Later events cannot be replayed without the current one."""
         keep_segment(self._segments.writer.segment.folder)
 
+    @property
+    def segment(self) -> object:
+        """For `is_in_segment`."""
+        return self._segments.writer
+
+    def note_names(self, numbers: list[int]) -> None:
+        """As `model.names.NAMES` has them."""
+        self._segments.writer.note_names(numbers)
+
     def is_in_segment(self, writer: object) -> bool:
         """Whether an event's writer is still the current one, so that a replay from here has that event too."""
         return writer is self._segments.writer
@@ -420,7 +429,10 @@ class Recorder:
 
     def check_size(self, *, between_steps: bool) -> None:
         with self.session.guarded():
+            writer = self._segments.writer
             self._segments.rotate_if_full(self._others_have_begun, between_steps=between_steps)
+            for observer in self._observers if not between_steps or writer is not self._segments.writer else ():
+                observer.time_passed()
         if torch_compat.current_autograd_node() is None:
             self.session.stop_if_asked()
 

@@ -221,6 +221,10 @@ class Storages:
     def state_of(self, tensor: torch.Tensor) -> StorageState:
         return self.observe([tensor], [], [], False)[0]
 
+    def ref_of(self, tensor: torch.Tensor) -> tuple[int, int, int]:
+        """Its storage's id, address and size, or zeros. The tensor may be one that no op is ever given."""
+        return (0, 0, 0) if unusual(tensor) or torch_compat.is_wrapper(tensor) else self.state_of(tensor).ref
+
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
     """Empty where the sizes are ragged or symbolic."""

@@ -37,6 +37,7 @@ class Group(Enum):
     C10D = "a collective's result may be stored before it arrives"
     DISPATCHER = "the native recorder misses some custom ops, or records work that is not the program's"
     STORAGE_OBJECTS = "a weak reference to a storage may crash the program"
+    NAMES = "the loss and the gradients have no names"
     THREADS = "other threads are not recorded"
 
 
@@ -118,6 +119,7 @@ PATCHES: dict[Group, list[Patch]] = {
         Patch("torch.utils._python_dispatch", f"_disable_current_modes.{_GENERATOR}", "modes_disabled"),
     ],
     Group.STORAGE_OBJECTS: [Patch("torch", "Tensor.untyped_storage", "storage_taken")],
+    Group.NAMES: [Patch("torch", "autograd._engine_run_backward", "backward_called")],
     Group.THREADS: [
         # `Thread.start` waits for this method, which calls `run` and handles what that raises.
         Patch("threading", "Thread._bootstrap_inner", "thread_started"),

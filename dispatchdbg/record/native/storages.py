@@ -69,6 +69,9 @@ class NativeStorages(Storages):
         if isinstance(state, _State):
             state.native.is_watched = True
 
+    def ref_of(self, tensor: torch.Tensor) -> tuple[int, int, int]:
+        return super().ref_of(tensor) if (native := self._recording.find(tensor)) is None else native.ref
+
     def observe(self, tensors: list[torch.Tensor], key: list[Any], refs: list[int], fresh: bool) -> list[StorageState]:
         states: list[StorageState] = []
         for tensor in tensors:  # the list grows where a sparse tensor's parts follow it
