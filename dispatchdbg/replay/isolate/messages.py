@@ -47,3 +47,4 @@ class LoadedOp(NamedTuple):
     axes: list[Axis]
     workarounds: dict[str, str | None]  # those that apply, each with the reason if it cannot be tried
     subject: str  # the op and its place. For a region or a CUDA graph, that of the op in it which fails
+    is_kernel: bool  # a Triton kernel, which has axes only if it has a reference

@@ -19,6 +19,7 @@ from dispatchdbg.replay.ipc.messages import Send
 from dispatchdbg.replay.isolate import inside, resize, variants
 from dispatchdbg.replay.isolate.attempt import Attempt, run_once
 from dispatchdbg.replay.isolate.case import Case
+from dispatchdbg.replay.isolate.kernel_resize import KernelResizer
 from dispatchdbg.replay.isolate.messages import LoadedOp, Symptom, Window, Workaround
 from dispatchdbg.replay.runtime.memory import POISON
 from dispatchdbg.replay.runtime.replayer import DeviceDied, Replayer, Skipped
@@ -46,11 +47,14 @@ class IsolateWorker:
                 with contextlib.suppress(OSError):  # it only saves time
                     case.save(Path(folder))
         self._setup, self.event, self.case = setup, event, case
-        # A kernel's grid and scalars would have to follow its tensors' sizes, in ways that only its caller knows.
-        self._axes = resize.axes_of(case.call) if case.is_dense and not kernels.launch_of(case.call) else []
+        launch = kernels.launch_of(case.call)
+        # Only a reference can tell a kernel's own failure from one that a wrong grid or scalar makes.
+        self._axes = resize.axes_of(case.call) if case.is_dense and (not launch or launch.has_definition) else []
+        self._kernel_resizer: KernelResizer | None = None
         self._has_meta_kernel: bool | None = None
         workarounds = variants.applicable(case, sum(ref.numel for ref in event.outputs))
-        return LoadedOp(event.device in setup.cpu_fallback, self._axes, workarounds, f"{event.name} ({event.place})")
+        subject = f"{event.name} ({event.place})"
+        return LoadedOp(event.device in setup.cpu_fallback, self._axes, workarounds, subject, launch is not None)
 
     def _advance(self, setup: Setup, event: Event) -> tuple[Event, Case]:
         gc.collect()  # a finished replay still holds its tensors, in cycles
@@ -86,6 +90,8 @@ class IsolateWorker:
         if windows is None:
             return self.case
         original = self.case.call
+        if kernels.launch_of(original):
+            return self._resized_kernel(windows)
         call = resize.narrowed(original, self._axes, windows)
         if self._has_meta_kernel is None:
             self._has_meta_kernel = resize.shapes_fit(original)
@@ -95,6 +101,13 @@ class IsolateWorker:
         if not self._has_meta_kernel and domains.violation(original):
             return None
         return replace(self.case, call=resize.compacted(call, original, self._axes, windows))
+
+    def _resized_kernel(self, windows: list[Window]) -> Case | None:
+        if self._kernel_resizer is None:
+            backend = self._setup.backend(self.case.device)
+            self._kernel_resizer = KernelResizer(self.case.call, self._axes, self.rerun(self.case), backend)
+        call = self._kernel_resizer.resized(windows)
+        return None if call is None else replace(self.case, call=call)
 
     def attempt(self, windows: list[Window] | None, workaround: str | None, judged: bool) -> dict[str, Any]:
         try:

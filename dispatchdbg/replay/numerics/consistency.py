@@ -2,46 +2,19 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 
-from dispatchdbg.devices.base import as_bytes
 from dispatchdbg.model.events import Access, Event
 from dispatchdbg.model.findings import Finding, FindingKind
 from dispatchdbg.ops import kernels, mismatch
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.generators import drawing_from, random_state
 from dispatchdbg.ops.precision import is_inexact, roundoff
+from dispatchdbg.replay.runtime.margins import WithMargins
 
-_MARGIN = 1 << 16  # bytes on each side of a storage
-_PATTERN = 0x5A
 _NAMES_A_STRIDE = re.compile(r"stride|pitch|^ld[a-z]?$", re.IGNORECASE)
 _LEAST_DIFFERENCE = 0.01  # of a tensor's largest element. Another order of summing explains less
-
-
-@dataclass
-class _Placed:
-    """A call on copies of its storages, each with a margin that shows stray writes."""
-
-    call: Call
-    blocks: dict[str, tuple[torch.Tensor, torch.Tensor]]  # by a tensor's name: the block, and the bytes that it had
-
-    @classmethod
-    def of(cls, call: Call) -> "_Placed":
-        made: dict[torch.UntypedStorage, torch.Tensor] = {}
-        blocks = {}
-
-        def place(name: str, tensor: torch.Tensor) -> torch.Tensor:
-            original = as_bytes(storage := tensor.untyped_storage())
-            if storage not in made:
-                made[storage] = original.new_full([len(original) + 2 * _MARGIN], _PATTERN)
-                made[storage][_MARGIN:-_MARGIN] = original
-            blocks[name] = made[storage], original
-            inner = made[storage].untyped_storage()[_MARGIN:-_MARGIN]
-            return tensor.new_empty(0).set_(inner, int(tensor.storage_offset()), tensor.shape, tensor.stride())
-
-        return cls(call.map_leaves(place), blocks)
 
 
 class Consistency:
@@ -56,13 +29,13 @@ class Consistency:
         tensors = dict(self._call.tensors())
         if not all(one.layout == torch.strided and not (one.is_conj() or one.is_neg()) for one in tensors.values()):
             return None
-        placed = _Placed.of(self._call)
+        placed = WithMargins.of(self._call)
         first = self._outputs(placed.call)
         if finding := self._stray_write(placed):
             return finding
         if self._has_drawn or self._call.op.random:
             return None
-        if found := _difference(first, self._outputs(_Placed.of(self._call).call)):
+        if found := _difference(first, self._outputs(WithMargins.of(self._call).call)):
             return self._of_two_results(found)
         return self._of_layout(first, tensors)
 
@@ -73,15 +46,15 @@ class Consistency:
         self._has_drawn |= before is not None and after is not None and not torch.equal(before, after)
         return {name: tensor.clone() for name, tensor in outputs.items() if tensor.layout == torch.strided}
 
-    def _stray_write(self, placed: _Placed) -> Finding | None:
+    def _stray_write(self, placed: WithMargins) -> Finding | None:
         written = {placed.blocks[name][0] for name, _ in self._call.tensors(Access.WRITE, Access.UPDATE)}
-        for name, (block, original) in placed.blocks.items():
-            for side, margin in (("before", block[:_MARGIN]), ("after", block[-_MARGIN:])):
-                if count := int((margin != _PATTERN).sum()):
-                    message = f"{self._event.name} writes {count:,} bytes {side} the memory of `{name}`"
-                    advice = ["check its grid and masks against the size of that tensor"]
-                    return self._finding(FindingKind.OUT_OF_BOUNDS, message, help=advice, evidence={"tensor": name})
-            if block not in written and not self._launch and not torch.equal(block[_MARGIN:-_MARGIN], original):
+        for name, (block, _) in placed.blocks.items():
+            if stray := placed.stray_write(name):
+                side, count = stray
+                message = f"{self._event.name} writes {count:,} bytes {side} the memory of `{name}`"
+                advice = ["check its grid and masks against the size of that tensor"]
+                return self._finding(FindingKind.OUT_OF_BOUNDS, message, help=advice, evidence={"tensor": name})
+            if block not in written and not self._launch and placed.has_changed(name):
                 message = f"{self._event.name} changes `{name}`, which its schema says it only reads"
                 advice = [
                     f"list {name.partition('[')[0]!r} in its mutates_args, or work on a clone: "
@@ -108,7 +81,7 @@ class Consistency:
         if not strided or is_aliased or any(map(_NAMES_A_STRIDE.search, numbers)):
             return None
         # A block that ends too soon must not make it fault, so these get margins too.
-        dense = _Placed.of(self._call.map(lambda _, one: one.clone(memory_format=torch.contiguous_format))).call
+        dense = WithMargins.of(self._call.map(lambda _, one: one.clone(memory_format=torch.contiguous_format))).call
         steps = {
             step for one in strided.values() for step, size in zip(one.stride(), one.shape, strict=True) if size > 1
         }

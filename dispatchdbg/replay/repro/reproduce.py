@@ -12,7 +12,7 @@ from dispatchdbg.model.findings import FindingKind
 from dispatchdbg.replay.bisect import investigate
 from dispatchdbg.replay.ipc.client import OutOfTime, Worker
 from dispatchdbg.replay.isolate.client import IsolatedOp
-from dispatchdbg.replay.isolate.messages import Axis, Symptom, Window
+from dispatchdbg.replay.isolate.messages import LoadedOp, Symptom, Window
 from dispatchdbg.replay.narrow.client import IsolatedRegion
 from dispatchdbg.replay.narrow.messages import Variant
 from dispatchdbg.replay.narrow.search import Narrowing
@@ -56,7 +56,7 @@ def reproduce(
             outcome.subject = loaded.subject
             _observe(isolated, outcome)
             steady = outcome.symptom.kind and not outcome.flaky
-            windows = _shrink(isolated, loaded.axes, budget, outcome) if steady and budget else None
+            windows = _shrink(isolated, loaded, budget, outcome) if steady and budget else None
             _write_and_run(isolated, worker, windows, outcome)
             if windows is not None and not outcome.reproduced:
                 outcome.notes = [
@@ -127,9 +127,14 @@ def _observe(isolated: IsolatedOp, outcome: Outcome) -> None:
         outcome.notes.append(f"it failed this way in {count} of {len(seen)} attempts, so its inputs were not shrunk")
 
 
-def _shrink(isolated: IsolatedOp, axes: list[Axis], budget: int, outcome: Outcome) -> list[Window] | None:
+def _shrink(isolated: IsolatedOp, loaded: LoadedOp, budget: int, outcome: Outcome) -> list[Window] | None:
     start, attempts = time.monotonic(), 0
     judged = outcome.symptom.kind in (FindingKind.WRONG_RESULT, FindingKind.NON_FINITE)
+    if loaded.is_kernel and not (judged and loaded.axes):
+        outcome.notes.append(
+            "not shrunk: for that, a kernel needs a reference, tensors to cut, and a wrong or non-finite result"
+        )
+        return None
     with progress_bar("shrinking, seconds", budget) as progress:
 
         def fails(windows: list[Window]) -> bool:
@@ -143,14 +148,18 @@ def _shrink(isolated: IsolatedOp, axes: list[Axis], budget: int, outcome: Outcom
                 outcome.symptom = symptom  # its text has the new sizes
             return same
 
-        shrinker = Shrinker(axes, fails, fatal=outcome.symptom.is_fatal)
+        shrinker = Shrinker(loaded.axes, fails, fatal=outcome.symptom.is_fatal)
         shrinker.run()
     effort = f"{counted(attempts, 'attempt')}, {time.monotonic() - start:.0f} s of a budget of {budget} s"
     if not shrinker.finished:
         outcome.notes.append(f"shrinking ran out of time ({effort}): raise --budget to go on")
+    elif loaded.is_kernel and shrinker.shrunk:
+        outcome.notes.append(f"shrunk, with its grid and scalars, to a slice of the recorded launch ({effort})")
+    elif loaded.is_kernel:
+        outcome.notes.append(f"not shrunk: no smaller launch was found that gives a slice of this result ({effort})")
     elif shrinker.shrunk:
         outcome.notes.append(f"shrunk until one element less along any dimension loses the failure ({effort})")
-    elif axes:
+    elif loaded.axes:
         outcome.notes.append(f"no smaller inputs were found that fail the same way ({effort})")
     return shrinker.windows if shrinker.shrunk else None
 
