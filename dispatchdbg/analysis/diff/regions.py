@@ -8,11 +8,9 @@ import numpy as np
 
 from dispatchdbg.analysis.diff.arrays import Array
 from dispatchdbg.analysis.diff.columns import Run
-from dispatchdbg.analysis.diff.stored import Stored
-from dispatchdbg.model.errors import TraceError
-from dispatchdbg.model.events import GRAPH, Frame, Source, TensorRef
+from dispatchdbg.model.events import GRAPH, Frame, TensorRef
 from dispatchdbg.model.graph import Graph, Node, is_backward, position_in, tagged
-from dispatchdbg.store import limits
+from dispatchdbg.store.graphs import StoredGraphs
 
 # Their result holds each element of their first argument once.
 _REARRANGES = re.compile(
@@ -35,7 +33,7 @@ class Regions:
         self.side, self.compiled, self.eager = side, runs[side], runs[1 - side]
         self.ops = np.flatnonzero(self.compiled.is_region)
         self.events = {op: self.compiled.event(op) for op in self.ops.tolist()}
-        self._stored = Stored(self.compiled)
+        self._stored = StoredGraphs(self.compiled.trace)
         self._graphs: dict[int, Graph | None] = {}
         self._makers: dict[tuple[int, str], Maker | None] = {}  # by a graph's event and an output's name
 
@@ -50,19 +48,9 @@ class Regions:
         if type(index) is not int:
             return None
         if index not in self._graphs:
-            self._graphs[index] = self._read_graph(index)
+            # The digests are compared without it too, so a graph that is lost or damaged is no error.
+            self._graphs[index] = self._stored.if_readable(index)
         return self._graphs[index]
-
-    def _read_graph(self, index: int) -> Graph | None:
-        """The digests are compared without it too, so a graph that is lost or damaged is no error."""
-        try:
-            details = self.compiled.trace.event(index).details
-            if details.get("source") != Source.GRAPH or details["stop"] > limits.JSON_BYTES:
-                return None
-            data = self._stored.raw(index, details["stop"])
-            return None if data is None else Graph.from_json(limits.json_object(data.tobytes().decode(), "it"))
-        except (TraceError, limits.Malformed, LookupError, ValueError):
-            return None
 
     @cached_property
     def lines(self) -> Array | None:

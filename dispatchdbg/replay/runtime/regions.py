@@ -8,8 +8,8 @@ import torch
 from dispatchdbg.analysis.selection import matching
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import TraceError, describe
-from dispatchdbg.model.events import COMPILED_REGION, GRAPH, Event, Kind, Phase, Source
-from dispatchdbg.model.graph import TANGENTS, Graph, input_name, is_backward
+from dispatchdbg.model.events import COMPILED_REGION, GRAPH, Event, Phase
+from dispatchdbg.model.graph import TANGENTS, input_name, is_backward
 from dispatchdbg.ops import arguments
 from dispatchdbg.ops.call import Outputs
 from dispatchdbg.regions.call import RegionCall, copies
@@ -19,7 +19,7 @@ from dispatchdbg.regions.eager import EagerRun
 from dispatchdbg.regions.interpreter import Program
 from dispatchdbg.replay.runtime.memory import Memory, Skipped, Trust
 from dispatchdbg.replay.runtime.setup import Setup
-from dispatchdbg.store import limits
+from dispatchdbg.store import graphs, limits
 from dispatchdbg.store.paths import shown
 from dispatchdbg.store.reader import Trace
 
@@ -41,6 +41,7 @@ class Regions:
 
     def __init__(self, trace: Trace, setup: Setup, memory: Memory) -> None:
         self._trace, self._setup, self._memory = trace, setup, memory
+        self._stored = graphs.StoredGraphs(trace)
         self._programs: dict[int, Program] = {}  # by value event
         self._forwards: dict[int, Prepared] = {}
         backwards = matching(trace, op=COMPILED_REGION, phase=Phase.BACKWARD)
@@ -49,9 +50,14 @@ class Regions:
     def program(self, event: Event) -> Program:
         index = event.details[GRAPH]
         if index not in self._programs:
-            data = self._stored_graph(index)
-            if data not in self._setup.programs:  # each segment stores it again
-                self._setup.programs[data] = Program(self._parsed(data, event), self._setup.operator, self._device)
+            try:
+                if (data := self._stored.raw(index)) is None:
+                    raise Skipped(Reason.NOT_STORED)
+                if data not in self._setup.programs:  # each segment stores it again
+                    self._setup.programs[data] = Program(graphs.parsed(data), self._setup.operator, self._device)
+            except limits.Malformed as error:
+                name = shown(self._trace.files.values)
+                raise TraceError(f"{name} has a graph that cannot be used ({event.place}): {error}") from None
             self._programs[index] = self._setup.programs[data]
         return self._programs[index]
 
@@ -59,28 +65,6 @@ class Regions:
         """Plain "cuda" stays so, since Inductor draws seeds for it apart from those for "cuda:0"."""
         device = self._memory.device(name)
         return device if ":" in name else torch.device(device.type)
-
-    def _stored_graph(self, index: object) -> bytes:
-        value = next(matching(self._trace, index=index), None) if type(index) is int and 0 <= index < 2**62 else None
-        if not (value and value.kind == Kind.VALUE and value.details.get("source") == Source.GRAPH):
-            raise Skipped(Reason.NOT_STORED)
-        values, length = self._trace.values(), value.details["stop"]
-        if length > limits.JSON_BYTES:
-            raise self._refusal(value, f"it has {length:,} bytes, and the limit is {limits.JSON_BYTES:,}")
-        if (pieces := values.pieces(value.index, length) if values else None) is None:
-            raise Skipped(Reason.NOT_STORED)
-        return b"".join(pieces)
-
-    def _parsed(self, data: bytes, event: Event) -> Graph:
-        try:
-            return Graph.from_json(limits.json_object(data.decode(), "it"))
-        except limits.TooLarge as error:
-            raise self._refusal(event, f"it has {error}") from None
-        except (limits.Malformed, ValueError) as error:
-            raise self._refusal(event, "it is not text" if isinstance(error, UnicodeError) else str(error)) from None
-
-    def _refusal(self, event: Event, why: str) -> TraceError:
-        return TraceError(f"{shown(self._trace.files.values)} has a graph that cannot be used ({event.place}): {why}")
 
     def prepare(self, event: Event, trust: Trust, generator: torch.Tensor | None) -> Prepared:
         """Raises Skipped."""
