@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import pyarrow.compute as pc
 
 from dispatchdbg.analysis.passes import Summary
-from dispatchdbg.model.events import COMPILED_REGION, short_name
+from dispatchdbg.analysis.selection import matching
+from dispatchdbg.model.events import COMPILED_REGION, GRAPH, short_name
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind
 from dispatchdbg.model.patterns import line_named, names_file, names_finding, names_op, names_unchecked, words
 from dispatchdbg.model.run import RunInfo
+from dispatchdbg.store.graphs import StoredGraphs
 from dispatchdbg.store.reader import Trace
 
 _OPS = Summary(["op"], lambda batch: list(map(sys.intern, pc.unique(batch["op"]).drop_null().to_pylist())))
@@ -59,14 +61,29 @@ def unmatched(trace: Trace) -> list[str]:
     if not patterns:
         return []
     ops = list(dict.fromkeys(op for some in _OPS.all(trace) for op in some))
-    names = [*FindingKind, *(op.split(".")[1] for op in ops if "." in op)]
+    absent = [one for one in patterns if not line_named(one) and not any(names_op(one, op) for op in ops)]
+    # Reading the graphs takes a pass over the rows, so it waits until a pattern needs it.
+    nodes = _ops_of_graphs(trace) if absent and COMPILED_REGION in ops else []
+    names = [*FindingKind, *(op.split(".")[1] for op in [*ops, *(nodes or ())] if "." in op)]
+    where = "this trace or of its stored graphs" if nodes else "this trace"
     warnings = []
     for pattern in patterns:
         if wanted := line_named(pattern):
             file, line = wanted
             if not any(str(line) in lines and names_file(file, name) for name, lines in trace.info.sources.items()):
                 warnings.append(f"`ignore` has {pattern}, but no op of this trace was called from that line")
-        elif COMPILED_REGION not in ops and not any(names_op(pattern, op) for op in ops):  # a region holds more ops
+        elif pattern in absent and nodes is not None and not any(names_op(pattern, op) for op in nodes):
             guess = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(pattern, names, 1))
-            warnings.append(f"`ignore` has {pattern}, which is no kind of finding and no op of this trace{guess}")
+            warnings.append(f"`ignore` has {pattern}, which is no kind of finding and no op of {where}{guess}")
     return warnings
+
+
+def _ops_of_graphs(trace: Trace) -> list[str] | None:
+    """None if some region's graph cannot be read, since that region may hold any op."""
+    indices = [event.details.get(GRAPH) for event in matching(trace, op=COMPILED_REGION)]
+    graphs, ops = StoredGraphs(trace), dict[str, None]()
+    for index in dict.fromkeys(index if type(index) is int else None for index in indices):
+        if (graph := graphs.if_readable(index)) is None:
+            return None
+        ops |= dict.fromkeys(node.op for node in graph.all_nodes())
+    return list(ops)

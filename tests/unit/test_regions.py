@@ -69,6 +69,20 @@ def small(x):
     return (x.sin() + 1).softmax(-1)
 
 
+def test_ignore_looks_for_its_ops_in_the_stored_graphs(path):
+    with dispatchdbg.trace(path, ignore="softmax,sofmax") as recording:
+        torch.compile(small)(torch.ones(3, 5))
+
+    def warnings(report):
+        return [note for note in report.notes if note.startswith("`ignore`")]
+
+    for report in (recording.report, dispatchdbg.bisect(path, replay=False)):
+        (warning,) = warnings(report)
+        assert warning.startswith("`ignore` has sofmax") and warning.endswith("did you mean softmax?")
+    path.with_suffix(".values.arrow").unlink()
+    assert not warnings(dispatchdbg.bisect(path, replay=False)), "a lost graph may hold any op"
+
+
 def test_results_are_not_stored(path):
     x = torch.randn(256, 256)
     with dispatchdbg.trace(path):
