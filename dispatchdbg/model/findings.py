@@ -134,7 +134,10 @@ def add_once(findings: list[Finding], finding: Finding) -> bool:
 
 
 def _fault(finding: Finding) -> Iterable[object]:
-    # A faulty kernel is one fault, from however many lines it is called.
-    if finding.kind == FindingKind.WRONG_RESULT and finding.op not in (COMPILED_REGION, GRAPH_REPLAY):
+    # A faulty kernel is one fault, from however many lines it is called. A miscompile depends on the code
+    # around its op, so two that narrow to one op may have nothing in common.
+    is_miscompile = finding.evidence.get("stage") != "kernel" and "nodes" in finding.evidence
+    is_whole = finding.op in (COMPILED_REGION, GRAPH_REPLAY)
+    if finding.kind == FindingKind.WRONG_RESULT and not (is_miscompile or is_whole):
         return finding.kind, finding.op, finding.rank
     return finding.kind, finding.op, finding.file, finding.line, finding.rank

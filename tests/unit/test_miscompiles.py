@@ -61,6 +61,36 @@ def test_without_the_faulty_pass_the_recorded_digests_still_show_it(tmp_path):
     assert support.bisect(support.record(tmp_path, program, healthy=True)[0])["verdict"] == "clean"
 
 
+TWICE = """
+
+    @torch.compile
+    def first(x):
+        return x.sin() + 1  # first
+
+
+    @torch.compile
+    def second(x):
+        return x.sin() * 3  # second
+
+
+    if __name__ == "__main__":
+        torch.manual_seed(0)
+        first(torch.randn(3, 4))
+        first(torch.randn(3, 4))
+        second(torch.randn(3, 4))
+"""
+
+
+@pytest.mark.parametrize("healthy", [False, True])
+def test_miscompiles_of_one_op_are_a_finding_for_each_line(tmp_path, healthy):
+    program = miscompiled(tmp_path, "sin.default", "tanh.default", TWICE)
+    trace, _ = support.record(tmp_path, program, healthy=healthy)
+    report = support.bisect(trace, "--import", program, healthy=healthy)
+    wanted = [("wrong-result", "aten.sin.default", support.line_of(program, one)) for one in ("first", "second")]
+    assert list(map(place, report["findings"])) == wanted * (not healthy)
+    assert report["verdict"] == ("clean" if healthy else "found")
+
+
 FAILING = """
     import os, torch
 
