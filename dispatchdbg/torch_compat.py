@@ -270,5 +270,9 @@ def process_group_named(name: str) -> Any:
     return _C._distributed_c10d._resolve_process_group(name)
 
 
+def backend_name(group: Any, device: torch.device) -> str:
+    return str(group._get_backend(device).name())
+
+
 def collectives_issued(group: Any) -> int:
     return int(group._get_sequence_number_for_group())

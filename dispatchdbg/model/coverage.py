@@ -228,6 +228,17 @@ class Coverage:
             known.count += new.count
             known.ignored &= new.ignored
 
+    def checked_after_all(self, reason: Reason, event: Event, *, sampled: bool = False) -> None:
+        """Count as checked an op that `skip` was given."""
+        key = (reason, event.op, event.file, event.line)
+        if not (known := self._sites.get(key)):
+            return
+        self.checked, self.sampled = self.checked + 1, self.sampled + sampled
+        self.unchecked -= Counter([reason.summary])
+        known.count -= 1
+        if not known.count:
+            self.unchecked_ops.remove(self._sites.pop(key))
+
     def include(self, other: "Coverage") -> None:
         """Add the counts of another process."""
         self.checked += other.checked

@@ -36,7 +36,7 @@ class Kind(StrEnum):
     WAIT = "wait"  # dispatchdbg itself waited for the device; this orders nothing
     SYNC = "sync"  # the program ordered one thing after another; `op` is a Sync
     ACCESS = "access"  # the program read a tensor, or took its address, with no op
-    PROBE = "probe"  # digests of tensors between ops, for check_inputs
+    PROBE = "probe"  # digests of tensors between ops: for check_inputs, and of what a collective carries
 
 
 class Sync(StrEnum):
@@ -49,6 +49,8 @@ class Sync(StrEnum):
     STREAM_SYNCHRONIZE = "stream.synchronize"
     STREAM_QUERY = "stream.query"
     DEVICE_SYNCHRONIZE = "device.synchronize"
+    WORK_WAIT = "work.wait"  # for a collective, by any means. It is no wait for the device
+    WORK_FUTURE = "work.get_future"  # from here on, C++ may wait for the collective unseen
 
 
 class Role(StrEnum):

@@ -88,7 +88,7 @@ class Attachment:
             InductorHooks(front_end),
         )
         threads, regions = ThreadHooks(front_end, self._thread_died), RegionHooks(front_end)
-        front_end.collective_begun, front_end.region_called = collectives.collective_begun, regions.forward_called
+        front_end.collective_runner, front_end.region_called = collectives.runner, regions.forward_called
         for observer in (SyncHooks(front_end, self._undo), self._errors, self._names, *_optional_observers(recorder)):
             recorder.add_observer(observer)
         recorder.open_devices([torch.device("cpu"), *_devices_in_use()])

@@ -23,7 +23,7 @@ def report_of_all(paths: Sequence[Path]) -> Report:
     if len(parts) == 1:
         return parts[0]
     members = [ranks.Member(trace, part._conclusions) for trace, part in zip(traces, parts, strict=True)]
-    return JobReport(parts, ranks.combine(members))
+    return JobReport(parts, ranks.combine(members, compare_values=False))
 
 
 def conclude(trace: Trace) -> Conclusions:

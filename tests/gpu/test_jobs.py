@@ -100,3 +100,17 @@ def test_threads_and_the_pinning_thread(path):
     assert threads and all(name.startswith("worker") for name in threads)
     report = dispatchdbg.bisect(path)
     assert report.verdict == "clean", str(report)
+
+
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+def test_collectives_and_their_waits(tmp_path, backend):
+    races = ["never_waited", "bucket_reused", "future_waited_late", "raw_functional", "comm_hook"]
+    only_nccl = ["every_form", "only_the_last-faulty"] * (backend == "nccl")
+    jobs.record_each("collectives", tmp_path, 2, [*jobs.with_twins(races), *only_nccl], DEV="cuda", BACKEND=backend)
+    for name in races:
+        jobs.assert_found_and_twin_is_not(tmp_path, "collectives", name, "race")
+    for name in ["never_waited", "comm_hook", *only_nccl[:1]]:
+        found = jobs.bisect_here(tmp_path / name)
+        assert (found.verdict, found.coverage.unchecked_ops) == ("clean", []), (name, found)
+    for name in only_nccl[1:]:
+        assert not dispatchdbg.bisect(tmp_path / name, replay=False).findings

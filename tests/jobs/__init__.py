@@ -4,14 +4,17 @@ import socket
 import sys
 from pathlib import Path
 
+import dispatchdbg
+from dispatchdbg.analysis import ranks
 from tests import support
+from tests.replaying import replay_here
 
 HERE = Path(__file__).parent
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
 QUIET = {**LOOPBACK, "OMP_NUM_THREADS": "1"}
 
 
-def torchrun(ranks):
+def torchrun(size):
     """The words after `python`."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -19,13 +22,39 @@ def torchrun(ranks):
     return [
         "-m",
         "torch.distributed.run",
-        f"--nproc-per-node={ranks}",
+        f"--nproc-per-node={size}",
         "--master-addr=127.0.0.1",
         f"--master-port={port}",
     ]
 
 
-def run_sharded(folder, ranks, names, **env):
-    done = support.python(HERE / "sharded.py", folder, ranks, *names, env=QUIET | env)
+def run_sharded(folder, size, names, **env):
+    done = support.python(HERE / "sharded.py", folder, size, *names, env=QUIET | env)
     assert done.returncode == 0, done.stderr[-6000:]
     return folder
+
+
+def record_each(module, folder, size, names, **env):
+    """Gives the folder, in which each name has one of its own with the ranks' traces."""
+    done = support.python("-m", "tests.jobs.ranks", f"tests.jobs.{module}", folder, size, *names, env=QUIET | env)
+    assert done.returncode == 0, done.stderr[-6000:]
+    return folder
+
+
+def with_twins(names):
+    return [name + ending for name in names for ending in ("", "-faulty")]
+
+
+def assert_found_and_twin_is_not(folder, module, name, kind):
+    report = dispatchdbg.bisect(folder / f"{name}-faulty", replay=False)
+    line = support.line_of(HERE / f"{module}.py", name)
+    assert [(finding.kind, finding.line) for finding in report.findings] == [(kind, line)], str(report)
+    healthy = dispatchdbg.bisect(folder / name, replay=False)
+    assert (healthy.findings, healthy.notes) == ([], []), str(healthy)
+    return report.findings[0]
+
+
+def bisect_here(folder):
+    """The conclusions on a whole job, without a replay process for each rank."""
+    paths = sorted(folder.glob("rank*[0-9].arrow"))
+    return ranks.combine([ranks.Member(dispatchdbg.load(path), replay_here(path)) for path in paths])

@@ -81,7 +81,7 @@ def pipeline(faulty):
 
 
 def asynchronous(_):
-    """The result lands long after the call, and rank 0 looks at it too early as well."""
+    """The result lands long after the call, and rank 0 looks at it too early as well. That race is on purpose."""
     total, parts = torch.ones(4) * (rank + 1), [torch.empty(4) for _ in range(last + 1)]
     if rank == last:
         dist.recv(torch.empty(1), 0)

@@ -53,7 +53,7 @@ def test_ddp_fsdp_dtensor_and_messages(tmp_path):
     jobs.run_sharded(tmp_path, 2, [*HEALTHY, *POISONED, "disagreeing"], DEV="cpu")
     for name in HEALTHY:
         report = dispatchdbg.bisect(tmp_path / name, replay=False)
-        assert not report.findings, (name, report)
+        assert [finding.kind for finding in report.findings] == ["race"] * (name == "asynchronous"), (name, report)
         for rank in range(2):
             found = replay_here(tmp_path / name / f"rank{rank}.arrow")
             assert (found.verdict, set(found.coverage.unchecked)) == ("clean", {"opaque"}), (name, found)
@@ -64,9 +64,8 @@ def test_ddp_fsdp_dtensor_and_messages(tmp_path):
         assert finding.evidence["spread_to"] == [0], name
 
     events = dispatchdbg.load(tmp_path / "asynchronous" / "rank0.arrow").events()
-    assert [event.details for event in events if event.op == "c10d.allgather_.default"] == [
-        {"collective": "all_gather", "group": "0", "ranks": [0, 1], "sequence": 2}
-    ]
+    (call,) = [event.details for event in events if event.op == "c10d.allgather_.default"]
+    assert call.items() >= {"collective": "all_gather", "group": "0", "ranks": [0, 1], "sequence": 2}.items()
     finding = the_finding(tmp_path / "disagreeing")
     assert finding.line == support.line_of(program, "disagreeing")
     assert finding.evidence["calls"] == {"0": "all_reduce(float32[4], sum)", "1": "all_reduce(float32[4], max)"}

@@ -1,13 +1,14 @@
 """Two accesses to the same bytes, one a write, that nothing orders.
 
 `survey` finds the memory that timelines share. `steps` reads the few accesses to it, and the waits. `detector` walks
-them with `clocks` and `spans`. `verdicts` puts what it found into words.
+them with `clocks` and `spans`. `verdicts` puts what it found into words. `in_flight` is apart from these: it looks for
+uses of a collective's tensors before the wait for it.
 """
 
 import pyarrow as pa
 
 from dispatchdbg.analysis.passes import Pass
-from dispatchdbg.analysis.races import steps, verdicts
+from dispatchdbg.analysis.races import in_flight, steps, verdicts
 from dispatchdbg.analysis.races.detector import Detector
 from dispatchdbg.analysis.races.survey import Survey, concurrent_devices
 from dispatchdbg.model.findings import Conclusions
@@ -39,15 +40,17 @@ class Walk(Pass):
 
 
 def read_ahead(trace: Trace) -> bool:
+    is_done = in_flight.read_ahead(trace)
     if not concurrent_devices(trace):
         for kind in (Survey, Walk):
             trace.bookmarks.pop(kind, None)
-        return True
-    return Survey.read_ahead(trace) and Walk.read_ahead(trace)
+        return is_done
+    return Survey.read_ahead(trace) and Walk.read_ahead(trace) and is_done
 
 
 def examine(trace: Trace, found: Conclusions) -> int | None:
     """Gives the index of the first op that may have met a race, from which on recorded values cannot be trusted."""
+    in_flight.examine(trace, found)
     devices = concurrent_devices(trace)
     if not devices:
         return None

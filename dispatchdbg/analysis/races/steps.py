@@ -35,7 +35,7 @@ _RECORD_STREAM, _FROM_DATA = "aten.record_stream.default", "aten.lift_fresh.defa
 _BARRIER = "c10d.barrier.default"
 _COLLECTIVE = r"^(_?c10d|symm_mem|_dtensor)"
 # Which elements of their first argument these touch depends on values.
-_BY_VALUES = r"^aten\._?(unsafe_)?(index|scatter|gather|masked|embedding|put|take)"
+BY_VALUES = r"^aten\._?(unsafe_)?(index|scatter|gather|masked|embedding|put|take)"
 _ROW = ("index", "kind", "op", "role", "device", "stream", "phase", "detail", "args")
 _COPY = ("non_blocking", "direction", "pinned")
 COLUMNS = (*_ROW, *_COPY, "status", "inputs", "outputs")
@@ -109,7 +109,7 @@ class Reader:
         extra = {
             "collective": as_mask(pc.match_substring_regex(names.dictionary, _COLLECTIVE).take(names.indices)),
             "barrier": as_mask(is_one_of(op, _BARRIER)),
-            "by_values": as_mask(pc.match_substring_regex(names.dictionary, _BY_VALUES).take(names.indices)),
+            "by_values": as_mask(pc.match_substring_regex(names.dictionary, BY_VALUES).take(names.indices)),
         }
         with_refs = works(batch) | as_mask(is_one_of(batch["role"], Role.ALLOCATE))
         with_refs |= as_mask(is_one_of(op, _RECORD_STREAM, _FROM_DATA))
@@ -134,6 +134,7 @@ class Reader:
             for row, *values in zip(rows[picked].tolist(), *columns, strict=True):
                 refs_of[row].append(dict(zip(_REF, values, strict=True)))
         wanted = as_mask(is_one_of(kind, Kind.SYNC, Kind.WAIT)) | extra["barrier"]
+        wanted &= ~as_mask(is_one_of(op, Sync.WORK_WAIT, Sync.WORK_FUTURE))  # what they do to streams has its own rows
         wanted |= as_mask(batch["non_blocking"]) & as_mask(pc.invert(batch["pinned"]))
         wanted |= spans_gpus(batch)
         wanted[list(refs_of)] = True

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 
-from dispatchdbg.analysis.ranks import agreement, endings, spread
+from dispatchdbg.analysis.ranks import agreement, endings, results, spread
 from dispatchdbg.analysis.ranks.members import Member, jobs_among, named
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind
 from dispatchdbg.store.paths import shown
@@ -24,10 +24,11 @@ def place(trace: Trace, found: Conclusions) -> None:
             spread.say_it_was_received(member, finding, "so another rank may have made it", advice)
 
 
-def combine(members: list[Member]) -> Conclusions:
+def combine(members: list[Member], *, compare_values: bool = True) -> Conclusions:
     """Each member's conclusions have been through `place`. They are used up."""
     found, jobs = Conclusions(), jobs_among(members)
     for job in jobs:
+        disagree = False
         if (world_size := job[0].identity.world_size or 1) > 1:
             if missing := set(range(world_size)) - {member.rank for member in job}:
                 found.inconclusive_reasons.append(
@@ -36,6 +37,8 @@ def combine(members: list[Member]) -> Conclusions:
             disagree = agreement.examine(job, found)
             spread.Spread(job).trace_back()
             endings.examine(job, found, disagree=disagree)
+        if compare_values and not disagree and job[0].rank is not None:
+            results.examine(job, found)
     if (count := sum(job[0].identity.has_peers for job in jobs)) > 1:
         found.notes.append(f"these traces are from {count} jobs or restarts, which were examined apart")
     found.findings = _merge_repeats(jobs)

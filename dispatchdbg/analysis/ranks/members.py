@@ -1,20 +1,22 @@
 """The traces of one job, and the collectives that tie them together."""
 
+import contextlib
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple
 
 import pyarrow.compute as pc
 
 from dispatchdbg.analysis import flow
+from dispatchdbg.model.collectives import PASSES_ON
 from dispatchdbg.model.events import Event, Kind, TensorRef
 from dispatchdbg.model.findings import Conclusions, Finding
 from dispatchdbg.model.identity import Identity
 from dispatchdbg.store.paths import shown
 from dispatchdbg.store.reader import Trace
-
-_PASSES_ON = ("_c10d_functional.wait_tensor.", "_c10d_functional._wrap_tensor_autograd.")
 
 
 class Channel(NamedTuple):
@@ -79,7 +81,7 @@ class Member:
     def delivery_of(self, event: Event, ref: TensorRef) -> Call | None:
         """The collective that an input has its bytes from, if it was one."""
         for earlier, written in flow.changes(self.trace, ref, event.index):
-            if written and earlier.kind in (Kind.OP, Kind.LAUNCH) and not (earlier.op or "").startswith(_PASSES_ON):
+            if written and earlier.kind in (Kind.OP, Kind.LAUNCH) and earlier.op not in PASSES_ON:
                 return _call_of(earlier, self.rank)
         return None
 
@@ -104,6 +106,16 @@ def jobs_among(members: Iterable[Member]) -> list[list[Member]]:
         job[me.rank] = member
     together = [[job[rank] for rank in sorted(job)] for alike in jobs.values() for job in alike]
     return sorted([*reversed(together), *reversed(alone)], key=lambda job: job[0].identity.restart)
+
+
+def ran_together(job: list[Member]) -> bool:
+    """Not if one rank's recording had ended before another's began, as when a folder mixes two runs."""
+    starts, ends = [-math.inf], [math.inf]
+    for environment in (member.trace.info.environment for member in job):
+        with contextlib.suppress(ValueError, OverflowError):
+            starts.append(datetime.fromisoformat(str(environment.get("started"))).timestamp())
+            ends.append(float(str(environment.get("ended"))))
+    return max(starts) <= min(ends)
 
 
 def named(ranks: Iterable[int | None]) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,6 +30,7 @@ class MemoryTracker:
         self.storage_of = storages.ref_of
         self._in_flight: deque[StorageState] = deque(maxlen=_MOST_IN_FLIGHT)
         self._probe_plans: dict[tuple[Any, ...], Any] = {}
+        self._watchers: Counter[int] = Counter()  # by storage
         self._lending: set[int] = set()  # threads
         self.addresses_taken = 0  # of device memory, each a sign of a launch that is not recorded
 
@@ -47,6 +48,11 @@ class MemoryTracker:
         """The id of its storage, and its layout."""
         state = self._storages.state_of(tensor)
         return state.id, TensorMetadata.of("", access, tensor, state)
+
+    def part_of(self, tensor: torch.Tensor) -> tuple[TensorMetadata, StorageState]:
+        """What `digest_parts` needs of a tensor. It keeps nothing alive."""
+        state = self._storages.state_of(tensor)
+        return TensorMetadata.of("", Access.NONE, tensor, state), state
 
     @contextlib.contextmanager
     def lending(self) -> Iterator[None]:
@@ -74,7 +80,15 @@ class MemoryTracker:
 
     def watch(self, state: StorageState) -> None:
         """From now on, observers hear of each op on this storage, under either front end."""
-        self._storages.watch(state)
+        self._watchers[state.id] += 1
+        self._storages.watch(state, True)
+
+    def unwatch(self, state: StorageState) -> None:
+        """Undo one call of `watch`."""
+        self._watchers[state.id] -= 1
+        if not self._watchers[state.id]:
+            del self._watchers[state.id]
+            self._storages.watch(state, False)
 
     def invalidate_device(self, device: torch.device) -> None:
         """Opaque work may write any tensor there."""
@@ -121,23 +135,39 @@ class MemoryTracker:
 
         `widen` gets each one's metadata and the size of its storage, and gives the view of that storage to digest.
         """
-        backend, writer, chosen = event.backend, event.writer, []
-        if backend is None or not backend.digests_freely:
-            return
-        for name, tensor in named:
+        chosen = []
+        for name, tensor in named if event.backend else ():
             state = self._storages.state_of(tensor)
             item = TensorMetadata.of(name, Access.NONE, tensor, state)
-            is_here = state.id and state.memory.device == backend.device and 0 < item.extent[1] <= state.nbytes
+            is_here = state.id and state.memory.device == event.plan.device and 0 < item.extent[1] <= state.nbytes
             # Others may write memory whose address they hold, or that torch does not own.
             if is_here and state.tag[1] != "shared" and tensor.untyped_storage().resizable():
-                chosen.append((widen(item._replace(traits=""), state.nbytes), tensor, state))
-        if not chosen:
-            return
-        parts, tensors, states = zip(*chosen, strict=True)
-        if (plan := self._probe_plans.get(key := (threading.get_ident(), *parts))) is None:
+                chosen.append((widen(item._replace(traits=""), state.nbytes), state))
+        self.digest_parts(when, event.at, chosen)
+
+    def digest_parts(
+        self, when: str, at: Position, parts: list[tuple[TensorMetadata, StorageState]], **detail: int
+    ) -> int | None:
+        """Digest live memory of one device on its current stream, as a probe. Gives the probe's index, if it can."""
+        backend, writer = (
+            self._devices.backends.get(parts[0][1].memory.device) if parts else None,
+            self._segments.writer,
+        )
+        if backend is None or not backend.digests_freely:
+            return None
+        if any(state.memory.device != backend.device or item.extent[1] > state.nbytes for item, state in parts):
+            return None
+        if (stream := backend.stream()) > 0 and backend.is_capturing(stream):
+            return None
+        items, states = zip(*parts, strict=True)
+        if (plan := self._probe_plans.get(key := (threading.get_ident(), *items))) is None:
             if len(self._probe_plans) > _MOST_PROBE_PLANS:
                 self._probe_plans.clear()
-            plan = self._probe_plans[key] = backend.plan([part.layout(number) for number, part in enumerate(parts)])
-        index = writer.begin({"kind": Kind.PROBE, "op": when, "device": backend.name}, event.at, event.stream, [], [])
-        backend.digest(plan, writer.segment, index, event.stream, tensors, [state.address for state in states])
-        writer.end(index, Status.RETURNED, parts, [word for state in states for word in state.ref])
+            layouts = [item.layout(number) for number, item in enumerate(items)]
+            plan = self._probe_plans[key] = backend.plan(layouts)
+        index = writer.begin({"kind": Kind.PROBE, "op": when, "device": backend.name}, at, stream, [], [])
+        if detail:
+            writer.segment.amend(index, **detail)
+        backend.digest(plan, writer.segment, index, stream, (), [state.address for state in states])
+        writer.end(index, Status.RETURNED, items, [word for state in states for word in state.ref])
+        return index

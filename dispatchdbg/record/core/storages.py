@@ -135,7 +135,7 @@ class Storages:
     def _new_memory(self, device: torch.device) -> DeviceMemory:
         return DeviceMemory(device)
 
-    def watch(self, state: StorageState) -> None:
+    def watch(self, state: StorageState, is_watched: bool) -> None:
         """Under the mode, observers hear of every op anyway."""
 
     def invalidate_all(self) -> None:

@@ -3,8 +3,8 @@
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any, ClassVar
@@ -31,7 +31,7 @@ class FrontEnd:
     session: Session
     recorder: Recorder
     locator: Locator
-    collective_begun: Callable[[Operator, OpenEvent], None]
+    collective_runner: Callable[[Operator, FrameType | None, Run], Run]
     region_called: Callable[..., Any]
 
     def __init__(self) -> None:
@@ -64,6 +64,16 @@ class FrontEnd:
         """For work that is recorded as a whole."""
         raise NotImplementedError
 
+    @contextmanager
+    def on_for_a_while(self) -> Iterator[None]:
+        """In a thread other than the one that owns it."""
+        self.has_other_threads = True
+        self.switch_on()
+        try:
+            yield
+        finally:
+            self.switch_off()
+
     def insert(self) -> None:
         """Switch it on in the thread that owns it."""
         self.threads.add(threading.current_thread())
@@ -86,7 +96,7 @@ class FrontEnd:
     def runner(self, op: Operator, caller: FrameType | None, run: Run) -> Run:
         """`run`, with what some ops add to their events."""
         if op.is_collective:
-            return partial(self._run_collective, op, run)
+            return self.collective_runner(op, caller, run)
         if op.leaves_unwritten and not self.session.options.light and allocations.is_direct(caller):
             return partial(self._allocate_directly, run)
         return run
@@ -97,12 +107,6 @@ class FrontEnd:
             with self.session.guarded():
                 self.recorder.annotate(event, direct=True)
         return result
-
-    def _run_collective(self, op: Operator, run: Run, event: OpenEvent) -> Any:
-        if event.index >= 0:
-            with self.session.guarded():
-                self.collective_begun(op, event)
-        return run(event)
 
     def launch(
         self, name: str, device: torch.device, inputs: Inputs, work: Callable[[], Any], *,

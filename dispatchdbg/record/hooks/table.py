@@ -34,7 +34,7 @@ class Group(Enum):
     NO_COMPILER = "compiled functions run eager with no warning, and stay eager after the recording"
     TRITON = "Triton kernels are not recorded"
     NCCL = "exchanges between the GPUs of one process are not recorded"
-    C10D = "a collective's result may be stored before it arrives"
+    C10D = "a collective's result may be stored before it arrives, and a race on it may be reported wrongly"
     DISPATCHER = "the native recorder misses some custom ops, or records work that is not the program's"
     STORAGE_OBJECTS = "a weak reference to a storage may crash the program"
     NAMES = "the loss and the gradients have no names"
@@ -112,7 +112,19 @@ PATCHES: dict[Group, list[Patch]] = {
         *_each("torch._C", "_nccl_all_gather _nccl_reduce_scatter", "exchange", _NCCL, passes_name=True),
         *_each("torch._C", "_broadcast _broadcast_out _broadcast_coalesced", "exchange", _CUDA, passes_name=True),
     ],
-    Group.C10D: [Patch("torch", "distributed.Work.wait", "waited", _DISTRIBUTED)],
+    Group.C10D: [
+        Patch("torch", "distributed.Work.wait", "waited", _DISTRIBUTED),
+        Patch("torch", "distributed.Work.is_completed", "polled", _DISTRIBUTED),
+        Patch("torch", "distributed.Work.get_future", "future_taken", _DISTRIBUTED),
+        *_each("torch", "distributed.Work.synchronize distributed.Work.boxed", "handed_over", _DISTRIBUTED),
+        *_each(
+            "torch", "distributed.Work.get_future_result distributed.Work.block_current_stream", "handed_over", False
+        ),
+        Patch("torch", "_C.Future.wait", "future_waited"),
+        Patch("torch", "_C.Future.done", "polled"),
+        *_each("torch", "_C.Future.then _C.Future.add_done_callback", "callback_added"),
+        Patch("torch", "_C._collect_all", "futures_collected"),
+    ],
     Group.DISPATCHER: [
         Patch("torch._ops", "_get_packet", "op_looked_up"),
         Patch("torch.library", "Library.impl", "kernel_registered"),

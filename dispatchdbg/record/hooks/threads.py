@@ -2,8 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -25,24 +24,15 @@ class ThreadHooks:
             return original(thread)
         self._front_end.threads.add(thread)
         thread._invoke_excepthook = partial(self._report_death, thread._invoke_excepthook)  # type: ignore[attr-defined]
-        with self._recorded():
+        with self._front_end.on_for_a_while():
             return original(thread)
 
     def raw_thread_started(self, original: Callable[..., int], function: Callable[..., object], *rest: Any) -> int:
         def run(*args: Any, **kwargs: Any) -> None:
-            with self._recorded():
+            with self._front_end.on_for_a_while():
                 function(*args, **kwargs)
 
         return original(run if callable(function) else function, *rest)
-
-    @contextmanager
-    def _recorded(self) -> Iterator[None]:
-        self._front_end.has_other_threads = True
-        self._front_end.switch_on()
-        try:
-            yield
-        finally:
-            self._front_end.switch_off()
 
     def _report_death(self, excepthook: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
         if error := sys.exception():

@@ -65,9 +65,9 @@ class NativeStorages(Storages):
     def _new_memory(self, device: torch.device) -> DeviceMemory:
         return _Memory(device, self._recording.memory_of(device))
 
-    def watch(self, state: StorageState) -> None:
+    def watch(self, state: StorageState, is_watched: bool) -> None:
         if isinstance(state, _State):
-            state.native.is_watched = True
+            state.native.is_watched = is_watched
 
     def ref_of(self, tensor: torch.Tensor) -> tuple[int, int, int]:
         return super().ref_of(tensor) if (native := self._recording.find(tensor)) is None else native.ref
