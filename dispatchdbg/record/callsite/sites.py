@@ -114,11 +114,12 @@ class Sites:
         task = torch_compat.current_backward_pass()
         if self._backward_call[0] != task:
             site = NOWHERE
-            for innermost in (sys._getframe(), *sys._current_frames().values()):
-                frame: FrameType | None = innermost
-                while frame is not None and not site.stack:
-                    if frame.f_code is _ENGINE:
-                        site, _ = self.locate(frame.f_back)
+            frame: FrameType | None
+            # Each walk ends away from this frame. Left in a local, it would be a cycle that keeps the loss alive.
+            for frame in (sys._getframe(), *sys._current_frames().values()):
+                while frame is not None and frame.f_code is not _ENGINE:
                     frame = frame.f_back
+                if frame is not None and not site.stack:
+                    site, _ = self.locate(frame.f_back)
             self._backward_call = (task, site)
         return self._backward_call[1]
