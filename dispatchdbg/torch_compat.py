@@ -5,10 +5,10 @@ them for every op.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from functools import partial
-from types import CodeType
+from functools import cache, partial
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -184,6 +184,45 @@ def tensors_of(module: torch.nn.Module, table: str) -> list[tuple[str, torch.Ten
 
 def children_of(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
     return [item for item in list(vars(module).get("_modules", {}).items()) if isinstance(item[1], torch.nn.Module)]
+
+
+def engine_roots(frame: FrameType) -> list[Any]:
+    """The autograd nodes from which a call of RUN_BACKWARD began."""
+    roots = frame.f_locals["t_outputs"]
+    return [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+
+
+@cache
+def _saved_names(kind: type) -> list[str]:
+    return [name.removeprefix("_raw_") for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_by(node: Any) -> Iterator[tuple[torch.Tensor, int, Callable[[], object]]]:
+    """What an autograd node still holds: each tensor, its version now, and a function that unpacks it as backward does.
+
+    It leaves out what hooks have packed, since unpacking would run them.
+    """
+    kind: type = type(node)
+    for name in _saved_names(kind):
+        try:
+            raw = getattr(node, f"_raw_{name}")
+        except RuntimeError:  # backward has freed it
+            continue
+        saved = [one for one in (raw if isinstance(raw, tuple) else [raw]) if one is not None]
+        if all(getattr(one, "unpack_hook", True) is None for one in saved):
+            unpack = partial(getattr, node, name if isinstance(node, _C._FunctionBase) else f"_{name}")
+            yield from ((one.data, one.data._version, unpack) for one in saved if one.data is not None)
+
+
+def attributes_of(thing: object) -> dict[str, Any]:
+    """Those that can be read without running any of its code, with a module's parameters, buffers and children."""
+    try:
+        own = dict(object.__getattribute__(thing, "__dict__"))
+    except AttributeError:
+        return {}
+    for name in ("_parameters", "_buffers", "_modules") if issubclass(type(thing), torch.nn.Module) else ():
+        own |= own.pop(name, {})
+    return own
 
 
 def gradient_shapes(node: Any) -> list[list[int]]:

@@ -4,7 +4,7 @@ import itertools
 import re
 from pathlib import PurePath
 
-from dispatchdbg.analysis import hangs
+from dispatchdbg.analysis import errors, hangs
 from dispatchdbg.analysis.progress import describe_inputs, enclosing, innermost, may_be_stuck, neighbours, stopped_apart
 from dispatchdbg.analysis.selection import matching
 from dispatchdbg.model.events import Event, Kind, Progress, Status
@@ -36,9 +36,8 @@ def examine(trace: Trace, found: Conclusions) -> None:
         event = next(matching(trace, index=fatal), None) if fatal is not None else None
         if info.failure.error.partition(":")[0] == KeyboardInterrupt.__name__:
             found.notes.append("the program was interrupted")
-        elif event:
-            message = f"{event.name} raised {event.details.get('error')}"
-            found.findings.append(Finding.at(event, FindingKind.OP_ERROR, message, details=describe_inputs(event)))
+        elif finding := errors.explain(trace, info.failure, event):
+            found.findings.append(finding)
         else:
             where = "".join(f" at {PurePath(frame.file).name}:{frame.line}" for frame in info.failure.stack[:1])
             cause = f"an exception that no op raised{where}: {info.failure.error}"

@@ -1,11 +1,15 @@
 """What a trace knows about the run as a whole."""
 
+import itertools
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from dispatchdbg.model.events import Frame
 from dispatchdbg.model.findings import Conclusions
+
+MOST_IN_CENSUS = 200_000  # storages that one lists. Its bytes count them all
+OUT_OF_MEMORY = "out of memory"  # begins the name of a census that was taken then
 
 
 class State(StrEnum):
@@ -15,6 +19,55 @@ class State(StrEnum):
     ABANDONED = "abandoned"  # the recorder failed, and the program went on without it
 
 
+class Operand(NamedTuple):
+    """A tensor that the failing call had at hand, under the name that it has in the code."""
+
+    name: str
+    dtype: str
+    device: str
+    shape: list[int]
+    stride: list[int]
+    offset: int
+    storage: int
+
+
+class Saved(NamedTuple):
+    """The tensor that an autograd node saved, and refused because its version had changed."""
+
+    node: str
+    event: int | None  # that made the node
+    tensor: Operand
+
+
+class KeptGraph(NamedTuple):
+    """A variable that held tensors with a `grad_fn` when memory ran out."""
+
+    variable: str
+    tensors: int
+    nodes: int  # that can be reached from them
+    oldest: int | None  # the event that made the first of those nodes
+    newest: int | None
+
+
+@dataclass
+class Census:
+    """The storages that were alive on one device, among those that the recording had met."""
+
+    device: str
+    event: int  # the latest one
+    nbytes: int
+    gaps: str  # the differences between their sorted ids, which are shorter than the ids
+
+    @classmethod
+    def of(cls, device: str, event: int, nbytes: int, storages: list[int]) -> Self:
+        pairs = itertools.pairwise([0, *sorted(storages)[-MOST_IN_CENSUS:]])
+        return cls(device, event, nbytes, " ".join(str(later - earlier) for earlier, later in pairs))
+
+    @property
+    def storages(self) -> list[int]:
+        return list(itertools.accumulate(map(int, self.gaps.split())))
+
+
 @dataclass
 class Failure:
     """The exception that left the recording."""
@@ -22,6 +75,21 @@ class Failure:
     error: str
     index: int | None  # the op that raised it, if one did
     stack: list[Frame]
+    operands: list[Operand] = field(default_factory=list)  # if torch raised it with no op
+    saved: Saved | None = None
+    graphs: list[KeptGraph] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        saved = data.get("saved")
+        return cls(
+            data["error"],
+            data["index"],
+            [Frame(*frame) for frame in data["stack"]],
+            [Operand(*one) for one in data.get("operands", ())],
+            Saved(saved[0], saved[1], Operand(*saved[2])) if saved else None,
+            [KeptGraph(*one) for one in data.get("graphs", ())],
+        )
 
 
 @dataclass
@@ -43,6 +111,7 @@ class RunInfo:
     paused: bool = False  # whether it ended in a step that was not recorded
     hang: dict[str, Any] = field(default_factory=dict)  # the `index` of an op that stalled, and for how many `seconds`
     names: list[Any] = field(default_factory=list)  # the fields of each `names.Symbol`, which `store.names` checks
+    censuses: dict[str, Census] = field(default_factory=dict)  # by occasion and device
     shadow: Conclusions | None = None
     segments: list[dict[str, int]] = field(default_factory=list)
     rows: int = 0
@@ -74,11 +143,16 @@ class RunInfo:
 
     def to_json(self) -> dict[str, Any]:
         failure = vars(self.failure) if self.failure else None
-        return {**vars(self), "failure": failure, "shadow": self.shadow.to_json() if self.shadow else None}
+        shadow = self.shadow.to_json() if self.shadow else None
+        censuses = {name: vars(census) for name, census in self.censuses.items()}
+        return {**vars(self), "failure": failure, "shadow": shadow, "censuses": censuses}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         failure, shadow = data.get("failure"), data.get("shadow")
-        if failure:
-            failure = Failure(failure["error"], failure["index"], [Frame(*frame) for frame in failure["stack"]])
-        return cls(**{**data, "failure": failure, "shadow": Conclusions.from_json(shadow) if shadow else None})
+        parts: dict[str, Any] = {
+            "failure": Failure.from_json(failure) if failure else None,
+            "shadow": Conclusions.from_json(shadow) if shadow else None,
+            "censuses": {name: Census(**census) for name, census in data.get("censuses", {}).items()},
+        }
+        return cls(**(data | parts))

@@ -1,7 +1,7 @@
 """Putting a recording together: the core, its observers and the hooks in torch. And taking it apart again."""
 
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import CodeType
 
@@ -34,6 +34,7 @@ from dispatchdbg.record.hooks.triton_kernels import TritonHooks
 from dispatchdbg.record.observers.capture import Capture
 from dispatchdbg.record.observers.input_checksums import InputChecksums
 from dispatchdbg.record.observers.op_errors import OpErrors
+from dispatchdbg.record.observers.post_mortem import PostMortem
 from dispatchdbg.record.observers.shadow import Shadow
 from dispatchdbg.record.observers.stress import Stress
 from dispatchdbg.record.session import Session
@@ -133,19 +134,24 @@ class Attachment:
         with self._session.guarded():
             self._session.journal.update_metadata(extensions=_native_extensions(), variables=flags.variables())
 
-    def op_that_raised(self, error: BaseException) -> int | None:
-        return self._errors.op_behind(error)
+    def note_failure(self, error: BaseException) -> None:
+        """Store an exception that ends the recorded code, with what its frames say of the cause."""
+        failure, sources = frames.failure_of(error, self._errors.op_behind(error))
+        # It looks at the program's objects, which may be anything. The exception is stored without them then.
+        with suppress(Exception), self._front_end.suspended(), torch_compat.no_torch_function():
+            PostMortem(self._recorder, self._front_end.locator).examine(error, failure)
+        self._session.note_failure(failure, sources)
 
     def _thread_died(self, error: BaseException) -> None:
         """The process goes on, but the work of that thread is lost."""
         if not self._session.active or isinstance(error, SystemExit):
             return
-        index = self.op_that_raised(error)
+        index = self._errors.op_behind(error)
         # Libraries let their own background threads die, as of a failed download. That costs no computation.
         if index is not None or (self._recorder.has_recorded_this_thread and not self._has_failed):
             self._has_failed = True
             with self._session.guarded():
-                self._session.note_failure(*frames.failure_of(error, index))
+                self.note_failure(error)
 
 
 _LINKS_TORCH: dict[str, bool] = {}

@@ -133,9 +133,10 @@ class Recording(contextlib.ContextDecorator):
             with session.guarded():
                 # A program may log an exception and exit, as torch.multiprocessing does for its workers.
                 cause = error.__context__ if isinstance(error, SystemExit) and error.__context__ else error
-                session.note_failure(
-                    *frames.failure_of(cause, attachment.op_that_raised(cause) if attachment else None)
-                )
+                if attachment:
+                    attachment.note_failure(cause)
+                else:
+                    session.note_failure(*frames.failure_of(cause, None))
 
     def _close(self, error: BaseException | None, *, report: bool = True) -> Report | None:
         if Recording._current is not self:

@@ -36,6 +36,8 @@ def finding_lines(finding: Finding, source: SourceOf) -> list[Line]:
         parts += [f"in {finding.module}"] if finding.module else []
         parts += ["in the backward of this line"] if finding.phase == Phase.BACKWARD else []
         lines.append(arrow(finding.file, finding.line, f"({', '.join(parts)})"))
+    elif finding.file:
+        lines.append(arrow(finding.file, finding.line, ""))
     if text := source(finding.file, finding.line):
         lines.append([(f"{finding.line} | ", _GUTTER), (text, "")])
     lines += [[(f"   {detail}", "")] for detail in finding.details]

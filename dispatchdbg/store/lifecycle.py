@@ -214,7 +214,7 @@ def _metadata_if_any(journal: Path) -> RunInfo | None:
 
 def _merge(metadata: dict[str, Any], more: dict[str, Any]) -> None:
     for key, value in more.items():
-        if isinstance(value, dict) and isinstance(metadata.get(key), dict) and key != "shadow":
+        if isinstance(value, dict) and isinstance(metadata.get(key), dict) and key not in ("shadow", "failure"):
             _merge(metadata[key], value)
         elif isinstance(value, list) and key in metadata:
             metadata[key] += value

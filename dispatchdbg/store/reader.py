@@ -224,6 +224,10 @@ class Trace:
     def _batch_of(self, index: int) -> int:
         return bisect.bisect_right(self._bounds, index, key=lambda bound: bound[0]) - 1
 
+    def batches_between(self, after: int, before: int) -> range:
+        """The numbers of those that may hold an event between two indices."""
+        return range(max(self._batch_of(after), 0), self._batch_of(before) + 1)
+
     def where(
         self,
         columns: Sequence[str],
@@ -240,7 +244,7 @@ class Trace:
         A test that picks only events with some `storage` among their inputs or outputs may say so, and is quicker.
         So is one with `among`, which says of a batch's number whether that can have any such event.
         """
-        numbers = range(max(self._batch_of(after), 0), self._batch_of(before) + 1)
+        numbers = self.batches_between(after, before)
         for number in filter(among or (lambda _: True), reversed(numbers) if backward else numbers):
             memo = self.memo(number)
             if storage is not None and "storages" in memo and storage not in memo["storages"]:

@@ -35,6 +35,10 @@ def _is_in(package: str, file: str) -> bool:
     return f"{os.sep}{package}{os.sep}" in file and file.startswith(_folder_of(package))
 
 
+def is_torch(file: str) -> bool:
+    return _is_in("torch", file)
+
+
 def is_triton(file: str) -> bool:
     return _is_in("triton", file)
 

@@ -12,6 +12,7 @@ from dispatchdbg.record.callsite.sites import Sites
 from dispatchdbg.record.core import BACKWARD, FORWARD, NOWHERE, OPTIMIZER, Position, Recorder
 
 _current_node = torch_compat.current_autograd_node
+_NO_PASS = -2  # no backward pass has this id, and -1 stands for the forward
 
 
 class Locator:
@@ -23,12 +24,16 @@ class Locator:
         self.nodes_made = self._origins.made_inside
         recorder.add_observer(self._origins)
 
+    def event_of(self, node: object) -> int | None:
+        """The one that made an autograd node."""
+        return origin.event if (origin := self._origins.find(node, _NO_PASS)) else None
+
     def position(self, frame: FrameType | None) -> Position:
         step = self._recorder.step
         try:
             site, node = self.sites.locate(frame)[0], _current_node()
             if node is not None:
-                origin = self._origins.find(node)
+                origin = self._origins.find(node, torch_compat.current_backward_pass())
                 if not site.stack:  # no hook or custom backward of the user's is running
                     site = origin.site if origin else self.sites.backward_call()
                 return Position(site, BACKWARD, origin.event if origin else -1, step)

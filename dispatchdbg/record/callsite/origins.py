@@ -58,9 +58,12 @@ class Origins(Observer):
         if len(origins) > MOST_ORIGINS:
             del origins[: MOST_ORIGINS // 2]
 
-    def find(self, node: Any) -> Origin | None:
-        """The op with its number or, for nodes that autograd adds after an op, the nearest below it."""
-        number, task = torch_compat.sequence_number_of(node), torch_compat.current_backward_pass()
+    def find(self, node: Any, task: int) -> Origin | None:
+        """The op with its number or, for nodes that autograd adds after an op, the nearest below it.
+
+        `task` is the backward pass that runs the node.
+        """
+        number = torch_compat.sequence_number_of(node)
         if number >= 2**63:  # AccumulateGrad
             return None
         alone = len(self._by_thread) == 1 and not self._ended

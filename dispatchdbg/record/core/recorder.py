@@ -17,6 +17,7 @@ from dispatchdbg.model.events import Access, Kind, Role, Source, Status, Sync
 from dispatchdbg.ops import dispatch, flags
 from dispatchdbg.ops.operator import Operator
 from dispatchdbg.record.core import outputs as output_specs
+from dispatchdbg.record.core.census import CensusTaker
 from dispatchdbg.record.core.devices import Devices
 from dispatchdbg.record.core.events import Observer, OpenEvent
 from dispatchdbg.record.core.indexed import IndexedDigest
@@ -61,6 +62,7 @@ class Recorder:
         self._begun: list[Callable[..., None]] = []
         self._ended: list[Callable[..., None]] = []
         self.memory = MemoryTracker(self._storages, self._devices, self._segments)
+        self.census = CensusTaker(session, self._storages, self._segments)
 
     def add_observer(self, observer: Observer) -> None:
         self._observers.append(observer)
@@ -433,6 +435,8 @@ class Recorder:
             self._segments.rotate_if_full(self._others_have_begun, between_steps=between_steps)
             for observer in self._observers if not between_steps or writer is not self._segments.writer else ():
                 observer.time_passed()
+            if not between_steps:
+                self.census.sample()
         if torch_compat.current_autograd_node() is None:
             self.session.stop_if_asked()
 
@@ -455,6 +459,8 @@ class Recorder:
             with self.session.guarded():
                 self.session.warn("another thread was still inside an op when the recording ended")
         self._devices.close(in_use=bool(pending))
+        with self.session.guarded():
+            self.census.close()
         for observer in self._observers:
             with self.session.guarded():
                 observer.close()

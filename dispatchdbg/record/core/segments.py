@@ -17,6 +17,7 @@ from dispatchdbg.record.core.writer import RecordWriter
 from dispatchdbg.record.session import Session
 
 CHECK_EVERY = 256  # events
+_FIRST_CHECK = 32  # checks begin close together, since each takes a census, and a short run needs some too
 
 
 class Segments:
@@ -31,7 +32,7 @@ class Segments:
         # A look at the sizes costs as much as fifty native ops. Only a stop or a small trace makes it urgent.
         is_urgent = session.options.stop_on_finding or session.options.max_size < 1 << 30
         self.check_every = CHECK_EVERY * (1 if is_urgent else 16)
-        self.check_at = CHECK_EVERY  # the index of the event after which the segment's size is checked
+        self.check_at = _FIRST_CHECK  # the index of the event after which the segment's size is checked
 
     def _switch_to(self, writer: RecordWriter) -> None:
         writer.segment.first = self._counter.next
@@ -66,7 +67,7 @@ class Segments:
     def rotate_if_full(self, may_rotate: Callable[[], bool], *, between_steps: bool) -> None:
         """In mid-step, the next segment has to store activations too, so there the current one may grow further."""
         if not between_steps:
-            self.check_at = self._counter.next + self.check_every
+            self.check_at = self._counter.next + min(self.check_every, max(_FIRST_CHECK, self._counter.next // 4))
         with self._lock:
             if self._session.recording and self._budget.is_full(self.writer.segment, 1.0 if between_steps else 1.5):
                 self._next = self._next or RecordWriter(self._session.journal, self._counter)

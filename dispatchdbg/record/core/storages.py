@@ -5,6 +5,8 @@ The state rides on the storage's Python object, so it goes when the storage does
 
 import bisect
 import itertools
+import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -128,6 +130,7 @@ class Storages:
         self._host = self.memory_of(torch.device("cpu"))
         self._token = object()  # states may outlive the recording, and must not keep it alive
         self._next_id: Callable[[], int] = itertools.count(1).__next__
+        self._met: list[weakref.ref[Any]] = []  # storages, until `alive` finds them gone
 
     def memory_of(self, device: torch.device) -> DeviceMemory:
         return self._memories.get(device) or self._memories.setdefault(device, self._new_memory(device))
@@ -141,6 +144,15 @@ class Storages:
     def invalidate_all(self) -> None:
         for memory in self._memories.values():
             memory.invalidate(Source.OUTSIDE)
+
+    def alive(self) -> dict[str, tuple[int, list[int]]]:
+        """For each device, the bytes and the ids of the storages that the program still holds."""
+        met, self._met = self._met, []
+        held = {storage._dispatchdbg: storage for storage in map(operator.call, met) if storage is not None}
+        self._met += map(weakref.ref, held.values())
+        states = [state for state, storage in held.items() if state.nbytes == storage.nbytes()]
+        by_device = {one.name: [state for state in states if state.memory is one] for one in [*self._memories.values()]}
+        return {name: (sum(one.nbytes for one in here), [one.id for one in here]) for name, here in by_device.items()}
 
     def observe(self, tensors: list[torch.Tensor], key: list[Any], refs: list[int], fresh: bool) -> list[StorageState]:
         """Add each tensor's layout to a key, and its storage to a record. This is the hottest loop of all."""
@@ -189,6 +201,7 @@ class Storages:
         self.newest = number = self._next_id()
         memory = self._host if tensor.is_cpu else self.memory_of(tensor.device)
         state = storage._dispatchdbg = StorageState(self._token, memory, number, _address_of(storage), storage.nbytes())
+        self._met.append(weakref.ref(storage))
         if not fresh and is_foreign(storage):
             state.share()
             state.source = Source.OUTSIDE

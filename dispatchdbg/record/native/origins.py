@@ -35,10 +35,8 @@ class NativeOrigins(Origins):
     def made_inside(self, event: OpenEvent, first: int) -> None:
         self._recording.add_origin(first, event.index, site_to_native(self._module, event.at.site), event.plan.device)
 
-    def find(self, node: Any) -> Origin | None:
-        found = self._recording.find_origins(
-            torch_compat.sequence_number_of(node), torch_compat.current_backward_pass()
-        )
+    def find(self, node: Any, task: int) -> Origin | None:
+        found = self._recording.find_origins(torch_compat.sequence_number_of(node), task)
         if not found:
             return None
         best: Any = likeliest(node, found) if len(found) > 1 else found[0]

@@ -99,6 +99,8 @@ class NativeRecorder(Recorder):
     def check_size(self, *, between_steps: bool) -> None:
         self._native.sweep()
         super().check_size(between_steps=between_steps)
+        if not between_steps:
+            self._native.check_at = self._segments.check_at
 
     def close(self) -> None:
         super().close()

@@ -72,6 +72,9 @@ class NativeStorages(Storages):
     def ref_of(self, tensor: torch.Tensor) -> tuple[int, int, int]:
         return super().ref_of(tensor) if (native := self._recording.find(tensor)) is None else native.ref
 
+    def alive(self) -> dict[str, tuple[int, list[int]]]:
+        return {memory.name: self._recording.alive(device) for device, memory in list(self._memories.items())}
+
     def observe(self, tensors: list[torch.Tensor], key: list[Any], refs: list[int], fresh: bool) -> list[StorageState]:
         states: list[StorageState] = []
         for tensor in tensors:  # the list grows where a sparse tensor's parts follow it

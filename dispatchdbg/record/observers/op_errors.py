@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import NamedTuple
 
-from dispatchdbg.model.errors import describe, first_line
+from dispatchdbg.model.errors import describe, first_line, is_out_of_memory
 from dispatchdbg.model.events import Frame
 from dispatchdbg.record.callsite import frames
 from dispatchdbg.record.core import Observer, OpenEvent, Recorder
@@ -30,10 +30,13 @@ class OpErrors(Observer):
 
     def __init__(self, recorder: Recorder) -> None:
         self._memory, self._raised = recorder.memory, deque[_Raised](maxlen=_MOST_KEPT)
+        self._census = recorder.census
 
     def failed(self, event: OpenEvent, error: BaseException) -> None:
         texts = (describe(error), first_line(error))
         self._raised.append(_Raised(event.index, id(error), *texts, self._memory.newest_storage, event.at.site.stack))
+        if is_out_of_memory(texts[0]):  # now, since the exception frees tensors on its way out
+            self._census.ran_out(event.index)
 
     def op_behind(self, error: BaseException) -> int | None:
         latest_first = list(reversed(self._raised))

@@ -149,6 +149,10 @@ void bind_recording(py::module_& module) {
       .def("forget_plans", [](Recording& self) { self.calls.clear(), self.plans.clear(); })
       .def("sweep", [](Recording& self) { self.storages.sweep(); })
       .def(
+          "alive",
+          [](Recording& self, c10::Device on) { return self.storages.alive(self.storages.memory_of(on).get()); },
+          WithLock())
+      .def(
           "newest_storage", [](Recording& self) { return self.storages.newest; }, WithLock())
       .def(
           "memory_of", [](Recording& self, c10::Device device) { return self.storages.memory_of(device); }, WithLock())

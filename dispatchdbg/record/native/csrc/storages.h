@@ -126,6 +126,17 @@ class Storages {
     sweep_at_ = 2 * known_.size() + 256;
   }
 
+  // The bytes and the ids of a device's storages that the program still holds.
+  std::pair<Word, std::vector<Word>> alive(const DeviceMemory* memory) const {
+    std::pair<Word, std::vector<Word>> found;
+    for (const auto& [storage, known] : known_) {
+      const StorageState& state = *known.state;
+      if (state.memory != memory || (known.storage && known.storage->expired())) continue;
+      if (state.nbytes == Word(storage->nbytes())) found.first += state.nbytes, found.second.push_back(state.id);
+    }
+    return found;
+  }
+
   bool needs_sweep() const { return known_.size() >= sweep_at_; }
 
  private:

@@ -1,0 +1,170 @@
+"""A mismatch of dtype, device or shape: which operands disagree, and the line where each got that property."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from dispatchdbg.analysis.errors.lineage import LIFT, Hop, follow
+from dispatchdbg.analysis.errors.places import actor, called, point_at
+from dispatchdbg.analysis.selection import matching
+from dispatchdbg.model.events import Access, Event, Kind, Status, TensorRef, is_floating
+from dispatchdbg.model.findings import Finding
+from dispatchdbg.model.run import Failure
+from dispatchdbg.store.reader import Trace
+
+_ABOUT_DEVICES = re.compile(r"device|\bcuda\b|\bmeta\b", re.IGNORECASE)
+_ABOUT_DTYPES = re.compile(r"type|not implemented for '")
+_ABOUT_SHAPES = re.compile(r"size|shape|dimension|\bdim\b|channels|elements|broadcast|\b\d-?D\b|length", re.IGNORECASE)
+_ABOUT_VALUES = re.compile(r"out of bounds|index out of range|\bnan\b|\binf\b", re.IGNORECASE)
+_DTYPE_WORDS = {
+    "float32": "float", "float64": "double", "float16": "half", "int64": "long", "int32": "int", "int16": "short",
+    "int8": "char", "uint8": "byte", "complex64": "complexfloat", "complex128": "complexdouble",
+}  # fmt: skip
+_PRODUCT = re.compile(r"\(\d+x(\d+) and (\d+)x\d+\)")
+_SHAPE = re.compile(r"[\[(][-\d, ]+[\])]")
+_NOT_A_SIZE = re.compile(r"(dimension|dim|number|entry|operand|groups|argument) ?[=#]? ?-?\d+|\d+-?(D|dimensional)\b")
+_INDICES = ("target", "index", "indices")
+_MOST_OPERANDS = 2
+_MOST_CHANGES = 2  # of shape, that are shown for each
+_MOST_TRAILING = 64  # ops of the failing line
+
+
+class _Odd(NamedTuple):
+    """An operand, and one side of the disagreement."""
+
+    ref: TensorRef
+    aspect: str  # dtype, device or shape
+    value: str | int | None  # of a shape, the size that the message names, if it names one
+
+    def is_shared_by(self, other: TensorRef) -> bool:
+        if self.aspect == "shape":
+            return self.value in other.shape if self.value is not None else other.shape == self.ref.shape
+        return bool(getattr(other, self.aspect) == self.value) and (self.aspect != "device" or bool(other.shape))
+
+
+def add_to(finding: Finding, trace: Trace, failure: Failure, event: Event | None, error: str) -> bool:
+    """False if the error is of another kind, or the operands do not show what it says."""
+    refs = event.inputs if event else _operands_of(trace, failure)
+    text = error.partition(": ")[2]
+    odd = [] if _ABOUT_VALUES.search(text) else _devices(refs, text) or _dtypes(refs, text) or _shapes(refs, text)
+    known = len(finding.related)
+    for one in odd[:_MOST_OPERANDS]:
+        hops = follow(trace, one.ref, event.index if event else 2**62, one.is_shared_by)
+        told = {(finding.file, finding.line, finding.module)}
+        for hop, message in _story(one, list(hops)):
+            if (place := (hop.event.file, hop.event.line, hop.event.module)) not in told or hop.source is None:
+                told.add(place)
+                point_at(finding, hop.event, "origin", message if one.ref.storage else f"probably, {message}")
+    if odd:
+        finding.evidence["mismatch"] = odd[0].aspect
+    if not event:
+        width = max((len(one.ref.name) for one in odd), default=0)
+        finding.details = [f"{one.ref.name:<{width}}  {one.ref} on {one.ref.device}" for one in odd[:_MOST_OPERANDS]]
+    return len(finding.related) > known
+
+
+def _operands_of(trace: Trace, failure: Failure) -> list[TensorRef]:
+    """The tensors that the failing call names, and the unnamed results that its own line had just computed."""
+    refs = [
+        TensorRef(name, Access.READ, dtype, 0, device, tuple(shape), tuple(stride), offset, "", storage, 0, 0)
+        for name, dtype, device, shape, stride, offset, storage in failure.operands
+    ]
+    latest = itertools.islice(matching(trace, kind=Kind.OP, backward=True), _MOST_TRAILING if refs else 0)
+    trailing = list(itertools.takewhile(lambda event: event.stack == failure.stack, latest))
+    for event in reversed(trailing):
+        used = {(ref.storage, ref.shape, ref.dtype) for ref in event.inputs}
+        kept = [ref for ref in refs if (ref.storage, ref.shape, ref.dtype) not in used]
+        if len(kept) < len(refs) and event.status == Status.RETURNED and event.outputs and not event.module:
+            name = next(ref.name for ref in refs if ref not in kept)
+            refs = [*kept, replace(event.outputs[0], name=f"{event.name.split('.')[1]}({name})")]
+    return refs
+
+
+def _one_of_each(odd: Iterable[_Odd], first: Callable[[_Odd], Hashable] = lambda _: 0) -> list[_Odd]:
+    """One operand for each value. The rarest value comes first, unless `first` says otherwise."""
+    odd = list(odd)
+    counts, chosen = Counter(one.value for one in odd), dict[object, _Odd]()
+    for one in sorted(odd, key=lambda one: (first(one), counts[one.value])):
+        chosen.setdefault(one.value, one)
+    return list(chosen.values())
+
+
+def _devices(refs: list[TensorRef], text: str) -> list[_Odd]:
+    odd = (_Odd(ref, "device", ref.device) for ref in refs if ref.shape or ref.device != "cpu")
+    each = _one_of_each(odd, lambda one: one.value != "cpu")
+    return each if len(each) > 1 and _ABOUT_DEVICES.search(text) else []
+
+
+def _dtypes(refs: list[TensorRef], text: str) -> list[_Odd]:
+    words = set(re.findall(r"\w+", text.lower().replace("tensor", " ").replace("cpu", " ").replace("cuda", " ")))
+    named = [ref for ref in refs if words & {ref.dtype, _DTYPE_WORDS.get(ref.dtype)}]
+    if not _ABOUT_DTYPES.search(text):
+        return []
+    if words & {"long", "int64"}:  # it wants indices, and other operands may rightly have the dtype that it refuses
+        named = [ref for ref in named if ref.name.startswith(_INDICES)] or named
+    return _one_of_each((_Odd(ref, "dtype", ref.dtype) for ref in named), lambda one: one.value == "float32")
+
+
+def _shapes(refs: list[TensorRef], text: str) -> list[_Odd]:
+    refs = [ref for ref in refs if ref.shape]
+    if not _ABOUT_SHAPES.search(text):
+        return []
+    if product := _PRODUCT.search(text):
+        pairs = zip(refs[-2:], map(int, product.groups()), strict=False)
+        return [_Odd(ref, "shape", size) for ref, size in pairs if size in ref.shape]
+    quoted = [[int(size) for size in re.findall(r"-?\d+", shape)] for shape in _SHAPE.findall(text)]
+    named = [int(size) for size in re.findall(r"\b\d{1,18}\b", _NOT_A_SIZE.sub("", _SHAPE.sub("", text)))]
+    if not named and len(quoted) > 1:
+        named = [size for shape in quoted for size in shape if not all(size in other for other in quoted)]
+    odd = []
+    for ref in refs:
+        sizes = (size for size in named if size in ref.shape)
+        size = min(sizes, key=lambda size: sum(size in other.shape for other in refs), default=None)
+        if size is not None or list(ref.shape) in quoted:
+            odd.append(_Odd(ref, "shape", size))
+    by_shape = {one.ref.shape: one for one in reversed(odd)}
+    each = [one for one in odd if by_shape[one.ref.shape] is one]
+    if len(each) > _MOST_OPERANDS:
+        each = _one_of_each(odd)
+    return each or [_Odd(ref, "shape", None) for ref in refs[:1]]
+
+
+def _story(odd: _Odd, hops: list[Hop]) -> list[tuple[Hop, str]]:
+    """The hops that matter, with a sentence for each: where the property began comes first."""
+    name, story = f"`{odd.ref.name}`", []
+    has = {
+        "dtype": f"is {odd.value}",
+        "device": f"is on {odd.value}",
+        "shape": f"has the shape {list(odd.ref.shape)}" if odd.value is None else f"has the size {odd.value}",
+    }[odd.aspect]
+    if hops and (last := hops[-1]).source is None:
+        story.append((last, f"{name} {has} because of {_origin(last, odd)}"))
+    for hop in hops:
+        if hop.source and odd.aspect == "shape" and hop.source.shape != hop.result.shape:
+            story.append((hop, f"on the way to {name}, {actor(hop.event)} turned {hop.source} into {hop.result}"))
+        elif hop.source and odd.aspect == "dtype" and (other := _promoted(hop)):
+            story.append((hop, f"on the way to {name}, {actor(hop.event)} promoted {other} to {odd.value}"))
+    by_place: dict[object, tuple[Hop, str]] = {}
+    for hop, message in story:
+        by_place.setdefault((hop.event.file, hop.event.line, hop.event.module), (hop, message))
+    return list(by_place.values())[: _MOST_CHANGES + 2]
+
+
+def _promoted(hop: Hop) -> TensorRef | None:
+    others = (ref for ref in hop.event.inputs if ref.is_read and ref.dtype != hop.result.dtype and ref.shape)
+    return next((ref for ref in others if is_floating(ref.dtype) == is_floating(hop.result.dtype)), None)
+
+
+def _origin(hop: Hop, odd: _Odd) -> str:
+    def shown(ref: TensorRef) -> str:
+        return f"{called(ref)} on {ref.device}" if odd.aspect == "device" else called(ref)
+
+    if not hop.is_made:
+        return f"a tensor that no recorded op made, {shown(hop.result)}; it was first used here"
+    if hop.event.name == LIFT:
+        return f"this line, which made {shown(hop.result)} from an array or a list"
+    given = next((ref for ref in hop.event.inputs if ref.shape), None)
+    return f"{actor(hop.event)}, which made {shown(hop.result)}" + (f" from {shown(given)}" if given else "")
