@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING
 from dispatchdbg.model.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from dispatchdbg.api import bisect, diff, load, reference, trace
+    from dispatchdbg.api import Trace, bisect, diff, load, reference, trace
     from dispatchdbg.model.errors import DispatchdbgError, TraceError, UsageError
     from dispatchdbg.model.findings import Finding
     from dispatchdbg.record.recording import Recording
     from dispatchdbg.report.report import Report
-    from dispatchdbg.store.reader import Trace
 
 __all__ = [
     "DispatchdbgError", "Finding", "Recording", "Report", "Trace", "TraceError", "UsageError",

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, ParamSpec, TypeVar, overload
 
 from dispatchdbg.analysis.diff import Differ
 from dispatchdbg.model import patterns
@@ -10,10 +10,14 @@ from dispatchdbg.model.options import Options
 from dispatchdbg.record.recording import Recording
 from dispatchdbg.replay import bisect as bisecting
 from dispatchdbg.replay.job import bisect_each
+from dispatchdbg.replay.values.client import ValueClient
 from dispatchdbg.report.comparison import DiffReport
 from dispatchdbg.report.progress import progress_bar
 from dispatchdbg.report.report import Report
-from dispatchdbg.store.reader import Trace
+from dispatchdbg.store import reader
+
+if TYPE_CHECKING:
+    import torch
 
 _Path = str | os.PathLike[str]
 _P = ParamSpec("_P")
@@ -81,9 +85,36 @@ def reference(target: object) -> Callable[[_F], _F]:
     return references.reference(target)
 
 
-def load(path: _Path) -> Trace:
-    """Open a trace, whether its process lives, ended or died."""
-    return Trace(path)
+class Trace(reader.Trace):
+    """A recorded run. `table` has one row per event."""
+
+    def __init__(self, path: _Path, *, device: str | None = None, imports: Sequence[_Path] = ()) -> None:
+        super().__init__(path)
+        self._client = ValueClient(device and str(device), _names(imports))
+
+    def inputs(self, index: int) -> "dict[str, torch.Tensor]":
+        """The tensors that an op was given, as they were before it ran: on the CPU, by their names in the trace.
+
+        A child process replays what they depend on, and stays for the next question. A warning says if the bits are
+        not the recorded ones. Raises TraceError, with the remedy, if they cannot be rebuilt.
+        """
+        return self._client.tensors(self, index, "inputs")
+
+    def outputs(self, index: int) -> "dict[str, torch.Tensor]":
+        """Like `inputs`, for what an op gave: its mutated arguments by name, and its results as "0", "1" and so on."""
+        return self._client.tensors(self, index, "outputs")
+
+
+def _names(imports: Sequence[_Path]) -> list[str]:
+    return [os.fspath(target) for target in ([imports] if isinstance(imports, str | os.PathLike) else imports)]
+
+
+def load(path: _Path, *, device: str | None = None, imports: Sequence[_Path] = ()) -> Trace:
+    """Open a trace, whether its process lives, ended or died.
+
+    device, imports: as for `bisect`. Only `inputs` and `outputs` use them.
+    """
+    return Trace(path, device=device, imports=imports)
 
 
 def bisect(
@@ -105,8 +136,7 @@ def bisect(
     imports: modules or files to import first, which register the program's own ops and kernels.
     ignore: mute findings of these kinds, ops or lines, and accept such ops where they cannot be checked.
     """
-    targets = [imports] if isinstance(imports, str | os.PathLike) else imports
-    names = [os.fspath(target) for target in targets]
+    names = _names(imports)
     paths = [*([path] if isinstance(path, str | os.PathLike) else path), *more]
     muted = patterns.words(ignore or ())
     return bisect_each(

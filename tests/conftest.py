@@ -7,7 +7,15 @@ import pytest
 
 from dispatchdbg.model.version import OLDEST_TORCH, release_of
 
-pytest.register_assert_rewrite("tests.natively", "tests.rows", "tests.support", "tests.opinfo", "tests.replaying")
+pytest.register_assert_rewrite(
+    "tests.mistakes",
+    "tests.witnessing",
+    "tests.natively",
+    "tests.rows",
+    "tests.support",
+    "tests.opinfo",
+    "tests.replaying",
+)
 
 # A shell starts its background jobs with SIGINT ignored, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

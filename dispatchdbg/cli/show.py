@@ -27,7 +27,14 @@ _PAGE = 500
 @click.option("--step", metavar="N|N-M", help="List the ops of these steps.")
 @click.option("--stream", metavar="HANDLE", help="List the ops on this stream; 0 is the default one.")
 @click.option("--file", metavar="FILE[:LINE]", help="List the ops called from this file, or this line of it.")
-def show(path: str, op: str | None, **others: str | None) -> int:
+@click.option("--values", is_flag=True, help="With --op N: rebuild its tensors by replay, and summarize them.")
+@click.option("--device", metavar="D", help="With --values: replay there, and not on the recorded device.")
+@click.option("--import", "imports", metavar="MODULE_OR_FILE", multiple=True, help="With --values: import this first.")
+@click.option("--memory", is_flag=True, help="Show the tensors alive at the peak, by the line that made them.")
+def show(
+    path: str, op: str | None, values: bool, device: str | None, imports: tuple[str, ...], memory: bool,
+    **others: str | None,
+) -> int:  # fmt: skip
     """Summarize a trace, list the ops that pass every filter given, or show one op."""
     from dispatchdbg.analysis import filters
     from dispatchdbg.store.reader import Trace
@@ -36,11 +43,23 @@ def show(path: str, op: str | None, **others: str | None) -> int:
     tests = filters.parse(op if index is None else None, **others)
     if tests and index is not None:
         raise UsageError(f"--op {op} shows one op, so it takes no filter")
+    if (values and index is None) or ((device or imports) and not values):
+        raise UsageError("--values needs one op's index, as --op N; --device and --import need --values")
+    if memory and (tests or index is not None):
+        raise UsageError("--memory shows the whole run, so it takes no filter and no --op")
     trace = Trace(path)
     if trace.truncated:
         console.warn(f"{path} is truncated: it holds {len(trace):,} of {trace.info.rows:,} events")
     with trace.on_trust():
-        if index is not None:
+        if memory:
+            from dispatchdbg.cli import show_memory
+
+            console.write(show_memory.lines(trace), sys.stdout)
+        elif values and index is not None:
+            from dispatchdbg.cli import show_values
+
+            show_values.show(trace, index, device, imports)
+        elif index is not None:
             _one_op(trace, index)
         elif tests:
             _listing(trace, tests)

@@ -11,7 +11,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from dispatchdbg.model.children import keep_pandas_out
@@ -21,6 +21,7 @@ from dispatchdbg.replay.ipc.messages import Send, WorkerConfig
 
 if TYPE_CHECKING:
     from dispatchdbg.replay.runtime.setup import Setup
+    from dispatchdbg.replay.values.worker import ValuesWorker
     from dispatchdbg.store.reader import Trace
 
 HANG_TIMEOUT_S = 30
@@ -73,6 +74,8 @@ def _serve(requests: Iterable[str], send: Send, config: WorkerConfig) -> None:
     }
     regions = _RegionRequests(trace, setup, send, isolated.default_flags)
     handlers |= {"region": regions.serve, "nonfinite": partial(nonfinite.locate, trace, setup)}
+    values = cache(partial(_values_worker, trace, setup))
+    handlers["values"] = lambda **arguments: values().serve(**arguments)
     if memcheck:
         setup.forced_flags = memcheck.forced_flags
         handlers["sweep"] = partial(memcheck.sweep, setup)
@@ -102,6 +105,12 @@ class _RegionRequests:
 
     def serve(self, method: str, **arguments: Any) -> Any:
         return self._handlers[method](**arguments)
+
+
+def _values_worker(trace: "Trace", setup: "Setup") -> "ValuesWorker":
+    from dispatchdbg.replay.values.worker import ValuesWorker
+
+    return ValuesWorker(trace, setup)
 
 
 def _initcheck(trace: "Trace", setup: "Setup", send: Send, symptoms: list[int], stop: int) -> None:

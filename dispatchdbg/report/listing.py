@@ -32,7 +32,7 @@ _COLUMNS = {
 _DISPENSABLE = ("", "device", "module", "phase", "step", "output")  # remarks then get a line of their own
 
 
-def _field(name: str, value: str) -> Line:
+def field(name: str, value: str) -> Line:
     return [(f"{name:<10}", "bold"), (value, "")]
 
 
@@ -63,13 +63,13 @@ def summary_lines(trace: Trace) -> list[Line]:
     state = _STATES.get(State(info.state), info.state) + (f" with {info.failure.error}" if info.failure else "")
     environment = info.environment
     lines = [
-        _field("trace", shown(trace.path) + (" (truncated)" if trace.truncated else "")),
-        _field("program", " ".join(map(str, environment.get("command", ())))),
-        _field(
+        field("trace", shown(trace.path) + (" (truncated)" if trace.truncated else "")),
+        field("program", " ".join(map(str, environment.get("command", ())))),
+        field(
             "recorded", f"{environment.get('started')} on {environment.get('host')}, torch {environment.get('torch')}"
         ),
-        _field("state", state),
-        _field(
+        field("state", state),
+        field(
             "ops",
             f"{counts.ops[None]:,}, of which {counts.computing:,} compute; "
             f"{text.counted(counts.steps, 'optimizer step')}",
@@ -82,16 +82,14 @@ def summary_lines(trace: Trace) -> list[Line]:
             parts += [f"{text.counted(len(streams), 'stream')} ({handles})"]
             parts += [f"{counts.non_blocking[name]:,} non_blocking copies"]
         parts += [f"dead: {info.device_errors[name]}"] if name in info.device_errors else []
-        lines.append(_field(name, ", ".join(parts)))
+        lines.append(field(name, ", ".join(parts)))
     options = [name for name, value in info.options.items() if value is True]
     values = trace.files.values
-    lines.append(
-        _field("values", f"{values.stat().st_size / 1e6:,.1f} MB" if values.exists() else "none, so no replay")
-    )
+    lines.append(field("values", f"{values.stat().st_size / 1e6:,.1f} MB" if values.exists() else "none, so no replay"))
     return (
         lines
-        + ([_field("options", ", ".join(options))] if options else [])
-        + [_field("note", note) for note in info.notes]
+        + ([field("options", ", ".join(options))] if options else [])
+        + [field("note", note) for note in info.notes]
     )
 
 
@@ -156,7 +154,7 @@ def _argument(value: Any, event: Event) -> str:
     return repr(value)
 
 
-def _tensor(ref: TensorRef) -> str:
+def tensor_text(ref: TensorRef) -> str:
     parts = [f"{ref.name}: {ref} on {ref.device}", f"strides {list(ref.stride)}" if ref.shape and ref.storage else ""]
     return ", ".join(filter(None, [*parts, f"offset {ref.offset}" if ref.offset else "", ref.traits]))
 
@@ -165,8 +163,7 @@ def arguments_text(event: Event) -> str:
     return ", ".join(f"{name}={_argument(value, event)}" for name, value in event.arguments.items())
 
 
-def detail_lines(event: Event, trace: Trace, origins: Mapping[int, str]) -> list[Line]:
-    """`origins` says, by position, where each input came from."""
+def heading_lines(event: Event, trace: Trace) -> list[Line]:
     arguments = arguments_text(event)
     lines: list[Line] = [
         [(f"op {event.index}: ", "bold"), (event.name, "bold cyan"), (f"({arguments})" if event.args else "", "")]
@@ -184,13 +181,18 @@ def detail_lines(event: Event, trace: Trace, origins: Mapping[int, str]) -> list
     ]
     where += [f"the backward of op {event.forward}"] if event.forward is not None else []
     where += [(event.direction or "").replace("_", " "), {True: "pinned", False: "pageable", None: ""}[event.pinned]]
-    lines.append(_field("where", ", ".join(filter(None, [*where, *remarks_on(event)]))))
+    return [*lines, field("where", ", ".join(filter(None, [*where, *remarks_on(event)])))]
+
+
+def detail_lines(event: Event, trace: Trace, origins: Mapping[int, str]) -> list[Line]:
+    """`origins` says, by position, where each input came from."""
+    lines = heading_lines(event, trace)
     for position, ref in enumerate(event.inputs[:MOST_TENSORS]):
-        lines += [_field("input", _tensor(ref)), *([_field("", origins[position])] if position in origins else [])]
+        lines += [field("input", tensor_text(ref)), *([field("", origins[position])] if position in origins else [])]
     for ref in event.outputs[:MOST_TENSORS]:
-        lines += [_field("output", _tensor(ref)), *([_field("", summary)] if (summary := ref.summary()) else [])]
+        lines += [field("output", tensor_text(ref)), *([field("", summary)] if (summary := ref.summary()) else [])]
     if max(len(event.inputs), len(event.outputs)) > MOST_TENSORS:
-        lines.append(_field("", f"only the first {MOST_TENSORS} inputs and outputs are shown"))
-    lines += [_field(name, str(value)) for name, value in event.details.items() if name != "error"]
+        lines.append(field("", f"only the first {MOST_TENSORS} inputs and outputs are shown"))
+    lines += [field(name, str(value)) for name, value in event.details.items() if name != "error"]
     settings = ", ".join(f"{name}={value}" for name, value in event.settings.items())
-    return lines + ([_field("flags", settings)] if settings else [])
+    return lines + ([field("flags", settings)] if settings else [])

@@ -153,7 +153,7 @@ def _variables(frame: FrameType) -> Iterator[tuple[str, object]]:
 
 def _graph(roots: list[Any]) -> list[Any]:
     """The nodes that can be reached, oldest first, without those of leaves."""
-    seen, pending = set(), list(roots)
+    seen, pending = set[Any](), list(roots)
     while pending and len(seen) < _MOST_NODES:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)

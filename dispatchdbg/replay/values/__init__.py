@@ -1,0 +1,1 @@
+"""Rebuilding the tensors of one op, by replaying only what they depend on."""
