@@ -10,15 +10,18 @@ from dispatchdbg.ops import flags, slices
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.check import Check
 from dispatchdbg.ops.operator import operator_of
-from dispatchdbg.ops.rules import axes
+from dispatchdbg.ops.screen import Accelerator, Screen
+
+STAND_IN = torch.device("cpu", 0)
 
 
-def judge(func, *args, spoil=None, gives=None, exhaustive=False, **kwargs):
+def judge(func, *args, spoil=None, gives=None, exhaustive=False, screen=None, **kwargs):
     """`spoil` changes the outputs, by name; `gives` stands for the op's result, so that it need not run."""
     op = operator_of(func)
     call = Call(op, op.bind(args, kwargs))
     device = next((tensor.device.type for _, tensor in call.tensors()), "cpu")
-    check = Check(call, flags.current(device, op), device, exhaustive=exhaustive)
+    claimed = "cuda" if isinstance(screen, StandInScreen) else device
+    check = Check(call, flags.current(device, op), claimed, exhaustive=exhaustive, screen=screen)
     outputs = call.run() if gives is None else call.outputs(gives)
     if spoil:
         spoil(outputs)
@@ -32,11 +35,19 @@ def assert_right(judgement):
 @contextlib.contextmanager
 def sliced_above(elements):
     """Small calls are then checked as large ones are."""
-    with (
-        mock.patch.multiple(slices, MOST_WHOLE=elements, PIECE=elements, _FEWEST_SAMPLED=2),
-        mock.patch.object(axes, "PIECE", elements),
-    ):
+    with mock.patch.multiple(slices, MOST_WHOLE=elements, PIECE=elements, _FEWEST_SAMPLED=2):
         yield
+
+
+class StandInScreen(Screen):
+    """Takes the CPU, under another name, for the accelerator of every call."""
+
+    def __init__(self, piece):
+        super().__init__(allowance=0)
+        self.accelerator = self._accelerators[STAND_IN] = Accelerator(STAND_IN, piece)
+
+    def _device_of(self, call):
+        return STAND_IN
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """An op together with its arguments."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,6 +10,17 @@ from dispatchdbg.model.events import Access
 from dispatchdbg.ops.operator import Operator, leaves
 
 Outputs = dict[str, torch.Tensor]
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Part:
+    """What a piece of a large call must know of the whole."""
+
+    shapes: Mapping[str, torch.Size]  # of the whole call's arguments
+    start: int = 0  # along the axis that was cut
+    scale: torch.Tensor | float = 0.0  # the size of the terms that came before it, whose roundings it inherits
+    terms: int = 0  # how many those are
 
 
 @dataclass(frozen=True)
@@ -18,6 +29,7 @@ class Call:
     arguments: dict[str, Any]  # by name; those left at their defaults may be missing
     through: Callable[..., Any] | None = None  # runs in place of the op
     autocast: tuple[str, torch.dtype] | None = None  # a device type, and the dtype of the ops that this op calls there
+    part: Part | None = None  # if it is a piece of a larger call
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name] if name in self.arguments else self.op.parameters[name].default_value
@@ -30,6 +42,27 @@ class Call:
     @property
     def first(self) -> Any:
         return self[next(iter(self.op.parameters))]
+
+    @property
+    def device(self) -> torch.device:
+        """Where its work runs. A tensor on the CPU may be an operand of any device's op."""
+        given = [tensor.device for _, tensor in self.tensors()]
+        asked = [value for value in self.arguments.values() if isinstance(value, torch.device)]
+        return next((device for device in (*given, *asked) if device.type != "cpu"), CPU)
+
+    def signature(self) -> Hashable:
+        """What chooses its kernel and that kernel's path: layouts and options, but no value and no float."""
+
+        def of(value: Any) -> Hashable:
+            if isinstance(value, list | tuple):
+                return tuple(map(of, value))
+            if isinstance(value, torch.Tensor):
+                is_strided = value.layout == torch.strided and not value.is_nested
+                return (value.dtype, value.device, *((value.shape, value.stride()) if is_strided else ()))
+            is_option = isinstance(value, int | str | torch.dtype | torch.memory_format | None)
+            return value if is_option else type(value).__name__
+
+        return self.op.name, *((name, of(value)) for name, value in self.arguments.items())
 
     def access(self, name: str) -> Access:
         return self.op.access(name, self.arguments)

@@ -1,7 +1,13 @@
-"""Checking one call against the reference, whole or in pieces. The live shadow and the replay both ask here."""
+"""Checking one call against the reference. The live shadow and the replay both ask here.
+
+The CPU is the judge. It checks a small call whole, and a large one in all its pieces or on a sample of them. With a
+`Screen`, the call's own accelerator goes over every element first. The CPU then confirms what that suspects, and
+glances at the first of each distinct call, since a float64 kernel can share the fault.
+"""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,56 +17,106 @@ from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import describe
 from dispatchdbg.model.events import Access
 from dispatchdbg.ops import defects, reference, rules, slices, sparse, stock
-from dispatchdbg.ops.call import Call, Outputs
-from dispatchdbg.ops.comparison import Comparison, Judgement
+from dispatchdbg.ops.call import CPU, Call, Outputs
+from dispatchdbg.ops.comparison import Judgement
+from dispatchdbg.ops.pieces import Piece
 from dispatchdbg.ops.precision import Precision
-from dispatchdbg.ops.registry import NoReference, Split, rule_for
+from dispatchdbg.ops.registry import NoReference
+from dispatchdbg.ops.screen import Accelerator, Screen, multiplications
+from dispatchdbg.ops.screening import GaveUp, Screening, glance
+from dispatchdbg.ops.subject import Subject, Taken
 
-__all__ = ["Check", "Judgement", "rules"]
+__all__ = ["Check", "Judgement", "Screen", "rules"]
+
+_WRITTEN = (Access.UPDATE, Access.WRITE)
+_MOST_KEPT_ON_DEVICE = 1 << 30  # bytes of the inputs that an op overwrites
 
 
 class Check:
     """Make it before the op runs, since the op may overwrite its inputs. Then call `judge`."""
 
-    def __init__(self, call: Call, flags: Mapping[str, Any], device_type: str, *, exhaustive: bool = False) -> None:
-        self._call, self._exhaustive, self._device_type = call, exhaustive, device_type
-        self._precision, self._on_cpu = Precision.of(call.op, flags, call), device_type == "cpu"
-        self._most = reference.MOST_WHOLE << (3 if exhaustive else 0)
-        self._whole: Comparison | None = None
-        self._early: list[tuple[slices.Piece, Call]] | None = None
-        tensors = dict(call.tensors())
-        self._readable = all(tensor.layout == torch.strided or sparse.is_sparse(tensor) for tensor in tensors.values())
+    def __init__(
+        self,
+        call: Call,
+        flags: Mapping[str, Any],
+        device_type: str,
+        *,
+        exhaustive: bool = False,
+        screen: Screen | None = None,
+    ) -> None:
+        """With `exhaustive`, the CPU itself checks every element."""
+        self._call, self._device_type, self._screen = call, device_type, None if exhaustive else screen
+        most = reference.MOST_WHOLE << (3 if exhaustive else 0)
+        self._subject = Subject(call, Precision.of(call.op, flags, call), on_cpu=device_type == "cpu", most=most)
+        self._in_full: bool | None = exhaustive or None  # whether the CPU checks all the pieces; None until decided
+        self._early: list[Taken] | NoReference | None = None
+        self._screened: set[str] | None = None  # the outputs that an accelerator has cleared
+        tensors = self._subject.tensors.values()
+        self._readable = all(tensor.layout == torch.strided or sparse.is_sparse(tensor) for tensor in tensors)
         # What an op leaves alone is read after it, when its outputs can help to choose the slices.
-        if not self._readable or not any(call.tensors(Access.UPDATE, Access.WRITE)):
+        if self._readable and any(call.tensors(*_WRITTEN)):
+            with stock.in_use():
+                self._before_writes()
+
+    def _before_writes(self) -> None:
+        accelerator = self._accelerator()
+        if (accelerator or self._is_in_full()) and self._keep_inputs(accelerator):
             return
-        splits = self._splits(tensors)
-        if splits and not exhaustive:
-            with contextlib.suppress(NoReference):  # `judge` meets it again
-                self._early = list(self._pieces(splits, tensors, {}))
-        elif splits:
-            written = {tensor.untyped_storage() for _, tensor in call.tensors(Access.UPDATE, Access.WRITE)}
+        self._in_full = False
+        try:
+            self._early = list(map(self._subject.take, self._pieces()))
+        except NoReference as refusal:
+            self._early = refusal
 
-            def kept(name: str, tensor: torch.Tensor) -> torch.Tensor:
-                changes = call.access(name) != Access.WRITE and tensor.untyped_storage() in written
-                return tensor.detach().to("cpu", copy=True) if changes else tensor
+    def _keep_inputs(self, accelerator: Accelerator | None) -> bool:
+        """Copy those that the op is about to overwrite. False if there is no room for them."""
+        call = self._call
+        written = {tensor.untyped_storage() for _, tensor in call.tensors(*_WRITTEN)}
 
-            self._call = call.map(kept)
-        elif self._fits(tensors):
-            self._whole = self._comparison(call)
+        def changes(name: str, tensor: torch.Tensor) -> bool:
+            return call.access(name.partition("[")[0]) != Access.WRITE and tensor.untyped_storage() in written
 
-    def _splits(self, tensors: Mapping[str, torch.Tensor]) -> list[Split]:
-        """Empty if the call is checked whole."""
-        if all(tensor.numel() <= slices.MOST_WHOLE >> 6 for tensor in tensors.values()):
-            return []
-        splits = slices.splits_of(self._call)
-        shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        return splits if any(slices.work(split, shapes) > slices.MOST_WHOLE for split in splits) else []
+        def keep(device: torch.device | None) -> None:
+            kept = call.map(lambda name, one: one.detach().to(device, copy=True) if changes(name, one) else one)
+            self._subject.update(kept, {})
 
-    def _fits(self, tensors: Mapping[str, torch.Tensor]) -> bool:
-        return all(sparse.values_of(tensor).numel() <= self._most for tensor in tensors.values())
+        size = sum(tensor.nbytes for name, tensor in call.tensors() if changes(name, tensor))
+        if accelerator and size <= _MOST_KEPT_ON_DEVICE:
+            with contextlib.suppress(torch.OutOfMemoryError), accelerator.working():
+                keep(None)
+                return True
+        if size > max(_MOST_KEPT_ON_DEVICE, os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4):
+            return False
+        keep(CPU)
+        return True
 
-    def _comparison(self, call: Call) -> Comparison:
-        return Comparison(reference.snapshot(call), self._precision, self._on_cpu, made=self._call)
+    def _accelerator(self) -> Accelerator | None:
+        tensors = self._subject.tensors.values()
+        if self._screen is None or self._device_type == "cpu" or any(map(sparse.is_sparse, tensors)):
+            return None
+        is_small = sum(tensor.numel() for tensor in tensors) <= min(slices.GLANCE, slices.PIECE)  # the CPU is as quick
+        return None if is_small else self._screen.accelerator_for(self._call)
+
+    def _is_in_full(self) -> bool:
+        """Whether the call is large, and the CPU is to check all its pieces."""
+        subject = self._subject
+        if not (splits := subject.splits_for_the_cpu()):
+            return False
+        if self._in_full is None:
+            elements = sum(slices.work_in_full(split, subject.shapes) for split in splits)
+            products = multiplications(self._call, subject.tensors)
+            self._in_full = bool(self._screen and self._screen.can_afford(elements, products))
+        return self._in_full
+
+    def _pieces(self) -> Iterator[Piece]:
+        """Those that the CPU checks, if it is on its own."""
+        subject = self._subject
+        if not (splits := subject.splits_for_the_cpu()):
+            yield Piece()
+        elif self._is_in_full():
+            yield from (piece for split in splits for piece in Piece(split).divided(subject.shapes, slices.PIECE))
+        else:
+            yield from subject.sample()
 
     def judge(self, outputs: Outputs) -> Judgement:
         try:
@@ -82,55 +138,63 @@ class Check:
         return judgement
 
     def _judge(self, outputs: Outputs) -> Judgement:
-        tensors = {**outputs, **dict(self._call.tensors())}
         if not self._readable or any(_is_unusual(tensor) for tensor in outputs.values()):
             return Judgement(unchecked=Reason.UNUSUAL_TENSORS)
-        if self._whole is None:
-            if self._early is not None or (splits := self._splits(tensors)):
-                return self._judge_pieces(self._early or self._pieces(splits, tensors, outputs), outputs)
-            condense = rule_for(self._call.op).condense
-            large = any(tensor.numel() > slices.MOST_WHOLE for tensor in tensors.values())
-            small = condense(self._call) if condense and large else None
-            if small is None and not self._fits(tensors):
-                raise NoReference(Reason.TOO_LARGE)
-            self._whole = self._comparison(small or self._call)
-        return self._whole.judge(outputs, len(outputs) > 1)
+        self._subject.update(self._subject.call, outputs)
+        if self._early is None and (accelerator := self._accelerator()):
+            return self._judge_with(accelerator)
+        return self._judge_on_the_cpu()
 
-    def _pieces(self, splits: list[Split], tensors: Outputs, outputs: Outputs) -> Iterator[tuple[slices.Piece, Call]]:
-        shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        for split in splits:
-            pieces = slices.every_piece(split, shapes) if self._exhaustive else slices.sample(split, tensors, outputs)
-            for piece in pieces:
-                if piece.largest(shapes) > self._most:
-                    raise NoReference(Reason.TOO_LARGE)
-                yield piece, reference.snapshot(piece.call(self._call))
+    def _judge_on_the_cpu(self) -> Judgement:
+        if isinstance(self._early, NoReference):
+            raise self._early
+        judgement = self._subject.judge(self._early or self._pieces())
+        if self._in_full:
+            return self._subject.described(judgement)
+        judgement.sampled = not (self._subject.whole or judgement.unchecked)
+        return judgement
 
-    def _judge_pieces(self, pieces: Iterable[tuple[slices.Piece, Call]], outputs: Outputs) -> Judgement:
-        worst, note = 0.0, None
-        for piece, call in pieces:
-            comparison = Comparison(call, self._precision, self._on_cpu, piece.positions(outputs))
-            judgement = comparison.judge(piece.outputs(outputs), len(outputs) > 1)
-            if judgement.unchecked or judgement.mismatch:
-                judgement.sampled = not self._exhaustive and not judgement.unchecked
+    def _judge_with(self, accelerator: Accelerator) -> Judgement:
+        assert self._screen
+        if not self._screen.has_seen(signature := self._call.signature()):
+            if (judgement := glance(self._subject)).mismatch or judgement.unchecked:
                 return judgement
-            worst, note = max(worst, judgement.divergence or 0.0), note or judgement.note
-        return Judgement(divergence=worst, note=note, sampled=not self._exhaustive)
+            self._screen.saw(signature)
+            if self._subject.whole:
+                return judgement
+        screening = Screening(self._subject, accelerator)
+        try:
+            judgement = screening.judge()
+        except GaveUp as why:
+            if (judgement := self._judge_on_the_cpu()).sampled and not (judgement.mismatch or judgement.note):
+                judgement.note = (
+                    f"was checked on slices, since {accelerator.device} could not check all of it: {why}. "
+                    "`bisect --exhaustive` checks every element on the CPU"
+                )
+            return judgement
+        self._screened = None if judgement.mismatch else screening.covered
+        return judgement
 
     def unit(self, dtype: torch.dtype) -> float:
         """One rounding of a result, under the settings of this call."""
-        return self._precision.unit(dtype)
+        return self._subject.precision.unit(dtype)
 
     def covers(self, name: str) -> bool:
         """After `judge`: whether anything was asked of this output."""
-        return self._whole is None or self._whole.covers(name)
+        if whole := self._subject.whole:
+            return whole.covers(name)
+        return self._screened is None or name in self._screened
 
     def expectation(self, name: str) -> tuple[torch.Tensor, torch.Tensor] | None:
         """After `judge`: what an output should be, and by how much each element may differ.
 
-        None if several answers are right, or only pieces of it were looked at.
+        None if several answers are right, or the output is so large that it was looked at in pieces.
         """
+        subject = self._subject
         with stock.in_use(), contextlib.suppress(NoReference):
-            return self._whole.expectation(name) if self._whole else None
+            if self._screened is not None and not (subject.whole or subject.splits_for_the_cpu()):
+                subject.judge([Piece()])
+            return subject.whole.expectation(name) if subject.whole else None
         return None
 
 

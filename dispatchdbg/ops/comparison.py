@@ -22,7 +22,7 @@ from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Access, Role
 from dispatchdbg.ops import mismatch, reference, repetition, result_types, sensitivity, slices, sparse, stock
 from dispatchdbg.ops.arguments import dtype_name
-from dispatchdbg.ops.call import Call, Outputs
+from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.mismatch import Mismatch, Positions
 from dispatchdbg.ops.operator import leaves
 from dispatchdbg.ops.precision import Precision, is_inexact, roundings, roundoff, widened
@@ -44,11 +44,16 @@ class Judgement:
     note: str | None = None  # follows the op's name
     sampled: bool = False
 
+    def include(self, piece: "Judgement") -> None:
+        """One more piece that is right."""
+        self.divergence, self.note = max(self.divergence or 0.0, piece.divergence or 0.0), self.note or piece.note
+
 
 class Comparison:
     """`own` is a snapshot of the call. `positions` say where the slices of an output lie in the whole.
 
     Where `own` only condenses a call, `made` is that call, for its dtypes and the length of its sums.
+    `on_cpu` is about the op under test, and `device` is where `own` lies. Off the CPU, a mismatch is only a suspicion.
     """
 
     def __init__(
@@ -58,8 +63,9 @@ class Comparison:
         on_cpu: bool,
         positions: dict[str, Positions] | None = None,
         made: Call | None = None,
+        device: torch.device = CPU,
     ) -> None:
-        self._made = made or own
+        self._made, self._device = made or own, device
         self._own, self._precision, self._on_cpu, self._positions = own, precision, on_cpu, positions or {}
         self._rule, self._elementwise = rule_for(own.op), is_elementwise(own.op)
         self._claims: Claims = {}
@@ -69,13 +75,16 @@ class Comparison:
 
     def judge(self, outputs: Outputs, several: bool) -> Judgement:
         self._dtypes, self._several = {name: tensor.dtype for name, tensor in outputs.items()}, several
-        native = {name: reference.to_host(tensor) for name, tensor in outputs.items()}
-        # On the CPU, a wider type is what makes the reference take another path than the kernel under test.
-        if self._rule.own_dtype or (self._rule.exact and not self._on_cpu):
+        native = {name: reference.moved(tensor, self._device) for name, tensor in outputs.items()}
+        # On the op's own device, a wider type is what makes the reference take another path than the kernel under test.
+        if self._rule.own_dtype or (self._rule.exact and not self._on_cpu and self._device == CPU):
             self._call, self._outputs = self._own, native
         else:
             self._call = reference.widen(self._own, native)
             self._outputs = {name: tensor.to(widened(tensor.dtype)) for name, tensor in native.items()}
+        if self._device != CPU:  # the excuses below all need the CPU
+            self._claims = reference.claims_for(self._call, self._outputs)
+            return self._with_caveat(self._compare())
         if self._needs_another_path() and (judgement := self._by_decomposition()):
             return judgement
         try:
@@ -91,6 +100,9 @@ class Comparison:
             difference = "; ".join(" ".join(line.split()) for line in judgement.mismatch.details[-2:])
             note = f"differs from its float64 result ({difference or judgement.mismatch.headline})"
             return Judgement(unchecked=Reason.UNCLASSIFIED, note=note)
+        return self._with_caveat(judgement)
+
+    def _with_caveat(self, judgement: Judgement) -> Judgement:
         judgement.note = judgement.note or (self._rule.caveat(self._own) if self._rule.caveat else None)
         return judgement
 
@@ -262,7 +274,8 @@ class Comparison:
         return None
 
     def _label(self, name: str) -> str:
-        return mismatch.output_label(name, self._several)
+        whole = self._positions.get(name)
+        return mismatch.output_label(whole.name if whole and whole.name else name, self._several)
 
     def _refine(self) -> bool:
         """Improve the estimate of sensitivity. False once it is as good as it gets."""
@@ -329,6 +342,8 @@ class Comparison:
     def _terms(self) -> float:
         if self._elementwise:
             return 0
+        if (part := self._own.part) and part.terms:
+            return part.terms
         if self._rule.terms:
             return self._rule.terms(self._own)
         fewest = min((tensor.numel() for tensor in self._outputs.values() if tensor.numel()), default=1)
@@ -368,7 +383,7 @@ class Comparison:
 
     def _tolerance(self, name: str, claim: Claim) -> torch.Tensor:
         dtype, response = self._dtype_of(name), self._sensitivity.get(name)
-        slack = torch.as_tensor(claim.slack if claim.slack is not None else 0.0, dtype=torch.float64, device="cpu")
+        slack = claim.actual.new_zeros((), dtype=torch.float64) + (0.0 if claim.slack is None else claim.slack)
         if self._rule.exact:
             return slack
         if not (is_inexact(dtype) and is_inexact(claim.actual.dtype)):
@@ -377,7 +392,8 @@ class Comparison:
         if self._rule.normwise and size.numel() and size.dim():
             size = size.amax(tuple(range(-min(size.dim(), 2), 0)), keepdim=True)
         scale, wide_scale = (scales[name] for scales in self._scales) if name in self._dtypes else (0.0, 0.0)
-        size = size + _finite(claim.scale) + scale
+        for more in (_finite(claim.scale), scale, _finite(self._own.part.scale if self._own.part else None)):
+            size = size + more if torch.is_tensor(more) or more else size  # each pass over a large tensor counts
         unit, accumulator = self._precision.unit(dtype), self._precision.accumulator(dtype)
         summing = max(2 * math.sqrt(self._terms) * accumulator, min(self._drift(dtype), _MOST_DRIFT))
         slack = slack + wide_scale * roundings(accumulator) * accumulator
@@ -388,9 +404,10 @@ class Comparison:
         return allowed
 
     def _worst(self, name: str, claim: Claim) -> float:
-        if not claim.actual.numel() or (
-            claim.actual.dtype == claim.expected.dtype and _equal(claim.actual, claim.expected)
-        ):
+        actual, expected = claim.actual, claim.expected
+        if self._rule.exact and is_inexact(actual.dtype) and is_inexact(expected.dtype) and name in self._dtypes:
+            expected = expected.to(self._dtypes[name]).to(expected.dtype)  # a cast rounds, and is then exact
+        if not actual.numel() or (actual.dtype == expected.dtype and _equal(actual, expected)):
             return 0.0
         return float(self._ratio(name, claim).max())
 

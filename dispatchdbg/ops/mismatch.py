@@ -27,6 +27,7 @@ class Positions:
 
     shape: tuple[int, ...]
     runs: dict[int, list[range]]  # by dimension
+    name: str | None = None  # of the whole output, where the piece calls it something else
 
     def index(self, dim: int, within: int) -> int:
         for run in self.runs.get(dim, ()):

@@ -137,9 +137,9 @@ class Operator:
         return [value for _, value in self.results(result) if isinstance(value, torch.Tensor)]
 
 
-def replacement_key(qualified_name: str) -> str:
-    """How `torch_compat.python_kernels` names an op's CPU kernel."""
-    return f"{qualified_name.replace('::', '/')}/CPU"
+def replacement_key(qualified_name: str, backend: str = "CPU") -> str:
+    """How `torch_compat.python_kernels` names an op's kernel."""
+    return f"{qualified_name.replace('::', '/')}/{backend}"
 
 
 def _is_written(argument: Any) -> bool:

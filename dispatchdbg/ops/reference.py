@@ -1,4 +1,4 @@
-"""Computing what an op should give: on the CPU, in float64, from contiguous inputs."""
+"""Computing what an op should give: in float64, from contiguous inputs, on the CPU or on the op's own accelerator."""
 
 import sys
 import warnings
@@ -14,12 +14,11 @@ from dispatchdbg.model import traits
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Access, extent
 from dispatchdbg.ops import sparse
-from dispatchdbg.ops.call import Call, Outputs
+from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.precision import is_inexact, widened
 from dispatchdbg.ops.registry import Claim, Claims, NoReference, rule_for
 from dispatchdbg.torch_compat import decomposition_table
 
-CPU = torch.device("cpu")
 MOST_WHOLE = 1 << 27  # elements of a tensor that is ever held whole in float64
 _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
 
@@ -37,8 +36,15 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().resolve_conj().resolve_neg()
 
 
-def snapshot(call: Call) -> Call:
-    """A copy of the call on the CPU that the op itself cannot change."""
+def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The tensor's values on a device. Many ops want a number on the CPU to stay there."""
+    if device == CPU:
+        return to_host(tensor)
+    return tensor.detach().resolve_conj().resolve_neg().to(device if tensor.dim() else tensor.device)
+
+
+def snapshot(call: Call, device: torch.device = CPU) -> Call:
+    """The call on contiguous tensors. On the CPU they are copies, which the op itself cannot change."""
     rule = rule_for(call.op)
 
     def copy(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -46,20 +52,19 @@ def snapshot(call: Call) -> Call:
             return to_host(tensor).clone()
         if rule.own_layout:
             storage = tensor.untyped_storage()
-            moved = torch.empty(0, dtype=tensor.dtype, device=CPU).set_(
+            whole = torch.empty(0, dtype=tensor.dtype, device=CPU).set_(
                 storage.clone() if tensor.is_cpu else storage.cpu()
             )
-            return moved.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         if call.access(name) in (Access.NONE, Access.WRITE):
-            return torch.zeros(tensor.shape, dtype=tensor.dtype, device=CPU)
-        host = to_host(tensor)
-        return host.clone(memory_format=torch.contiguous_format) if tensor.is_cpu else host.contiguous()
+            return torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
+        there = moved(tensor, device)
+        return there.clone(memory_format=torch.contiguous_format) if tensor.is_cpu else there.contiguous()
 
-    moved = (
-        replace(call, autocast=None).map(copy).map(lambda *_: CPU, torch.device).map(lambda *_: None, torch.Generator)
-    )
-    moved = moved.with_arguments(pin_memory=False) if moved.get("pin_memory") else moved
-    return rule.prepare(moved) if rule.prepare else moved
+    own = replace(call, autocast=None).map(copy)
+    own = own.map(lambda *_: device, torch.device).map(lambda *_: None, torch.Generator)
+    own = own.with_arguments(pin_memory=False) if own.get("pin_memory") else own
+    return rule.prepare(own) if rule.prepare else own
 
 
 def widen(call: Call, outputs: Outputs) -> Call:

@@ -41,6 +41,11 @@ class Axis:
     dims: Mapping[str, int]  # by input or output name. An input that is not named is passed whole
     resize: Callable[[Call, int], Call] | None = None  # where an argument repeats the size
     cost: float = 1  # work per element, where that is far more than reading it
+    costly: str | None = None  # the tensor whose elements cost that, if not all do
+    # Where a range of the outputs needs more than the same range of the inputs, such as a halo or an offset. It gives
+    # the call for that range, and so slices the inputs itself. Such an axis is used only if the others do not suffice.
+    cut: Callable[[Call, range], Call] | None = None
+    padded: str | None = None  # an output that may be longer than the axis
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,14 @@ class Split:
     axes: list[Axis]
     outputs: frozenset[str] | None = None  # those that it checks; None for all
     arguments: Mapping[str, Any] = field(default_factory=dict)  # changes that spare computing the others
+    members: int = 0  # the length of its lists, if each position in them is independent
+
+
+class Place(NamedTuple):
+    """Where a reference is computed, and how many elements of one tensor it holds at a time."""
+
+    device: torch.device
+    piece: int
 
 
 @dataclass(frozen=True)
@@ -68,7 +81,7 @@ class Rule:
     longest: Callable[[Call], int] | None = None  # the most terms in one running total, where `terms` is far from it
     summands: Callable[[Call], torch.Tensor] | None = None  # what it adds up, where its inputs do not show that
     splits: Callable[[Call], list[Split]] | None = None  # how to check it on slices
-    condense: Callable[[Call], Call | None] | None = None  # a small call with the same result, for a huge reduction
+    condense: Callable[[Call, Place], Call | None] | None = None  # a small call with a huge reduction's result
     unwritten: Callable[[Call], tuple[int, ...]] | None = None  # results that are scratch in this call only
     full_precision: Callable[[Call], bool] | None = None  # whether this call ignores the settings that allow TF32
     caveat: Callable[[Call], str | None] | None = None  # what its check cannot see
@@ -86,6 +99,7 @@ class Rule:
     pairwise: bool = False  # its kernels keep many short totals, which lose no small terms
     centres: bool = False  # it subtracts a mean before it sums, so zeros become terms too
     gathers: tuple[str, ...] = ()  # indices that choose its terms, so that a repeated index repeats a term
+    asserts: bool = False  # a GPU's kernel kills its context on a value that a nudge can reach
     unrepeatable: bool = False  # its last bits may differ from call to call
 
 

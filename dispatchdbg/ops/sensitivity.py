@@ -147,7 +147,8 @@ def by_noise(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]
     A kernel that rounds partial sums moves their terms together. A rule's `blocks` are shapes of noise that do the same
     to the first argument.
     """
-    generator, rule = torch.Generator().manual_seed(0), rule_for(call.op)
+    device, rule = call.device, rule_for(call.op)
+    generator = torch.Generator(device).manual_seed(0)
     origin = rule.origin(call) if rule.origin else 1
 
     def shaken(block: list[int] | None, state: torch.Tensor, times: int) -> Call:
@@ -160,7 +161,7 @@ def by_noise(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]
 
         def factors(shape: Sequence[int]) -> torch.Tensor:
             shape = block if block and value is call.first else shape
-            noise = torch.empty(shape, dtype=torch.float64, device="cpu").uniform_(-1.5, 1.5, generator=generator)
+            noise = torch.empty(shape, dtype=torch.float64, device=device).uniform_(-1.5, 1.5, generator=generator)
             return noise.mul_(times * units[name]).add_(1)
 
         if not isinstance(value, torch.Tensor):
@@ -189,20 +190,25 @@ def _pooled(sensitivity: torch.Tensor) -> torch.Tensor:
     return torch.maximum(sensitivity, torch.minimum(typical.reshape(sensitivity.shape), _MOST_POOLING * sensitivity))
 
 
-def of_products(call: Call, base: Claims, unit: float) -> Iterator[Sensitivity]:
-    """For sums of products, the op on squared inputs gives the size of the terms in one run.
+def squared(call: Call) -> Call:
+    """For a sum of products, the call that adds up the squares of its terms."""
 
-    A rule's `spread` enlarges those squares where a fast algorithm works on other terms than the definition's.
-    """
-
-    def squared(name: str, value: Any) -> Any:
+    def square(name: str, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return (
                 sparse.map_values(value, lambda x: x.abs().square().to(x.dtype)) if is_inexact(value.dtype) else value
             )
         return abs(value) ** 2 if name in ("alpha", "beta") else value
 
-    sizes = expected_outputs(call.map(squared, torch.Tensor | int | float | complex))
+    return call.map(square, torch.Tensor | int | float | complex)
+
+
+def of_products(call: Call, base: Claims, unit: float) -> Iterator[Sensitivity]:
+    """For sums of products, the op on squared inputs gives the size of the terms in one run.
+
+    A rule's `spread` enlarges those squares where a fast algorithm works on other terms than the definition's.
+    """
+    sizes = expected_outputs(squared(call))
     sensitivity, spread = {}, rule_for(call.op).spread
     for name in base.keys() & sizes.keys():
         squares = dense(sizes[name]).abs().double()
@@ -226,7 +232,8 @@ def of_partial_sums(call: Call, outputs: Outputs, base: Claims, units: dict[str,
     def tilt(front: float, name: str, tensor: torch.Tensor) -> torch.Tensor:
         if name not in slopes:
             return tensor
-        sides = [torch.where(torch.arange(size, device="cpu") < front * size, 1.0, -1.0) for size in tensor.shape]
+        positions = (torch.arange(size, device=tensor.device) for size in tensor.shape)
+        sides = [torch.where(at < front * len(at), 1.0, -1.0) for at in positions]
         slope = sum(side.double().view(-1, *[1] * back) for back, side in enumerate(reversed(sides)))
         return (tensor * (1 + slopes[name] * slope)).to(tensor.dtype)
 

@@ -4,27 +4,25 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 
 from dispatchdbg.model.events import Access
 from dispatchdbg.ops import sparse
 from dispatchdbg.ops.call import Call, Outputs
-from dispatchdbg.ops.mismatch import Positions
-from dispatchdbg.ops.reference import to_host
+from dispatchdbg.ops.pieces import Piece, Runs, Shapes, work_of
 from dispatchdbg.ops.registry import Axis, Split, is_elementwise, rule_for
 
 MOST_WHOLE = 1 << 22  # elements of work that are checked whole
 PIECE = 1 << 20  # what is checked of anything larger
 _MOST_TOGETHER = 1 << 24  # where slices are so large that a sample outgrows this, they are checked one at a time
+GLANCE = 1 << 16  # what the CPU checks of a call whose every element an accelerator has screened
 _MOST_APART = 1 << 26  # in all, unless the first and the last alone are more
 _FEWEST_SAMPLED = 8  # of each axis
 _RANDOM_RUNS = 4
 _MOST_MARKED = 64  # slices of one axis. More than that show in a sample of the whole
 _BOUNDARIES = (2**16, 2**31, 2**32)
-
-Runs = list[range]
 
 
 def splits_of(call: Call) -> list[Split]:
@@ -33,9 +31,25 @@ def splits_of(call: Call) -> list[Split]:
     try:
         if rule := rule_for(call.op).splits:
             return rule(call)
-        return [Split(elementwise_axes(call))] if is_elementwise(call.op) and not _is_short_list(call) else []
+        if not is_elementwise(call.op) or _is_short_list(call):
+            return []
+        return [Split(elementwise_axes(call), members=len(call.first) if isinstance(call.first, list | tuple) else 0)]
     except (RuntimeError, IndexError, TypeError, StopIteration):  # empty, or shapes that the op is about to refuse
         return []
+
+
+def largest_slice() -> int:
+    """Elements of work. Above this, a slice is worth cutting up by halos, offsets or partial results."""
+    return 4 * MOST_WHOLE
+
+
+def without_needless_cuts(split: Split, shapes: Shapes, most: int) -> Split:
+    """Only the independent axes, if one slice along those is no more work than `most`."""
+    plain = replace(split, axes=[axis for axis in split.axes if not axis.cut])
+    if len(plain.axes) == len(split.axes):
+        return split
+    sizes = Piece(plain, [(axis, [range(1)]) for axis in plain.axes if axis.size]).sizes(shapes)
+    return split if any(work_of(axis, sizes) > most for axis in split.axes) else plain
 
 
 def _is_short_list(call: Call) -> bool:
@@ -46,7 +60,7 @@ def _is_short_list(call: Call) -> bool:
 def reach(call: Call, name: str, marked: torch.Tensor) -> torch.Tensor:
     """The elements of an output that are computed together with a marked one."""
     splits = (split for split in splits_of(call) if split.outputs is None or name in split.outputs)
-    apart = {axis.dims[name] for split in splits for axis in split.axes if name in axis.dims}
+    apart = {axis.dims[name] for split in splits for axis in split.axes if name in axis.dims and not axis.cut}
     for dim in range(marked.dim()):
         if not apart & {dim, dim - marked.dim()}:
             marked = marked.any(dim, keepdim=True)
@@ -58,7 +72,7 @@ def around(call: Call, marked: Mapping[str, torch.Tensor]) -> Iterator[Call]:
     for split in splits_of(call):
         wanted = {name: marks for name, marks in marked.items() if split.outputs is None or name in split.outputs}
         chosen = []
-        for axis in split.axes:
+        for axis in (axis for axis in split.axes if not axis.cut):
             lines = [marks.movedim(axis.dims[name], 0) for name, marks in wanted.items() if name in axis.dims]
             indices = {at for line in lines for at in line.reshape(len(line), -1).any(1).nonzero()[:, 0].tolist()}
             if 0 < len(indices) <= min(_MOST_MARKED, axis.size - 1):
@@ -83,115 +97,43 @@ def elementwise_axes(call: Call) -> list[Axis]:
     return axes
 
 
-def work(split: Split, shapes: Mapping[str, torch.Size]) -> float:
-    costs = (shapes[name].numel() * axis.cost for axis in split.axes for name in axis.dims if name in shapes)
-    return max(costs, default=0)
+def work(split: Split, shapes: Shapes) -> float:
+    sizes = {name: shape.numel() for name, shape in shapes.items()}
+    return max((work_of(axis, sizes) for axis in split.axes), default=0)
 
 
-@dataclass
-class Piece:
-    """Some slices of a call: for each axis that was narrowed, the runs of indices that it keeps."""
-
-    split: Split
-    chosen: list[tuple[Axis, Runs]]
-
-    def _cuts(self, name: str, shape: torch.Size) -> list[tuple[int, Runs]]:
-        named = ((axis, runs) for axis, runs in self.chosen if name in axis.dims)
-        return [(axis.dims[name], runs) for axis, runs in named if shape[axis.dims[name]] == axis.size]
-
-    def take(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """On the CPU. Only views and copies run on the device: its indexing kernels may have the very bug."""
-        cuts = self._cuts(name, tensor.shape)
-
-        def gather(part: torch.Tensor, rest: list[tuple[int, Runs]]) -> torch.Tensor:
-            if not rest:
-                return to_host(part)
-            if part.numel() <= PIECE:
-                part = to_host(part)
-            dim, runs = rest[0]
-            return torch.cat([gather(part.narrow(dim, run.start, len(run)), rest[1:]) for run in runs], dim)
-
-        return gather(tensor.detach(), cuts) if cuts else tensor
-
-    def largest(self, shapes: Mapping[str, torch.Size]) -> int:
-        """The elements of its largest tensor."""
-
-        def size(name: str) -> int:
-            shape = list(shapes[name])
-            for dim, runs in self._cuts(name, shapes[name]):
-                shape[dim] = sum(map(len, runs))
-            return math.prod(shape)
-
-        wanted = self.split.outputs
-        return max(size(name) for name in shapes if wanted is None or name in wanted or not name[0].isdigit())
-
-    def call(self, whole: Call) -> Call:
-        call = whole.map_leaves(self.take).with_arguments(**self.split.arguments)
-        for axis, runs in self.chosen:
-            call = axis.resize(call, sum(map(len, runs))) if axis.resize else call
-        return call
-
-    def outputs(self, whole: Outputs) -> Outputs:
-        wanted = self.split.outputs
-        return {name: self.take(name, tensor) for name, tensor in whole.items() if wanted is None or name in wanted}
-
-    def positions(self, whole: Outputs) -> dict[str, Positions]:
-        return {
-            name: Positions(
-                tuple(tensor.shape),
-                {axis.dims[name] % tensor.dim(): runs for axis, runs in self.chosen if name in axis.dims},
-            )
-            for name, tensor in whole.items()
-            if tensor.dim()
-        }
+def work_in_full(split: Split, shapes: Shapes) -> float:
+    """`work` takes each tensor of a list for its largest."""
+    return sum(shape.numel() for shape in shapes.values()) if split.members else work(split, shapes)
 
 
-def _counts(split: Split, shapes: Mapping[str, torch.Size], least: int) -> Iterator[tuple[Axis, int]]:
-    """How much of each axis to keep, so that no tensor is much above one piece."""
+def _counts(split: Split, shapes: Shapes, least: int, most: int) -> Iterator[tuple[Axis, int]]:
+    """How much of each axis to keep, so that no tensor is much above `most` elements."""
     sizes = {name: float(shape.numel()) for name, shape in shapes.items()}
     for axis in split.axes:
-        names = [name for name in axis.dims if name in sizes]
-        largest = max((sizes[name] for name in names), default=0) * axis.cost
-        count = max(math.ceil(axis.size * PIECE / max(largest, 1)), least if axis.cost == 1 else min(least, 2))
+        fewest = 1 if axis.cut else least if axis.cost == 1 else min(least, 2)
+        count = max(math.ceil(axis.size * most / max(work_of(axis, sizes), 1)), fewest)
         if count < axis.size:
             yield axis, count
-            sizes |= {name: sizes[name] * count / axis.size for name in names}
+            sizes |= {name: sizes[name] * count / axis.size for name in axis.dims if name in sizes}
 
 
-def every_piece(split: Split, shapes: Mapping[str, torch.Size]) -> Iterator[Piece]:
-    counts = list(_counts(split, shapes, 1))
-    # The tensors of a list have axes of their own, which can advance side by side.
-    groups: list[list[tuple[Axis, int]]] = []
-    for entry in counts:
-        if groups and any(entry[0].dims.keys() & axis.dims.keys() for axis, _ in groups[-1]):
-            groups[-1].append(entry)
-        else:
-            groups.append([entry])
-
-    def chunks(group: list[tuple[Axis, int]]) -> Iterator[tuple[tuple[Axis, Runs], ...]]:
-        return itertools.product(
-            *(
-                [(axis, [range(at, min(at + count, axis.size))]) for at in range(0, axis.size, count)]
-                for axis, count in group
-            )
-        )
-
-    for together in itertools.zip_longest(*map(chunks, groups)):
-        done = [
-            (axis, [range(1)])
-            for group, chunk in zip(groups, together, strict=True)
-            if chunk is None
-            for axis, _ in group
-        ]
-        yield Piece(split, [*done, *(entry for chunk in together if chunk for entry in chunk)])
+def glance(split: Split, tensors: Mapping[str, torch.Tensor]) -> list[Piece]:
+    """A small sample, for a fault that a float64 kernel may share."""
+    split = without_needless_cuts(split, {name: tensor.shape for name, tensor in tensors.items()}, MOST_WHOLE)
+    return _sample(split, tensors, {}, 2, min(GLANCE, PIECE))
 
 
 def sample(split: Split, tensors: Mapping[str, torch.Tensor], outputs: Outputs) -> list[Piece]:
+    return _sample(split, tensors, outputs, _FEWEST_SAMPLED, PIECE)
+
+
+def _sample(split: Split, tensors: Mapping[str, torch.Tensor], outputs: Outputs, least: int, most: int) -> list[Piece]:
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     chooser, chosen = random.Random(repr(sorted(shapes.items()))), []
     named = {name for axis in split.axes for name in axis.dims}
     spots = {name: spot for name in outputs if name in named and (spot := _non_finite(outputs[name]))}
-    for axis, count in _counts(split, shapes, _FEWEST_SAMPLED):
+    for axis, count in _counts(split, shapes, least, most):
         length = max(count // (2 + _RANDOM_RUNS), 1)
         drawn = (chooser.randrange(axis.size - length + 1) for _ in range(min(count - 2, _RANDOM_RUNS)))
         runs = [range(start, start + length) for start in (0, axis.size - length, *drawn)]
@@ -199,15 +141,17 @@ def sample(split: Split, tensors: Mapping[str, torch.Tensor], outputs: Outputs) 
         runs += [range(at, at + 1) for at in _along(axis, spots)]
         chosen.append((axis, _merged(runs)))
     together = Piece(split, chosen)
-    return [together] if together.largest(shapes) <= _MOST_TOGETHER else _apart(split, tensors, spots, chooser)
+    if together.largest(shapes) <= _MOST_TOGETHER and not any(axis.cut for axis, _ in chosen):
+        return [together]
+    return _apart(split, tensors, spots, chooser, most)
 
 
 def _apart(
-    split: Split, tensors: Mapping[str, torch.Tensor], spots: Mapping[str, list[int]], chooser: random.Random
+    split: Split, tensors: Mapping[str, torch.Tensor], spots: Mapping[str, list[int]], chooser: random.Random, most: int
 ) -> list[Piece]:
     """As many single places as can be afforded, the likeliest to be wrong first."""
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    counts = list(_counts(split, shapes, 1))
+    counts = list(_counts(split, shapes, 1, most))
     axes = [axis for axis, _ in counts]
     last = [axis.size - 1 for axis in axes]
     places = [[next(iter(_along(axis, spots)), 0) for axis in axes]] * bool(spots) + [last, [0] * len(axes)]
@@ -223,7 +167,7 @@ def _apart(
         Piece(split, [(axis, [range(at, at + count)]) for at, (axis, count) in zip(start, counts, strict=True)])
         for start in starts
     ]
-    return pieces[: max(_MOST_APART // pieces[0].largest(shapes), 2 + bool(spots))]
+    return pieces[: max(int(_MOST_APART * most / PIECE / max(pieces[0].largest(shapes), 1)), 2 + bool(spots))]
 
 
 def _edges(axis: Axis, tensors: Mapping[str, torch.Tensor]) -> list[int]:
@@ -231,6 +175,8 @@ def _edges(axis: Axis, tensors: Mapping[str, torch.Tensor]) -> list[int]:
     edges = []
     for name in sorted(axis.dims.keys() & tensors.keys()):
         tensor, dim = tensors[name], axis.dims[name]
+        if not -tensor.dim() <= dim < tensor.dim():  # an output that was not asked for
+            continue
         offsets = [boundary // unit for boundary in _BOUNDARIES[1:] for unit in (1, tensor.itemsize)]
         for step in (tensor.stride(dim), math.prod(tensor.shape[dim % tensor.dim() + 1 :])):
             edges += [offset // max(step, 1) % axis.size for offset in offsets if offset < tensor.numel()]
@@ -238,7 +184,7 @@ def _edges(axis: Axis, tensors: Mapping[str, torch.Tensor]) -> list[int]:
 
 
 def _along(axis: Axis, spots: Mapping[str, list[int]]) -> list[int]:
-    return [spot[axis.dims[name]] for name, spot in spots.items() if name in axis.dims]
+    return [min(spot[axis.dims[name]], axis.size - 1) for name, spot in spots.items() if name in axis.dims]
 
 
 def _non_finite(output: torch.Tensor) -> list[int] | None:

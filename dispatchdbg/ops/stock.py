@@ -1,9 +1,10 @@
-"""torch's own CPU kernels, kept from before a program replaces them.
+"""torch's own kernels, kept from before a program replaces them.
 
 A replaced kernel serves float64 too, so it would be its own reference, and would do the comparison's arithmetic.
 """
 
 import contextlib
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,21 +15,41 @@ from dispatchdbg.ops.dispatch import call_parts, lazy_bits
 from dispatchdbg.ops.operator import Operator, operator_of, replacement_key
 from dispatchdbg.torch_compat import DispatchKey, DispatchKeySet, TorchDispatchMode
 
+_BACKENDS = ("CPU", "CUDA") if torch.version.cuda else ("CPU",)
 _KERNELS: dict[str, Any] = {}
 
 
 def remember() -> None:
     """Call it before the program's code is imported. What is replaced by then is out of reach."""
     for name in torch_compat.registered_op_names():
-        key = replacement_key(name)
-        if name.startswith("aten::") and key not in _KERNELS and key not in torch_compat.python_kernels():
-            with contextlib.suppress(RuntimeError):  # it has none
-                _KERNELS[key] = torch_compat.computed_kernel(name, DispatchKey.CPU)
+        for backend in _BACKENDS if name.startswith("aten::") else ():
+            key = replacement_key(name, backend)
+            if key not in _KERNELS and key not in torch_compat.python_kernels():
+                with contextlib.suppress(RuntimeError):  # it has none
+                    _KERNELS[key] = torch_compat.computed_kernel(name, getattr(DispatchKey, backend))
 
 
-def restores(op: Operator) -> bool:
+def restores(op: Operator, backend: str = "CPU") -> bool:
     """Whether another kernel has taken the place of torch's, and `in_use` puts that back."""
-    return op.is_replaced and replacement_key(op.func.name()) in _KERNELS
+    return _is_restored(replacement_key(op.func.name(), backend))
+
+
+def _is_restored(key: str) -> bool:
+    return key in _KERNELS and key in torch_compat.python_kernels()
+
+
+def is_lost(op: Operator, backend: str) -> bool:
+    """Whether a kernel of the op, in any of its forms, was replaced before it could be remembered."""
+    keys = (replacement_key(f"aten::{op.family}{ending}", backend) for ending in _forms(op.family))
+    return any(key in torch_compat.python_kernels() and key not in _KERNELS for key in keys)
+
+
+@cache
+def _forms(family: str) -> list[str]:
+    """What follows the family's name in the names of its overloads, in place or not."""
+    packets = {ending: getattr(torch.ops.aten, family + ending, None) for ending in ("", "_")}
+    overloads = ((ending, name) for ending, packet in packets.items() if packet for name in packet.overloads())
+    return [f"{ending}.{name}".removesuffix(".default") for ending, name in overloads]
 
 
 def in_use() -> contextlib.AbstractContextManager[Any]:
@@ -45,25 +66,28 @@ class _Restoring(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = operator_of(func), kwargs or {}
         with lazy_bits():
-            if not ((restores(op) or _may_call_replaced(op)) and _is_plain(Call(op, op.bind(args, kwargs)))):
+            call = Call(op, op.bind(args, kwargs))
+            backend = call.device.type.upper()
+            if not ((restores(op, backend) or _may_call_replaced(op, backend)) and _is_plain(call)):
                 return func(*args, **kwargs)
-            if not restores(op):
+            if not restores(op, backend):
                 return call_parts(self, op, args, kwargs, DispatchKey.CompositeExplicitAutograd)
-            kernel = _KERNELS[replacement_key(func.name())]
-            return kernel.call_boxed(DispatchKeySet(DispatchKey.CPU), *_with_tensors(op, args), **kwargs)
+            kernel = _KERNELS[replacement_key(func.name(), backend)]
+            keys = DispatchKeySet(getattr(DispatchKey, backend))
+            return kernel.call_boxed(keys, *_with_tensors(op, args), **kwargs)
 
 
-def _may_call_replaced(op: Operator) -> bool:
-    """An op with no CPU kernel of its own, such as nan_to_num, often has its `out=` form do the work."""
-    name = op.func.name().partition(".")[0].removesuffix("_")
-    if not op.has_kernel(DispatchKey.CompositeExplicitAutograd) or op.has_kernel(DispatchKey.CPU) or op.is_replaced:
+def _may_call_replaced(op: Operator, backend: str) -> bool:
+    """An op with no kernel of its own, such as nan_to_num or arange, often has an `out=` form do the work."""
+    if backend not in _BACKENDS or not op.has_kernel(DispatchKey.CompositeExplicitAutograd):
         return False
-    key = replacement_key(f"{name}.out")
-    return key in _KERNELS and key in torch_compat.python_kernels()
+    outs = (f"aten::{op.family}{ending}" for ending in _forms(op.family) if ending.endswith("out"))
+    is_replaced = any(_is_restored(replacement_key(name, backend)) for name in outs)
+    return is_replaced and not op.has_kernel(getattr(DispatchKey, backend))
 
 
 def _is_plain(call: Call) -> bool:
-    return all(tensor.is_cpu and tensor.layout == torch.strided for _, tensor in call.tensors())
+    return all(tensor.layout == torch.strided for _, tensor in call.tensors())
 
 
 def _with_tensors(op: Operator, args: tuple[Any, ...]) -> list[Any]:

@@ -19,7 +19,8 @@ from dispatchdbg.model.domains.constraints import (
 )
 from dispatchdbg.model.violation import Position, Violation
 from dispatchdbg.ops.arguments import DTYPES
-from dispatchdbg.ops.reference import CPU, to_host
+from dispatchdbg.ops.call import CPU
+from dispatchdbg.ops.reference import to_host
 
 PIECE = 1 << 22  # elements held on the host at a time
 

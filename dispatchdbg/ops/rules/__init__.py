@@ -12,8 +12,10 @@ from dispatchdbg.ops.rules import (
     movement,
     normalization,
     optimizers,
+    partials,
     products,
     random,
+    ranges,
     recurrent,
     selection,
     sums,
@@ -21,5 +23,5 @@ from dispatchdbg.ops.rules import (
 
 __all__ = [
     "attention", "axes", "binning", "comparisons", "formulas", "general", "linalg", "losses", "movement",
-    "normalization", "optimizers", "products", "random", "recurrent", "selection", "sums",
+    "normalization", "optimizers", "partials", "products", "random", "ranges", "recurrent", "selection", "sums",
 ]  # fmt: skip

@@ -3,20 +3,23 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from dispatchdbg.model import traits
 from dispatchdbg.model.coverage import Reason
+from dispatchdbg.ops import slices
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.registry import Axis, Claim, Claims, NoReference, Split, declare, provides
+from dispatchdbg.ops.rules.ranges import told
 
 _BACKWARD = """_scaled_dot_product_flash_attention_backward _scaled_dot_product_flash_attention_for_cpu_backward
     _flash_attention_backward _scaled_dot_product_efficient_attention_backward _efficient_attention_backward
     _scaled_dot_product_cudnn_attention_backward"""
 _UNSUPPORTED = ("seqlen_k", "seqused_k", "alibi_slopes", "block_table", "q_descale", "cu_seqlens_q")
 _MASKS = ("attn_mask", "attn_bias", "bias")
-_MOST_SCORES = 1 << 22  # held at once
+_MOST_SCORES = 1 << 22  # held at once on the CPU, and four times as many elsewhere
 _EXPONENT_ERROR = 4 * 2.0**-24  # of a weight, for each unit of its logsumexp: two roundings, and two to change base
 _MASKED = -6e4  # a row with no score above this is masked out, and back ends differ on what it gives
 
@@ -54,10 +57,19 @@ class _Problem:
     def turned(call: Call, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.transpose(1, 2) if _heads_last(call) else tensor
 
+    def _within_whole(self, name: str) -> tuple[int, int]:
+        """Where the queries or the keys begin among those of the whole call, and how many those are."""
+        own, part = getattr(self, name).shape[2], self.call.part
+        whole = part.shapes[name][1 if _heads_last(self.call) else 2] if part else own
+        return part.start if part and whole > own else 0, whole
+
+    def has_all(self, name: str) -> bool:
+        return bool(self._within_whole(name)[1] == getattr(self, name).shape[2])
+
     def blocks(self) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor]]:
         """For some queries at a time: their rows, probabilities, log-sum-exp, and which of them are masked out."""
         length, width = self.query.shape[2], self.key.shape[2]
-        step = max(_MOST_SCORES // max(self.query.shape[:2].numel() * width, 1), 16)
+        step = max(_MOST_SCORES * (1 if self.query.is_cpu else 4) // max(self.query.shape[:2].numel() * width, 1), 16)
         mask = next((mask for name in _MASKS if (mask := self.call.get(name)) is not None), None)
         for start in range(0, max(length, 1), step):
             rows = slice(start, min(start + step, length))
@@ -65,21 +77,28 @@ class _Problem:
             if mask is not None:
                 part = mask.expand(*mask.shape[:-2], length, width)[..., rows, :]
                 scores = scores.masked_fill(~part, -math.inf) if part.dtype == torch.bool else scores + part
-            if (hidden := self._out_of_window(rows, length, width)) is not None:
+            if (hidden := self._out_of_window(rows)) is not None:
                 scores.masked_fill_(hidden, -math.inf)
-            total = scores.logsumexp(-1, keepdim=True)
+            if self.has_all("key"):
+                total = scores.logsumexp(-1, keepdim=True)
+            else:  # a backward, which is given the total over all the keys
+                total = self.call["logsumexp"].flatten(2)[..., rows, None]
             dead = total < _MASKED
             yield rows, scores.sub_(total).exp_().masked_fill_(dead, 0), total.masked_fill(dead, 0), dead
 
-    def _out_of_window(self, rows: slice, length: int, width: int) -> torch.Tensor | None:
+    def _out_of_window(self, rows: slice) -> torch.Tensor | None:
         call, kind = self.call, self.call.get("custom_mask_type", 0)
         left = call.get("window_size_left", call.get("window_size", 0) - 1)
         right = 0 if call.get("is_causal") or kind else call.get("window_size_right", -1)
         if left < 0 and right < 0:
             return None
+        (first_query, length), (first_key, width) = map(self._within_whole, ("query", "key"))
         # FlashAttention on CUDA aligns its diagonal with the last key, and the others with the first.
         shift = width - length if kind == 2 or ("flash" in call.op.base and "cpu" not in call.op.base) else 0
-        ahead = torch.arange(width, device="cpu") - torch.arange(rows.start, rows.stop, device="cpu")[:, None] - shift
+        positions = partial(torch.arange, device=self.query.device)
+        ahead = (
+            positions(self.key.shape[2]) - positions(rows.start, rows.stop)[:, None] + (first_key - first_query - shift)
+        )
         return torch.logical_or((ahead > right) & (right >= 0), (ahead < -left) & (left >= 0))
 
 
@@ -222,12 +241,33 @@ def _splits(call: Call) -> list[Split]:
 
     def axis(dim: int, usual: int) -> Axis:
         dims = dict.fromkeys(names, dim) | dict.fromkeys(always_first, usual)
-        return Axis(
-            query.shape[dim], dims | {name: usual - 4 for name in masks if call[name].dim() >= 4 - usual}, cost=cost
-        )
+        dims |= {name: usual - 4 for name in masks if call[name].dim() >= 4 - usual}
+        return Axis(query.shape[dim], dims, cost=cost, costly="query")
+
+    def along(read: list[str], written: list[str], of_scores: int, cost: float) -> Axis:
+        """Along the queries or the keys, which are the last two dimensions of the scores."""
+        size = call[read[0]].shape[length]
+        spanning = [name for name in masks if call[name].dim() >= -of_scores and call[name].shape[of_scores] == size]
+        inputs = dict.fromkeys(read, length) | dict.fromkeys(spanning, of_scores)
+
+        def cut(piece: Call, run: range) -> Call:
+            narrowed = {name: piece[name].detach().narrow(dim, run.start, len(run)) for name, dim in inputs.items()}
+            return told(piece.with_arguments(**narrowed), start=run.start)
+
+        outputs = dict.fromkeys(written, length) | ({"3": of_scores} if is_backward else {"1": 2})
+        return Axis(size, inputs | outputs, cost=cost, costly=read[0], cut=cut, padded=None if is_backward else "1")
 
     # Grouped queries share keys, so their heads are not independent.
-    return [Split([axis(0, 0), *([axis(heads, 1)] if query.shape[heads] == key.shape[heads] else [])])]
+    is_grouped, is_backward = query.shape[heads] != key.shape[heads], "out" in call.op.parameters
+    independent = [axis(0, 0), *[axis(heads, 1)] * (not is_grouped)]
+    if not is_backward:
+        return [Split([*independent, along(["query"], ["0"], -2, cost)])]
+    scores = query.shape[length] * key.shape[length] * (query.shape[heads] if is_grouped else 1)
+    if scores <= slices.largest_slice():
+        return [Split(independent)]
+    by_query = along(["query", names[0], "out"], ["0"], -2, cost)
+    by_key = along(["key", "value"], ["1", "2"], -1, query.numel() * cost / key.numel())
+    return [Split([*independent, by_query], frozenset("03")), Split([*independent, by_key], frozenset("12"))]
 
 
 def _caveat(call: Call) -> str | None:
@@ -236,4 +276,4 @@ def _caveat(call: Call) -> str | None:
     return None
 
 
-declare(f"{traits.ATTENTION} {_BACKWARD}", splits=_splits, caveat=_caveat)
+declare(f"{traits.ATTENTION} {_BACKWARD}", splits=_splits, caveat=_caveat, compared=("logsumexp",))

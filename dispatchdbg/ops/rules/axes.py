@@ -1,6 +1,5 @@
 """Along which dimensions each family of ops can be checked on slices. Elementwise ops need no entry."""
 
-import math
 from collections.abc import Callable, Iterable
 
 import torch
@@ -8,10 +7,9 @@ import torch
 from dispatchdbg.model.events import Access
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.operator import leaves
-from dispatchdbg.ops.precision import is_inexact
-from dispatchdbg.ops.reference import to_host
 from dispatchdbg.ops.registry import Axis, Split, declare, provides
-from dispatchdbg.ops.slices import PIECE
+from dispatchdbg.ops.rules import ranges
+from dispatchdbg.ops.slices import largest_slice
 
 declare(
     """clone copy _to_copy fill zero where masked_fill zeros_like ones_like full_like rand_like randn_like randint_like
@@ -59,13 +57,27 @@ def _factory(call: Call) -> list[Split]:
 
 @provides(
     "splits",
-    """_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data cumsum cumprod
-    logcumsumexp cummax cummin sort topk cat glu glu_backward slice_backward slice_scatter index_select
-    index_add index_copy index_fill""",
+    """_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data cummax cummin sort topk
+    glu glu_backward slice_backward slice_scatter index_select index_add index_copy index_fill""",
 )
 def _along_a_dimension(call: Call) -> list[Split]:
     like = next(tensor for _, tensor in call.tensors() if tensor.numel())
     return [Split(_shared(call, like, _except(like, [call["dim"]])))]
+
+
+@provides("splits", "cumsum cumprod logcumsumexp")
+def _scan(call: Call) -> list[Split]:
+    return [Split([*_along_a_dimension(call)[0].axes, *ranges.of_scan(call)])]
+
+
+@provides("splits", "cat")
+def _concatenation(call: Call) -> list[Split]:
+    return [Split([*_along_a_dimension(call)[0].axes, ranges.of_concatenation(call)])]
+
+
+@provides("splits", "_foreach_norm _foreach_max")
+def _per_member(call: Call) -> list[Split]:
+    return [Split([], members=len(call.first))]
 
 
 @provides("splits", "gather scatter scatter_add scatter_reduce")
@@ -81,7 +93,8 @@ def _by_index(call: Call) -> list[Split]:
 
 @provides("splits", "flip roll")
 def _rearranging(call: Call) -> list[Split]:
-    return [Split(_shared(call, call.first, _except(call.first, call["dims"])))] if call["dims"] else []
+    mirrored = ranges.of_flip(call) if call.op.base == "flip" else []
+    return [Split([*_shared(call, call.first, _except(call.first, call["dims"])), *mirrored])] if call["dims"] else []
 
 
 @provides("splits", "constant_pad_nd")
@@ -91,10 +104,10 @@ def _padding(call: Call) -> list[Split]:
 
 @provides("splits", "tril triu")
 def _per_matrix(call: Call) -> list[Split]:
-    return [Split(_shared(call, call.first, range(call.first.dim() - 2)))]
+    return [Split([*_shared(call, call.first, range(call.first.dim() - 2)), *ranges.of_triangle(call)])]
 
 
-def _reduced(call: Call) -> list[int]:
+def reduced(call: Call) -> list[int]:
     dims = call.get("dim", [])
     return [dims] if isinstance(dims, int) else list(dims) or list(range(call.first.dim()))
 
@@ -105,7 +118,7 @@ def _reduced(call: Call) -> list[int]:
     linalg_vector_norm kthvalue median count_nonzero""",
 )
 def _reduction(call: Call) -> list[Split]:
-    kept = _except(call.first, _reduced(call))
+    kept = _except(call.first, reduced(call))
     places = kept if call.get("keepdim") else range(len(kept))
     return [
         Split(
@@ -115,36 +128,6 @@ def _reduction(call: Call) -> list[Split]:
             ]
         )
     ]
-
-
-@provides("condense", "sum mean amax amin max min any all linalg_vector_norm")
-def _partial_results(call: Call) -> Call | None:
-    """Reducing the reductions of chunks gives the same result, with no wide copy of the whole."""
-    x = call.first
-    if _except(x, _reduced(call)) or len(call.result_names()) > 1 or call.get("ord") == 0 or "out" in call.arguments:
-        return None
-    wide = torch.complex128 if x.is_complex() else torch.float64 if x.is_floating_point() else x.dtype
-    options = {"ord": call["ord"]} if "ord" in call.op.parameters else {}
-    adds = call.op.base in ("sum", "mean")
-    reduce = getattr(torch.ops.aten, "sum" if adds else call.op.base)
-
-    def stand_ins(chunk: torch.Tensor) -> list[torch.Tensor]:
-        result = reduce(chunk, **options)
-        if not (adds and is_inexact(wide)):
-            return [result]
-        # Terms that cancel inside a chunk are still rounded. A pair of their size keeps that in the tolerance.
-        size = torch.linalg.vector_norm(chunk).nan_to_num(0.0, 0.0).to(wide) / math.sqrt(2)
-        return [size, -size, result]
-
-    partials = torch.stack([value for chunk in _chunks(x.detach()) for value in stand_ins(to_host(chunk).to(wide))])
-    if call.op.base == "mean":
-        partials = partials * len(partials) / x.numel()
-    return call.with_arguments(self=partials.reshape(-1, *[1] * (x.dim() - 1)))
-
-
-def _chunks(tensor: torch.Tensor) -> Iterable[torch.Tensor]:
-    rows = PIECE * len(tensor) // tensor.numel()
-    return tensor.split(rows) if rows else (chunk for row in tensor for chunk in _chunks(row))
 
 
 @provides("splits", "mm addmm bmm baddbmm")
@@ -181,21 +164,29 @@ def _channels(call: Call, side: int, *names: str) -> list[Axis]:
 
 @provides("splits", "convolution _convolution")
 def _convolution(call: Call) -> list[Split]:
-    return [Split([Axis(len(call["input"]), {"input": 0, "0": 0}), *_channels(call, 0, "bias", "0")])]
+    batch = Axis(len(call["input"]), {"input": 0, "0": 0})
+    return [Split([batch, *_channels(call, 0, "bias", "0"), *ranges.of_convolution(call)])]
 
 
 @provides("splits", "convolution_backward")
 def _convolution_backward(call: Call) -> list[Split]:
     wanted, batch = call["output_mask"], Axis(len(call["input"]), {"grad_output": 0, "input": 0, "0": 0})
-    by_input = Split([batch], frozenset("0"), {"output_mask": [True, False, False]})
+    by_input = Split([batch, *ranges.of_input_gradient(call)], frozenset("0"), {"output_mask": [True, False, False]})
     channels = [*_channels(call, 0, "grad_output", "1", "2"), *_channels(call, 1, "input", "1")]
     if call["groups"] == len(call["weight"]) == call["input"].shape[1] == call["grad_output"].shape[1]:
         dims = {"grad_output": 1, "input": 1, "weight": 0, "1": 0, "2": 0}
         channels = [
             Axis(call["groups"], dims, lambda part, count: part.with_arguments(groups=count, bias_sizes=[count]))
         ]
-    by_weight = Split(channels, frozenset("12"), {"output_mask": [False, *wanted[1:]]})
-    return [by_input] * wanted[0] + [by_weight] * any(wanted[1:])
+    # Where the least slice is huge, each gradient is added up from partial results, and so needs a call of its own.
+    least = (call[name].numel() // (call[name].shape[1] if channels else 1) for name in ("input", "grad_output"))
+    is_huge = max(least) > largest_slice()
+    groups = [names for names in (("1", "2") if is_huge else ("12",)) if any(wanted[int(name)] for name in names)]
+    masks = ([wanted[at] and str(at) in names for at in range(3)] for names in groups)
+    by_weight = [
+        Split(channels, frozenset(names), {"output_mask": mask}) for names, mask in zip(groups, masks, strict=True)
+    ]
+    return [by_input] * wanted[0] + by_weight
 
 
 @provides(
@@ -282,18 +273,6 @@ def _nll_backward(call: Call) -> list[Split]:
     """Given the total weight, the samples are independent."""
     names = [name for name in ("grad_output", "self", "target") if call[name].dim()]
     return [Split([Axis(len(call["self"]), dict.fromkeys([*names, "0"], 0))])] if call["self"].dim() > 1 else []
-
-
-@provides("condense", "nll_loss_forward")
-def _chosen_scores(call: Call) -> Call | None:
-    """It reads one score of each row."""
-    scores, target = call["self"], to_host(call["target"])
-    if scores.dim() != 2 or call["weight"] is not None or "output" in call.arguments:
-        return None
-    rows, ignored = math.ceil(PIECE / scores.shape[1]), target == call["ignore_index"]
-    pairs = zip(scores.detach().split(rows), target.masked_fill(ignored, 0).split(rows), strict=True)
-    chosen = torch.cat([to_host(part).gather(1, labels[:, None]) for part, labels in pairs])
-    return call.with_arguments(self=chosen, target=-ignored.long(), ignore_index=-1)
 
 
 @provides("splits", "stack")

@@ -13,6 +13,7 @@ declare(
     wide_scale=lambda call: call.first.abs() * (1 + call["self"].abs().clamp(max=8)),
 )
 declare("elu_backward", wide_scale=lambda call: call.first.abs())
+declare("binary_cross_entropy", asserts=True)
 declare("binary_cross_entropy", wide_scale=lambda call: call.get("weight", torch.ones((), device="cpu")).abs().max())
 
 
@@ -40,7 +41,7 @@ def _upper_bound(call: Call) -> torch.Tensor | float:
 @provides("scale", "remainder fmod")
 def _dividend(call: Call) -> torch.Tensor:
     """The quotient multiplies a rounding of the divisor. A nudge does not show that where it moves by whole periods."""
-    return torch.as_tensor(call["self"], dtype=torch.float64, device="cpu").abs()
+    return torch.as_tensor(call["self"], dtype=torch.float64, device=call.device).abs()
 
 
 @provides("wide_scale", "_dirichlet_grad")

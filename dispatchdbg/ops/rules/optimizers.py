@@ -4,8 +4,8 @@ import torch
 
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.precision import roundings, roundoff
-from dispatchdbg.ops.reference import expected_outputs
-from dispatchdbg.ops.registry import declare, provides
+from dispatchdbg.ops.reference import direct_claims, expected_outputs
+from dispatchdbg.ops.registry import Claims, declare, provides
 
 _POWER_ERROR = 8  # roundings that CUDA's powf may lose
 
@@ -15,6 +15,15 @@ declare(
     narrow=("state_steps", "grad_scale", "found_inf", "inv_scale"),
 )
 declare("_amp_update_scale", own_dtype=True)
+
+
+@provides("claims", "_amp_foreach_non_finite_check_and_unscale")
+def _found_inf(call: Call, outputs: Outputs) -> Claims:
+    """A piece that holds no Inf says nothing of the others."""
+    claims = direct_claims(call, outputs)
+    if call.part and (found := claims.get("found_inf")):
+        claims["found_inf"] = found._replace(slack=(found.expected == 0).double())
+    return claims
 
 
 @provides("wide_scale", "_fused_adam _fused_adamw")

@@ -141,7 +141,7 @@ def _integers(call: Call, outputs: Outputs) -> Claims:
 @provides("claims", "randperm")
 def _permutation(call: Call, outputs: Outputs) -> Claims:
     drawn = _drawn(call, outputs)
-    return {"sorted values": Claim(drawn.sort().values, torch.arange(call["n"], device="cpu").to(drawn.dtype))}
+    return {"sorted values": Claim(drawn.sort().values, torch.arange(call["n"], device=drawn.device).to(drawn.dtype))}
 
 
 @provides("claims", "multinomial")

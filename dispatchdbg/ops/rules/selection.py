@@ -93,7 +93,7 @@ def _pooled_maxima(call: Call, outputs: Outputs) -> Claims:
 
 def _into_windows(call: Call, indices: torch.Tensor, plane: torch.Size) -> torch.Tensor:
     """The nearest indices that lie within their own windows. Pooling each coordinate gives a window's bounds."""
-    grid = torch.meshgrid(*(torch.arange(size, dtype=torch.float64, device="cpu") for size in plane), indexing="ij")
+    grid = torch.meshgrid(*(torch.arange(size, device=indices.device).double() for size in plane), indexing="ij")
     nearest, values = torch.zeros_like(indices), call.result_names()[0]
     for size, coordinates, chosen in zip(plane, grid, torch.unravel_index(indices, plane), strict=True):
         low, high = (
@@ -127,9 +127,10 @@ def _last_writer_wins(call: Call, outputs: Outputs) -> Claims:
         or torch.equal(actual, expected)
     ):
         return claims
-    targets, written = _writes(call, torch.arange(expected.numel(), device="cpu").reshape(expected.shape), call[source])
+    places = torch.arange(expected.numel(), device=expected.device).reshape(expected.shape)
+    targets, written = _writes(call, places, call[source])
     stayed = (actual.flatten()[targets] == written) | (actual.flatten()[targets].isnan() & written.isnan())
-    allowed = torch.zeros(expected.numel(), dtype=torch.bool, device="cpu").index_fill(0, targets[stayed], True)
+    allowed = expected.new_zeros(expected.numel(), dtype=torch.bool).index_fill(0, targets[stayed], True)
     return {"values written": Claim(actual, torch.where(allowed.reshape(expected.shape), actual, expected))}
 
 

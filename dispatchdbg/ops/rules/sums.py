@@ -75,7 +75,7 @@ def _running_total(call: Call) -> torch.Tensor:
     narrow, unit = np.complex64 if call.first.is_complex() else np.float32, roundoff(torch.float32)
     with np.errstate(all="ignore"):  # torch's CPU kernel keeps its total in float64, so numpy has to do it
         drift = abs(terms.cumsum(call["dim"], narrow) - terms.cumsum(call["dim"]))
-    return torch.from_numpy(drift).reshape(call.first.shape) / (roundings(unit) * unit)
+    return torch.from_numpy(drift).to(call.device).reshape(call.first.shape) / (roundings(unit) * unit)
 
 
 @provides("wide_scale", "_log_softmax_backward_data")
@@ -160,7 +160,7 @@ def _cubic_slopes(call: Call, outputs: Outputs) -> Claims:
     if call["interpolation_mode"] != _BICUBIC or grid not in claims:
         return claims
     terms = torch.linalg.vector_norm(call["grad_output"] * _brightest(call), dim=1)[..., None]
-    sides = torch.tensor(call["input"].shape[:1:-1], device="cpu")
+    sides = torch.tensor(call["input"].shape[:1:-1], device=call.device)
     return claims | {grid: claims[grid]._replace(scale=6 * terms * sides / 2)}
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from dispatchdbg.ops import flags, reference
+from dispatchdbg.ops.call import CPU
 from dispatchdbg.ops.precision import widened
 from dispatchdbg.ops.registry import rule_for
 from dispatchdbg.replay.isolate.case import Case
@@ -49,8 +50,8 @@ def variant(case: Case, workaround: Workaround) -> Case:
         case Workaround.CONTIGUOUS:
             return replace(case, call=case.call.map(lambda _, item: item.contiguous() if _is_scattered(item) else item))
         case Workaround.CPU:
-            call = case.call.map(lambda _, tensor: tensor.cpu()).map(lambda *_: reference.CPU, torch.device)
-            return Case(call, reference.CPU, flags.current("cpu", call.op))
+            call = case.call.map(lambda _, tensor: tensor.cpu()).map(lambda *_: CPU, torch.device)
+            return Case(call, CPU, flags.current("cpu", call.op))
         case Workaround.NO_CUDNN:
             settings = {**case.settings, "cudnn": False}
             call = case.call.with_arguments(cudnn_enabled=False) if case.call.get("cudnn_enabled") else case.call

@@ -7,7 +7,7 @@ import torch
 
 from dispatchdbg.model.findings import FindingKind
 from dispatchdbg.ops import reference, sparse
-from dispatchdbg.ops.call import Call
+from dispatchdbg.ops.call import CPU, Call
 from dispatchdbg.ops.precision import is_inexact, widened
 from dispatchdbg.replay.isolate.attempt import Attempt
 from dispatchdbg.replay.isolate.case import Case
@@ -169,7 +169,7 @@ def _has_plain_reference(call: Call, name: str, expected: torch.Tensor, allowed:
     if sum(tensor.numel() for tensor in tensors) > _MOST_PLAIN or any(map(sparse.is_sparse, tensors)):
         return False
     wide = call.map(lambda _, tensor: tensor.to("cpu", widened(tensor.dtype), copy=True).contiguous())
-    wide = wide.map(lambda _, dtype: widened(dtype), torch.dtype).map(lambda *_: reference.CPU, torch.device)
+    wide = wide.map(lambda _, dtype: widened(dtype), torch.dtype).map(lambda *_: CPU, torch.device)
     try:
         plain = wide.run()[name]
     except Exception:

@@ -1,0 +1,116 @@
+"""Condensing a huge reduction into a small one over its partial results, with no wide copy of the whole."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from dispatchdbg.model.events import Access
+from dispatchdbg.ops import reference, sensitivity, slices
+from dispatchdbg.ops.call import Call, Part
+from dispatchdbg.ops.operator import operator_of
+from dispatchdbg.ops.pieces import Piece
+from dispatchdbg.ops.precision import is_inexact, widened
+from dispatchdbg.ops.registry import Axis, Place, Split, provides
+from dispatchdbg.ops.rules import ranges
+from dispatchdbg.ops.rules.axes import reduced
+
+aten = torch.ops.aten
+_SUM = operator_of(aten.sum.dim_IntList)
+
+
+def _chunks(tensor: torch.Tensor, dims: list[int], place: Place) -> Iterator[torch.Tensor]:
+    split = Split([Axis(tensor.shape[dim], {"self": dim}) for dim in dims])
+    for piece in Piece(split).divided({"self": tensor.shape}, place.piece):
+        yield reference.moved(piece.take("self", tensor), place.device).to(widened(tensor.dtype))
+
+
+def _stand_ins(total: torch.Tensor, norm: torch.Tensor) -> list[torch.Tensor]:
+    """Terms that cancel inside a chunk are still rounded. A pair of their size keeps that in the tolerance."""
+    size = norm.nan_to_num(0.0, 0.0).to(total.dtype) / math.sqrt(2)
+    return [size, -size, total]
+
+
+@provides("condense", "sum mean amax amin max min any all linalg_vector_norm")
+def _of_reduction(call: Call, place: Place) -> Call | None:
+    x, dims = call.first, sorted(dim % call.first.dim() for dim in reduced(call))
+    if len(call.result_names()) > 1 or call.get("ord") == 0 or "out" in call.arguments or "other" in call.arguments:
+        return None
+    if len(dims) < x.dim() and x.numel() <= slices.largest_slice():
+        return None
+    return _in_chunks(call, dims, place)
+
+
+def _in_chunks(call: Call, dims: list[int], place: Place) -> Call:
+    x, options = call.first, {"ord": call["ord"]} if "ord" in call.op.parameters else {}
+    name = {"mean": "sum", "max": "amax", "min": "amin"}.get(call.op.base, call.op.base)
+    results: list[torch.Tensor] = []
+    for chunk in _chunks(x, dims, place):
+        result = getattr(aten, name)(chunk, dim=dims, keepdim=True, **options)
+        is_rounded = name == "sum" and is_inexact(x.dtype)
+        results += _stand_ins(result, torch.linalg.vector_norm(chunk, 2, dims, True)) if is_rounded else [result]
+    partials = torch.cat(results, dims[0])
+    return call.with_arguments(self=partials * (partials.numel() / x.numel()) if call.op.base == "mean" else partials)
+
+
+@provides("condense", "_foreach_norm _foreach_max")
+def _of_members(call: Call, place: Place) -> Call | None:
+    def partials(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.numel() <= place.piece:
+            return tensor
+        chunks = _chunks(tensor, list(range(tensor.dim())), place)
+        return torch.stack([replace(call, arguments={**options, "self": [chunk]}).run()["0[0]"] for chunk in chunks])
+
+    options = {"ord": call["ord"]} if "ord" in call.op.parameters else {}
+    if call.get("ord") == 0 or "out" in call.arguments:
+        return None
+    return call.with_arguments(self=list(map(partials, call.first)))
+
+
+@provides("condense", "nll_loss_forward")
+def _chosen_scores(call: Call, place: Place) -> Call | None:
+    """It reads one score of each row."""
+    scores, target = call["self"], reference.moved(call["target"], place.device)
+    if scores.dim() != 2 or call["weight"] is not None or "output" in call.arguments:
+        return None
+    rows, ignored = math.ceil(place.piece / scores.shape[1]), target == call["ignore_index"]
+    pairs = zip(scores.detach().split(rows), target.masked_fill(ignored, 0).split(rows), strict=True)
+    chosen = torch.cat([reference.moved(part, place.device).gather(1, labels[:, None]) for part, labels in pairs])
+    return call.with_arguments(self=chosen, target=-ignored.long(), ignore_index=-1)
+
+
+def _as_a_sum(call: Call, name: str, axes: list[Axis], place: Place) -> Call | None:
+    """For an output that is a sum of products, whose partial results add up along these axes."""
+    shapes = {name: tensor.shape for name, tensor in call.tensors()}
+    is_small = Piece().largest(shapes) <= slices.largest_slice()
+    if is_small or not all(is_inexact(tensor.dtype) for _, tensor in call.tensors()) or "out" in call.arguments:
+        return None
+    results: list[torch.Tensor] = []
+    for piece in Piece(Split(axes)).divided(shapes, place.piece):
+        chunk = reference.widen(reference.snapshot(piece.call(call), place.device), {})
+        if results and "beta" in call.op.parameters:  # the first chunk has added it
+            chunk = chunk.with_arguments(beta=0)
+        total = reference.expected_outputs(chunk)[name]
+        results += _stand_ins(total, reference.expected_outputs(sensitivity.squared(chunk))[name].abs().sqrt())
+    terms = math.prod(axis.size for axis in axes)
+    return Call(_SUM, {"self": torch.stack(results), "dim": [0]}, part=Part(shapes, terms=terms))
+
+
+@provides("condense", "mm addmm bmm baddbmm mv addmv dot vdot")
+def _of_matrix_product(call: Call, place: Place) -> Call | None:
+    *_, (first, left), (second, right) = call.tensors(Access.READ, Access.UPDATE)
+    return _as_a_sum(
+        call, call.result_names()[0], [Axis(left.shape[-1], {first: -1, second: -min(right.dim(), 2)})], place
+    )
+
+
+@provides("condense", "convolution_backward")
+def _of_weight_gradient(call: Call, place: Place) -> Call | None:
+    if call["output_mask"][0] or sum(call["output_mask"]) > 1:
+        return None
+    if call["output_mask"][2]:
+        dims = [0, *range(2, call["grad_output"].dim())]
+        return _in_chunks(Call(_SUM, {"self": call["grad_output"], "dim": dims}), dims, place)
+    batch = Axis(len(call["input"]), {"grad_output": 0, "input": 0})
+    return _as_a_sum(call, "1", [batch, *ranges.of_weight_gradient(call)], place)

@@ -1,0 +1,76 @@
+"""Going over every element of one call on its accelerator. The CPU stays the judge."""
+
+import torch
+
+from dispatchdbg.model.errors import describe
+from dispatchdbg.ops import slices
+from dispatchdbg.ops.comparison import Judgement
+from dispatchdbg.ops.pieces import Piece
+from dispatchdbg.ops.registry import NoReference, Split, rule_for
+from dispatchdbg.ops.screen import Accelerator, multiplications
+from dispatchdbg.ops.subject import Subject
+
+
+class GaveUp(Exception):
+    """The accelerator cannot settle this call. The message says why."""
+
+
+def glance(subject: Subject) -> Judgement:
+    """A little of the call on the CPU, for a fault that the accelerator's float64 kernel shares."""
+    splits, shapes = slices.splits_of(subject.call), subject.shapes
+    if any(slices.work(split, shapes) > 2 * min(slices.GLANCE, slices.PIECE) for split in splits):
+        pieces = [piece for split in splits for piece in slices.glance(split, subject.tensors)]
+    else:
+        pieces = [Piece()]
+    if rule_for(subject.call.op).condense:  # the CPU judges the partial results of a huge one in any case
+        pieces = [piece for piece in pieces if piece.largest(shapes) <= slices.largest_slice()]
+    return subject.described(subject.judge(pieces))
+
+
+class Screening:
+    """Owns what the pieces of one call have shown so far."""
+
+    def __init__(self, subject: Subject, accelerator: Accelerator) -> None:
+        self._subject, self._accelerator = subject, accelerator
+        self._together = Judgement(divergence=0.0)
+        self.covered: set[str] = set()  # the outputs of which anything was asked
+
+    def judge(self) -> Judgement:
+        """Right in every element, or wrong by the CPU's own account. Raises GaveUp otherwise."""
+        subject, accelerator = self._subject, self._accelerator
+        if accelerator.is_too_slow_for(multiplications(subject.call, subject.tensors)):
+            raise GaveUp(f"its float64 is {accelerator.slowdown:.0f} times slower than its float32")
+        if (suspect := self._suspect_within_memory()) is None:
+            return self._together
+        if subject.splits_for_the_cpu() and (confirmed := subject.judge([suspect])).mismatch:
+            return subject.described(confirmed)
+        raise GaveUp("the CPU did not confirm what it suspected")
+
+    def _suspect_within_memory(self) -> Piece | None:
+        while True:
+            try:
+                with self._accelerator.working():
+                    return self._suspect()
+            except (NoReference, RuntimeError, TypeError) as error:
+                cause = error.__cause__ or error
+                if not isinstance(cause, torch.OutOfMemoryError):
+                    raise GaveUp(f"its reference failed, {describe(cause)}") from None
+                if not self._accelerator.make_do_with_less():
+                    raise GaveUp("its memory is short") from None
+
+    def _suspect(self) -> Piece | None:
+        """The first piece that looks wrong, made small enough for the CPU."""
+        shapes, most = self._subject.shapes, self._accelerator.piece
+        for split in self._subject.splits(most) or [Split([])]:
+            if piece := next(filter(self._looks_wrong, Piece(split).divided(shapes, most)), None):
+                return next(filter(self._looks_wrong, piece.divided(shapes, slices.PIECE)), piece)
+        return None
+
+    def _looks_wrong(self, piece: Piece) -> bool:
+        subject = self._subject
+        comparison, judgement = subject.compare(subject.take(piece, self._accelerator.place))
+        if judgement.unchecked:
+            raise NoReference(judgement.unchecked)
+        self._together.include(judgement)
+        self.covered.update(whole for own, whole in piece.names(subject.outputs).items() if comparison.covers(own))
+        return bool(judgement.mismatch)

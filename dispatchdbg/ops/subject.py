@@ -1,0 +1,99 @@
+"""A call under test, and comparing pieces of it with the reference, on the CPU or on an accelerator."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from dispatchdbg.model.coverage import Reason
+from dispatchdbg.ops import reference, slices, sparse
+from dispatchdbg.ops.call import CPU, Call, Outputs
+from dispatchdbg.ops.comparison import Comparison, Judgement
+from dispatchdbg.ops.pieces import Piece, Shapes
+from dispatchdbg.ops.precision import Precision
+from dispatchdbg.ops.registry import NoReference, Place, Split, rule_for
+
+
+class Taken(NamedTuple):
+    """A piece's inputs, ready for the reference."""
+
+    piece: Piece
+    own: Call
+    made: Call | None  # the piece's call, if `own` only condenses it
+    device: torch.device
+
+
+class Subject:
+    """Owns a call's inputs as the op found them and, once it has run, its outputs."""
+
+    def __init__(self, call: Call, precision: Precision, *, on_cpu: bool, most: int) -> None:
+        """`on_cpu` is about the op under test. The CPU holds no tensor of more than `most` elements in float64."""
+        self.precision, self._on_cpu, self._most = precision, on_cpu, most
+        self.whole: Comparison | None = None  # the CPU's, if it has judged the call in one piece
+        self.update(call, {})
+
+    def update(self, call: Call, outputs: Outputs) -> None:
+        self.call, self.outputs, self.tensors = call, outputs, {**outputs, **dict(call.tensors())}
+
+    @property
+    def shapes(self) -> Shapes:
+        return {name: sparse.values_of(tensor).shape for name, tensor in self.tensors.items()}
+
+    def splits(self, largest_slice: int) -> list[Split]:
+        return [slices.without_needless_cuts(one, self.shapes, largest_slice) for one in slices.splits_of(self.call)]
+
+    def splits_for_the_cpu(self) -> list[Split]:
+        """Empty if the CPU checks the call whole."""
+        if all(tensor.numel() <= slices.MOST_WHOLE >> 6 for tensor in self.tensors.values()):
+            return []
+        splits = self.splits(slices.largest_slice())
+        return splits if any(slices.work(split, self.shapes) > slices.MOST_WHOLE for split in splits) else []
+
+    def sample(self) -> Iterator[Piece]:
+        for split in self.splits_for_the_cpu():
+            yield from slices.sample(split, self.tensors, self.outputs)
+
+    def take(self, piece: Piece, place: Place | None = None) -> Taken:
+        """Raises NoReference if it is too large. The CPU judges a condensed call, wherever its partials were made."""
+        largest, call = piece.largest(self.shapes), None
+        condense = None if any(map(sparse.is_sparse, self.tensors.values())) else rule_for(self.call.op).condense
+        if condense and largest > (place.piece if place else slices.MOST_WHOLE):
+            call = piece.call(self.call)
+            if (small := condense(call, place or Place(CPU, slices.PIECE))) is not None:
+                return Taken(piece, reference.snapshot(small), call, CPU)
+        if largest > (4 * place.piece if place else self._most):
+            raise NoReference(Reason.TOO_LARGE)
+        device = place.device if place else CPU
+        return Taken(piece, reference.snapshot(call or piece.call(self.call), device), None, device)
+
+    def compare(self, taken: Taken) -> tuple[Comparison, Judgement]:
+        piece, own, made, device = taken
+        outputs, positions = self.outputs, None
+        if made or not piece.is_whole:
+            outputs, positions = piece.outputs(outputs), piece.positions(outputs)
+        if made and positions and own.op is not made.op:  # a sum of partial results has one output, whichever it is
+            ((name, tensor),) = outputs.items()
+            outputs, positions = {"0": tensor}, {"0": positions[name]}
+        has_carry = own.part and own.part.terms  # which is wide, and so hides the input's dtype
+        made = made or (self.call if piece.is_whole or has_carry else None)
+        comparison = Comparison(own, self.precision, self._on_cpu, positions, made, device)
+        return comparison, comparison.judge(outputs, len(self.outputs) > 1)
+
+    def judge(self, pieces: Iterable[Piece | Taken]) -> Judgement:
+        """On the CPU, until one is wrong or cannot be checked."""
+        together = Judgement(divergence=0.0)
+        for piece in pieces:
+            comparison, judgement = self.compare(taken := piece if isinstance(piece, Taken) else self.take(piece))
+            if taken.piece.is_whole:
+                self.whole = comparison
+            if taken.piece.is_whole or judgement.unchecked or judgement.mismatch:
+                return judgement
+            together.include(judgement)
+        return together
+
+    def described(self, judgement: Judgement) -> Judgement:
+        """A sample spans the whole output. If it shows a piece's fault too, it says more of where that begins."""
+        if not judgement.mismatch or self.whole:
+            return judgement
+        spanning = self.judge(self.sample() if self.splits_for_the_cpu() else [Piece()])
+        return spanning if spanning.mismatch else judgement

@@ -1,0 +1,110 @@
+"""Calls that only halos, offsets, carries or partial results can divide, and planting one wrong element in them."""
+
+import random
+
+import torch
+
+from dispatchdbg.ops import reference
+from dispatchdbg.ops.call import Call
+from dispatchdbg.ops.operator import operator_of
+from tests.judging import judge
+
+aten = torch.ops.aten
+
+
+def _convolutions(chooser, randn):
+    """Of one image with one or two channels, forward and backward."""
+    for number in range(12):
+        dims, transposed, groups = 1 + number % 2, number % 4 > 1, chooser.choice([1, 1, 2])
+        stride, dilation, taps = ([chooser.randint(1, most) for _ in range(dims)] for most in (3, 2, 4))
+        padding = [chooser.randint(0, 3) for _ in range(dims)]
+        extra = [chooser.randrange(step) * transposed for step in stride]
+        x, weight = randn(1, groups, *([2000] if dims == 1 else [9, 300])), randn(groups, 1, *taps)
+        geometry = (stride, padding, dilation, transposed, extra, groups)
+        yield aten.convolution.default, x, weight, randn(groups), *geometry
+        gradient = randn(*aten.convolution(x, weight, None, *geometry).shape)
+        yield aten.convolution_backward.default, gradient, x, weight, [groups], *geometry, [True] * 3
+
+
+def _attention(randn):
+    forward = aten._scaled_dot_product_flash_attention_for_cpu.default
+    for heads, causal, masked in [(1, True, False), (1, False, True), (2, True, False)]:
+        query, key, value = randn(1, heads, 50, 4), randn(1, 1, 60, 4), randn(1, 1, 60, 4)
+        options = {"is_causal": causal, "attn_mask": randn(50, 60) if masked else None}
+        yield forward, query, key, value, options
+        out, total = forward(query, key, value, **options)
+        backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+        yield (
+            backward,
+            randn(*out.shape),
+            query,
+            key,
+            value,
+            out,
+            total,
+            0.0,
+            causal,
+            {"attn_mask": options["attn_mask"]},
+        )
+
+
+def calls(device):
+    """Each is an op, its arguments and its keywords. All are large next to 64 elements."""
+    chooser, generator = random.Random(0), torch.Generator().manual_seed(0)
+
+    def randn(*shape):
+        return torch.randn(shape, generator=generator).to(device)
+
+    def lists(count):
+        return [[randn(size).abs() for size in (3, 700, 20, 30, 0, 900, 5)] for _ in range(count)]
+
+    long, here = randn(3000), {"device": torch.device(device)}
+    listed = [
+        (aten.arange.default, 3000, here),
+        (aten.arange.start_step, -70.5, 231.0, 0.1, here),
+        (aten.arange.start_step, 9000, 1, -3, {"dtype": torch.float32, **here}),
+        (aten.arange.start_out, 5, 3005, {"out": torch.empty(3000, dtype=torch.int32, **here)}),
+        (aten.linspace.default, -3, 2.5, 3001, here),
+        (aten.eye.m, 70, 50, here),
+        (aten.cumsum.default, long, 0),
+        (aten.cumsum_.default, randn(2, 1500), -1),
+        (aten.cumsum.default, long > 0, 0),
+        (aten.cumprod.default, 1 + long / 100, 0),
+        (aten.logcumsumexp.default, long, 0),
+        (aten.cat.default, [long, randn(0), randn(7), randn(500)]),
+        (aten.flip.default, randn(3, 1000), [0, 1]),
+        (aten.tril.default, randn(50, 60), 3),
+        (aten.triu_.default, randn(4, 700), -1),
+        (aten.sum.dim_IntList, randn(3000, 3), [0]),
+        (aten.mean.dim, randn(40, 2, 50), [0, 2], True),
+        (aten.amax.default, randn(2, 2000), [1]),
+        (aten.linalg_vector_norm.default, randn(2, 2000), 2, [-1]),
+        (aten.addmm.default, randn(2), randn(3, 1000), randn(1000, 2), {"beta": 0.5}),
+        (aten.dot.default, long, randn(3000)),
+        (aten._foreach_addcdiv_.ScalarList, *lists(3), [0.1 * n for n in range(7)]),
+        (aten._foreach_sqrt.default, *lists(1)),
+        (aten._foreach_norm.Scalar, *lists(1)),
+        (aten.native_layer_norm.default, randn(100, 30), [30], randn(30), randn(30), 1e-5),
+        (aten.topk.default, randn(100, 30), 5),
+        (aten.native_dropout.default, long, 0.3, True),
+        *_convolutions(chooser, randn),
+        *(_attention(randn) if device == "cpu" else ()),
+    ]
+    return [(func, rest[:-1], rest[-1]) if isinstance(rest[-1], dict) else (func, rest, {}) for func, *rest in listed]
+
+
+def judge_twins(func, args, kwargs, screen, chooser):
+    """The judgements of a call as it is, twice, and then with one element of one output wrong."""
+    op = operator_of(func)
+
+    def spoil(outputs):
+        scratch = reference.scratch_names(Call(op, op.bind(args, kwargs)))
+        tensor = outputs[chooser.choice([name for name, one in outputs.items() if one.numel() and name not in scratch])]
+        at = tuple(map(chooser.randrange, tensor.shape))
+        tensor[at] = ~tensor[at] if tensor.dtype == torch.bool else tensor[at] + 1 + tensor.abs().max()
+
+    def run(how):
+        copies = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+        return judge(func, *copies[0], spoil=how, screen=screen, **copies[1])
+
+    return run(None), run(None), run(spoil)
