@@ -33,6 +33,7 @@ def trace(
     *,
     sync: bool | None = None,
     shadow: bool | None = None,
+    spot_check: bool | None = None,
     light: bool | None = None,
     eager: bool | None = None,
     check_inputs: bool | None = None,
@@ -51,13 +52,14 @@ def trace(output: _Path | Callable[_P, _R] | None = None, **options: object) -> 
     """Record every op, to `trace.arrow` unless `output` says otherwise. It is a context manager and a decorator.
 
     sync: wait after every op, so that a device error raises on its own line.
-    shadow: check every op against the CPU as it runs.
+    shadow: check every op against its reference as it runs.
+    spot_check: the same for the first of each distinct call and a seeded sample of the rest, at little cost.
     light: record ops, streams and progress marks only. Such a trace cannot be replayed.
     eager: turn torch.compile off, so that each op of a compiled function is checked.
     check_inputs: also digest each op's inputs, to find a tensor that changed though no op wrote it.
     stress, stress_seed: delay streams at seeded random points, so that a rare race shows.
     steps: record only these, such as "100-102,500-" or a range.
-    only: under shadow, check only these ops or modules.
+    only: under shadow or spot_check, check only these ops or modules.
     ignore: mute findings of these kinds, ops or lines ("train.py:88").
     capture: "STEP:OP" stores that op's inputs, however large the model is.
     max_size: drop the oldest ops to stay under this many bytes, or a size such as "2GB". The default is 8 GiB.

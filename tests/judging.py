@@ -10,18 +10,18 @@ from dispatchdbg.ops import flags, slices
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.check import Check
 from dispatchdbg.ops.operator import operator_of
-from dispatchdbg.ops.screen import Accelerator, Screen
+from dispatchdbg.ops.reference_devices import Accelerator, ReferenceDevices
 
 STAND_IN = torch.device("cpu", 0)
 
 
-def judge(func, *args, spoil=None, gives=None, exhaustive=False, screen=None, **kwargs):
+def judge(func, *args, spoil=None, gives=None, exhaustive=False, devices=None, **kwargs):
     """`spoil` changes the outputs, by name; `gives` stands for the op's result, so that it need not run."""
     op = operator_of(func)
     call = Call(op, op.bind(args, kwargs))
     device = next((tensor.device.type for _, tensor in call.tensors()), "cpu")
-    claimed = "cuda" if isinstance(screen, StandInScreen) else device
-    check = Check(call, flags.current(device, op), claimed, exhaustive=exhaustive, screen=screen)
+    claimed = "cuda" if isinstance(devices, StandInDevices) else device
+    check = Check(call, flags.current(device, op), claimed, exhaustive=exhaustive, devices=devices)
     outputs = call.run() if gives is None else call.outputs(gives)
     if spoil:
         spoil(outputs)
@@ -39,15 +39,18 @@ def sliced_above(elements):
         yield
 
 
-class StandInScreen(Screen):
+class StandInDevices(ReferenceDevices):
     """Takes the CPU, under another name, for the accelerator of every call."""
 
     def __init__(self, piece):
         super().__init__(allowance=0)
-        self.accelerator = self._accelerators[STAND_IN] = Accelerator(STAND_IN, piece)
+        self.accelerator = Accelerator(STAND_IN, piece)
 
     def _device_of(self, call):
         return STAND_IN
+
+    def _accelerator_of(self, device):
+        return self.accelerator
 
 
 @contextlib.contextmanager

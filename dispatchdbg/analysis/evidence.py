@@ -61,7 +61,8 @@ def examine(trace: Trace, found: Conclusions | None = None) -> Conclusions:
     nonfinite.examine(trace, found)
     gaps.examine(trace, found)
     total = sum(COMPUTING.all(trace))
-    found.coverage.skip_many(Reason.UNFINISHED if info.shadow else Reason.NOT_REPLAYED, total - found.coverage.total)
+    by_the_shadow = Reason.UNFINISHED if info.options.get("shadow") else Reason.NOT_SAMPLED
+    found.coverage.skip_many(by_the_shadow if info.shadow else Reason.NOT_REPLAYED, total - found.coverage.total)
     if not total and (steps := info.options.get("steps")):
         found.inconclusive_reasons.append(f"no op that computes was recorded in steps {steps}")
     elif not total and not trace.truncated:

@@ -65,14 +65,17 @@ class _Run(click.Command):
 @click.option(
     "--sync", is_flag=True, default=None, help="Wait after every op, so that an error raises on its own line."
 )
-@click.option("--shadow", is_flag=True, default=None, help="Check every op against the CPU as it runs.")
+@click.option("--shadow", is_flag=True, default=None, help="Check every op against its reference as it runs.")
+@click.option(
+    "--spot-check", is_flag=True, default=None, help="Check each distinct call once, and a sample of the rest."
+)
 @click.option("--light", is_flag=True, default=None, help="Record ops, streams and progress marks only; no replay.")
 @click.option("--eager", is_flag=True, default=None, help="Turn torch.compile off while recording.")
 @click.option("--check-inputs", is_flag=True, default=None, help="Find tensors that change though no op wrote them.")
 @click.option("--stress", is_flag=True, default=None, help="Delay streams at random points, so that a rare race shows.")
 @click.option("--stress-seed", metavar="N", help="Choose other points for --stress.  [default: 0]")
 @click.option("--steps", metavar="STEPS", help="Record only these steps, such as 100-102,500-.")
-@click.option("--only", metavar="OP_OR_MODULE", multiple=True, help="Check only this under --shadow.")
+@click.option("--only", metavar="OP_OR_MODULE", multiple=True, help="Check only this under --shadow or --spot-check.")
 @click.option("--ignore", metavar="KIND_OP_OR_LINE", multiple=True, help="Mute such findings. A line is FILE:LINE.")
 @click.option("--capture", metavar="STEP:OP", help="Store this op's inputs, however large the model is.")
 @click.option("--max-size", metavar="SIZE", help="Drop the oldest ops to stay under this.  [default: 8GiB]")

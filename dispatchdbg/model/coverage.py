@@ -85,7 +85,7 @@ class Reason(Enum):
     NOT_STORED = _Wording(
         "with inputs that were not stored",
         "its inputs are not in the trace, or come from an op that was not replayed",
-        "record with a larger --max-size, or with --shadow",
+        "record with --spot-check or --shadow, which need nothing stored, or with a larger --max-size",
     )
     OTHER_DEVICE = _Wording(
         "whose recorded inputs only the recorded device can reproduce",
@@ -107,6 +107,9 @@ class Reason(Enum):
     UNREADABLE = _Wording("its inputs could not be read", "its inputs could not be read", "fix the device's error")
     UNFINISHED = _Wording(
         "did not finish under the shadow", "the shadow did not finish with them", "bisect replays and checks them"
+    )
+    NOT_SAMPLED = _Wording(
+        "outside the spot check's sample", "the spot check left them out", "bisect checks them, and so does --shadow"
     )
     NOT_REPLAYED = _Wording("not replayed", "not replayed", "a whole replay checks them")
     OTHER_SEGMENTS = _Wording("in other segments", "in other segments", "--exhaustive replays every segment")

@@ -47,7 +47,9 @@ def _list(value: Any) -> str:
 
 _PARSERS: dict[str, Callable[[Any], object]] = {
     "output": os.fspath,
-    **dict.fromkeys(("sync", "shadow", "light", "eager", "check_inputs", "stress", "stop_on_finding"), _flag),
+    **dict.fromkeys(
+        ("sync", "shadow", "spot_check", "light", "eager", "check_inputs", "stress", "stop_on_finding"), _flag
+    ),
     "stress_seed": int,
     "steps": patterns.steps_text,
     "only": _list,
@@ -77,10 +79,13 @@ class Options:
     stop_on_finding: bool = False
     hang_timeout: float | None = None
     recorder: str = "auto"
+    spot_check: bool = False
 
     def __post_init__(self) -> None:
-        if self.only and not self.shadow:
-            raise UsageError("`only` narrows the shadow, so it needs `shadow`; `steps` narrows what is recorded")
+        if self.only and not (self.shadow or self.spot_check):
+            raise UsageError(
+                "`only` narrows the shadow, so it needs `shadow` or `spot_check`; `steps` narrows what is recorded"
+            )
         if self.stress_seed and not self.stress:
             raise UsageError("`stress_seed` needs `stress`")
         for name in ("check_inputs", "capture"):

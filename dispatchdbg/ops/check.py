@@ -1,7 +1,7 @@
 """Checking one call against the reference. The live shadow and the replay both ask here.
 
 The CPU is the judge. It checks a small call whole, and a large one in all its pieces or on a sample of them. With a
-`Screen`, the call's own accelerator goes over every element first. The CPU then confirms what that suspects, and
+`ReferenceDevices`, the call's own accelerator goes over every element first. The CPU then confirms what that suspects, and
 glances at the first of each distinct call, since a float64 kernel can share the fault.
 """
 
@@ -19,14 +19,14 @@ from dispatchdbg.model.events import Access
 from dispatchdbg.ops import defects, reference, rules, slices, sparse, stock
 from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.comparison import Judgement
+from dispatchdbg.ops.every_element import EveryElement, GaveUp, glance
 from dispatchdbg.ops.pieces import Piece
 from dispatchdbg.ops.precision import Precision
+from dispatchdbg.ops.reference_devices import Accelerator, ReferenceDevices, multiplications
 from dispatchdbg.ops.registry import NoReference
-from dispatchdbg.ops.screen import Accelerator, Screen, multiplications
-from dispatchdbg.ops.screening import GaveUp, Screening, glance
 from dispatchdbg.ops.subject import Subject, Taken
 
-__all__ = ["Check", "Judgement", "Screen", "rules"]
+__all__ = ["Check", "Judgement", "ReferenceDevices", "rules"]
 
 _WRITTEN = (Access.UPDATE, Access.WRITE)
 _MOST_KEPT_ON_DEVICE = 1 << 30  # bytes of the inputs that an op overwrites
@@ -42,10 +42,10 @@ class Check:
         device_type: str,
         *,
         exhaustive: bool = False,
-        screen: Screen | None = None,
+        devices: ReferenceDevices | None = None,
     ) -> None:
         """With `exhaustive`, the CPU itself checks every element."""
-        self._call, self._device_type, self._screen = call, device_type, None if exhaustive else screen
+        self._call, self._device_type, self._devices = call, device_type, None if exhaustive else devices
         most = reference.MOST_WHOLE << (3 if exhaustive else 0)
         self._subject = Subject(call, Precision.of(call.op, flags, call), on_cpu=device_type == "cpu", most=most)
         self._in_full: bool | None = exhaustive or None  # whether the CPU checks all the pieces; None until decided
@@ -92,10 +92,10 @@ class Check:
 
     def _accelerator(self) -> Accelerator | None:
         tensors = self._subject.tensors.values()
-        if self._screen is None or self._device_type == "cpu" or any(map(sparse.is_sparse, tensors)):
+        if self._devices is None or self._device_type == "cpu" or any(map(sparse.is_sparse, tensors)):
             return None
         is_small = sum(tensor.numel() for tensor in tensors) <= min(slices.GLANCE, slices.PIECE)  # the CPU is as quick
-        return None if is_small else self._screen.accelerator_for(self._call)
+        return None if is_small else self._devices.accelerator_for(self._call)
 
     def _is_in_full(self) -> bool:
         """Whether the call is large, and the CPU is to check all its pieces."""
@@ -105,7 +105,7 @@ class Check:
         if self._in_full is None:
             elements = sum(slices.work_in_full(split, subject.shapes) for split in splits)
             products = multiplications(self._call, subject.tensors)
-            self._in_full = bool(self._screen and self._screen.can_afford(elements, products))
+            self._in_full = bool(self._devices and self._devices.can_afford(elements, products))
         return self._in_full
 
     def _pieces(self) -> Iterator[Piece]:
@@ -155,16 +155,16 @@ class Check:
         return judgement
 
     def _judge_with(self, accelerator: Accelerator) -> Judgement:
-        assert self._screen
-        if not self._screen.has_seen(signature := self._call.signature()):
+        assert self._devices
+        if not self._devices.has_seen(signature := self._call.signature()):
             if (judgement := glance(self._subject)).mismatch or judgement.unchecked:
                 return judgement
-            self._screen.saw(signature)
+            self._devices.saw(signature)
             if self._subject.whole:
                 return judgement
-        screening = Screening(self._subject, accelerator)
+        every_element = EveryElement(self._subject, accelerator)
         try:
-            judgement = screening.judge()
+            judgement = every_element.judge()
         except GaveUp as why:
             if (judgement := self._judge_on_the_cpu()).sampled and not (judgement.mismatch or judgement.note):
                 judgement.note = (
@@ -172,7 +172,7 @@ class Check:
                     "`bisect --exhaustive` checks every element on the CPU"
                 )
             return judgement
-        self._screened = None if judgement.mismatch else screening.covered
+        self._screened = None if judgement.mismatch else every_element.covered
         return judgement
 
     def unit(self, dtype: torch.dtype) -> float:

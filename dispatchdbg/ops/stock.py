@@ -4,6 +4,7 @@ A replaced kernel serves float64 too, so it would be its own reference, and woul
 """
 
 import contextlib
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -55,7 +56,18 @@ def _forms(family: str) -> list[str]:
 def in_use() -> contextlib.AbstractContextManager[Any]:
     if not _KERNELS or _KERNELS.keys().isdisjoint(torch_compat.python_kernels()):
         return contextlib.nullcontext()
-    return _Restoring()  # type: ignore[no-untyped-call]
+    return _restoring()
+
+
+@contextlib.contextmanager
+def _restoring() -> Iterator[None]:
+    """The native front end has turned modes off, to hide the recorder's calls from the program's."""
+    with (
+        torch_compat.key_excluded(DispatchKey.Python, False),
+        torch_compat.key_excluded(DispatchKey.PythonTLSSnapshot, False),
+        _Restoring(),  # type: ignore[no-untyped-call]
+    ):
+        yield
 
 
 class _Restoring(TorchDispatchMode):

@@ -54,7 +54,7 @@ def dead_context() -> str | None:
 
 def _optional_observers(recorder: Recorder) -> list[Observer]:
     options = recorder.session.options
-    observers: list[Observer] = [Shadow(recorder)] if options.shadow else []
+    observers: list[Observer] = [Shadow(recorder)] if options.shadow or options.spot_check else []
     observers += [Capture(recorder, Call.parse(options.capture))] if options.capture else []
     observers += [InputChecksums(recorder)] if options.check_inputs else []
     return observers + ([Stress(options.stress_seed)] if options.stress else [])

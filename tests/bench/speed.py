@@ -122,6 +122,7 @@ RECORDED_LONGER = 5  # than the other modes are timed, since the work at exit is
 OURS = {
     "light": {"light": True, "recorder": "native"},
     "default": {"recorder": "native"},
+    "spot_check": {"spot_check": True, "recorder": "native"},
     "python": {"recorder": "python"},
     **{name: {name: True} for name in ("sync", "check_inputs", "shadow")},
 }
@@ -174,15 +175,22 @@ def free_memory():
     return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0
 
 
+def peak_memory():
+    return torch.cuda.max_memory_reserved() if torch.cuda.is_initialized() else 0
+
+
 def recorded(step, seconds, options):
     """The first step stores the model's state. That and the start are the one-off cost."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         path, free = Path(folder, "trace.arrow"), free_memory()
+        if torch.cuda.is_initialized():
+            torch.cuda.reset_peak_memory_stats()
+        peak = timed(step, 0) and peak_memory()
         began = time.perf_counter()
         recording = dispatchdbg.trace(path, **options).start()
         first_step, _ = timed(step, 0)
         first = time.perf_counter() - began
-        each, count = (first_step, 0) if options.get("shadow") else timed(step, seconds)
+        each, count = timed(step, 0 if options.get("shadow") else seconds)
         taken, began = free - free_memory(), time.perf_counter()
         recording.stop()
         at_exit = time.perf_counter() - began
@@ -190,6 +198,8 @@ def recorded(step, seconds, options):
         table = dispatchdbg.load(path).columns("kind", "outputs")
         for finding in recording.report.findings:  # the workloads are healthy, so each needs explaining
             print("finding:", finding.message, *finding.details, file=sys.__stderr__)
+        for note in recording.report.notes if options.get("shadow") else ():
+            print("note:", note, file=sys.__stderr__)
         ops = int((table["kind"].to_numpy() == "op").sum())
         last_step = table.filter(pc.field("kind") == "op")[-(ops // (count + 1)) :]
         digested = [output for row in last_step["outputs"].to_pylist() for output in row if output["digest"]]
@@ -203,6 +213,9 @@ def recorded(step, seconds, options):
             "digests a step": len(digested),
             "GB digested a step": sum(math.prod(one["shape"]) * one["itemsize"] for one in digested) / 1e9,
             "GPU MB": taken / 1e6,
+            "GPU MB at torch's peak": (peak_memory() - peak) / 1e6,
+            "ops checked": recording.report.coverage.checked,
+            "on slices": recording.report.coverage.sampled,
             "findings": len(recording.report.findings),
         }
 

@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 import dispatchdbg
 from dispatchdbg.model.coverage import Reason
+from dispatchdbg.ops.reference_devices import ReferenceDevices
 from dispatchdbg.replay.numerics.checker import Checker
 from dispatchdbg.replay.runtime.setup import Setup
 from tests.judging import assert_right, judge, planted
@@ -34,7 +35,7 @@ def spoiling(rows, value=0):
     return spoil
 
 
-def test_slices_find_a_fault_past_a_boundary_and_exhaustive_finds_what_they_miss(path):
+def test_slices_find_a_fault_past_a_boundary_and_a_full_check_finds_what_they_miss(path):
     def record():
         with dispatchdbg.trace(path):
             torch.ones(70_000, 64).relu()
@@ -45,14 +46,20 @@ def test_slices_find_a_fault_past_a_boundary_and_exhaustive_finds_what_they_miss
     assert finding.details[0].endswith(
         "in the slices checked, output[:65536] agrees, output[65536:] differs: the error starts at index 2**16"
     )
+
+    def replay_with_no_allowance(exhaustive):
+        setup = Setup((trace := dispatchdbg.load(path)).info, None, [], exhaustive=exhaustive)
+        setup.reference_devices = ReferenceDevices(allowance=0)
+        (checker := Checker(trace, setup, lambda *_: None)).run()
+        return checker.conclusions
+
     with planted(aten.relu.default, spoiling(20_001)):
         record()
-        sampled, trace = replay_here(path), dispatchdbg.load(path)
-        checker = Checker(trace, Setup(trace.info, None, [], exhaustive=True), lambda *_: None)
-        checker.run()
+        sampled, *in_full = replay_with_no_allowance(False), replay_with_no_allowance(True), replay_here(path)
     assert (sampled.findings, sampled.coverage.checked, sampled.coverage.sampled) == ([], 2, 2)
-    (finding,) = checker.conclusions.findings
-    assert (finding.evidence["region"], checker.conclusions.coverage.sampled) == ([[20_001, 20_002], [0, 64]], 0)
+    for found in in_full:
+        (finding,) = found.findings
+        assert (finding.evidence["region"], found.coverage.sampled) == ([[20_001, 20_002], [0, 64]], 0)
 
 
 @pytest.mark.parametrize("exhaustive", [False, True])
@@ -94,7 +101,8 @@ def test_huge_slices_are_checked_one_at_a_time_or_not_at_all():
     assert_right(flip([], 2**21))
     for row in (0, 1023, 1024, 1029):  # row 1024 starts at element 2**31
         assert flip([row], 2**21).mismatch.evidence["position"][0] == row
-    assert flip([], 2**31).unchecked == Reason.TOO_LARGE
+    huge = torch.ones(2, 1, dtype=torch.int8).expand(-1, 2**31)
+    assert judge(aten.roll.default, huge, [1], [1], gives=huge).unchecked == Reason.TOO_LARGE
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -78,7 +78,8 @@ class Budget:
             more = "free disk space" if self._limit < self._max_size // 2 else "max_size"
             self._session.warn(
                 f"{problem}. Faults, bad inputs, NaNs and races are still found, but ops on what is left out cannot "
-                f"be replayed: that needs {sized(needed)} of {more}, or a rerun with capture=STEP:OP for one op"
+                f"be replayed: that needs {sized(needed)} of {more}. spot_check and shadow check them as they run, "
+                "and capture=STEP:OP stores the inputs of one"
             )
 
     def _make_room(self, segment: Segment, incoming: int) -> bool:

@@ -52,7 +52,7 @@ class Recorder:
         self.optimizer_step: int | None = None  # identifies the call of `step` that is running
         self._light, self._waits = session.options.light, session.options.waits_after_ops
         self._storages = storages or Storages()
-        self._devices = Devices(session, open_backend, self._waited, self._device_opened)
+        self._devices = Devices(session, open_backend, self.note_wait, self._device_opened)
         self._segments = Segments(session, self._storages, self._devices, counter or Counter())
         self._plans: dict[tuple[Any, ...], CallPlan] = {}
         self._current: dict[int, OpenEvent | None] = {}  # by thread
@@ -378,7 +378,8 @@ class Recorder:
         for observer in self._observers:
             observer.synced(what, detail.get("event"))
 
-    def _waited(self, device: str, reason: str) -> None:
+    def note_wait(self, device: str, reason: str) -> None:
+        """A wait of the tool's own, which orders nothing."""
         at = Position(NOWHERE, FORWARD, -1, self.step)
         self._segments.writer.instant({"kind": Kind.WAIT, "device": device}, at, NO_STREAM, [], [], reason=reason)
 
@@ -412,6 +413,9 @@ class Recorder:
 
     def state_changed(self) -> None:
         """The step, the phase, or whether a graph is being captured. The native front end keeps a copy."""
+
+    def observe_from(self, index: int) -> None:
+        """Observers are to hear of each new call, and of each op that computes from this index on."""
 
     def next_step(self) -> None:
         self.step += 1

@@ -66,6 +66,9 @@ class NativeRecorder(Recorder):
             else:
                 native.set_route(routes.NATIVE)
 
+    def observe_from(self, index: int) -> None:
+        self._native.observe_from(index)
+
     @contextlib.contextmanager
     def _switching(self) -> Iterator[None]:
         with self._publishing:

@@ -1,4 +1,4 @@
-"""The option `shadow`: checking each op against the reference as it runs."""
+"""The options `shadow` and `spot_check`: checking ops against the reference as they run."""
 
 import contextlib
 import json
@@ -17,10 +17,11 @@ from dispatchdbg.model.violation import Violation, is_echo
 from dispatchdbg.ops import dispatch, domains, flags, kernels, stock
 from dispatchdbg.ops.arguments import Undecodable
 from dispatchdbg.ops.call import Call
-from dispatchdbg.ops.check import Check
+from dispatchdbg.ops.check import Check, ReferenceDevices
 from dispatchdbg.ops.registry import rule_for
 from dispatchdbg.ops.tally import tally
 from dispatchdbg.record.core import Observer, OpenEvent, Recorder
+from dispatchdbg.record.observers.spot_check import SpotCheck
 from dispatchdbg.regions.region import Region
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ class Shadow(Observer):
         stock.remember()
         self._recorder, self._session, self._conclusions = recorder, recorder.session, Conclusions()
         self._pending: dict[OpenEvent, tuple[Call, Check] | Violation | Reason] = {}
+        self._devices = ReferenceDevices()
+        self._spot_check = None if self._session.options.shadow else SpotCheck(recorder)
 
     @cached_property
     def _regions(self) -> "RegionShadow":
@@ -42,8 +45,20 @@ class Shadow(Observer):
         return RegionShadow(self._recorder, self._conclusions)
 
     def before(self, event: OpenEvent, inputs: list[torch.Tensor]) -> None:
+        if self._spot_check and not self._spot_check.chooses(event, inputs, is_region=_is_region(event)):
+            return
         if pending := self._prepare(event, inputs):
             self._pending[event] = pending
+
+    def _wait(self, event: OpenEvent) -> None:
+        """Under `shadow`, the recorder has. A racing stream would change what the check reads."""
+        if self._spot_check and (backend := event.backend) and backend.device.type != "cpu":
+            self._recorder.note_wait(backend.name, "to check an op")
+            # A receive may be pending until this rank sends, so a job of several ranks waits for the op's stream alone.
+            if torch.distributed.is_available() and torch.distributed.is_initialized():
+                backend.settle(event.stream)
+            else:
+                backend.synchronize()
 
     def _prepare(self, event: OpenEvent, inputs: list[torch.Tensor]) -> tuple[Call, Check] | Violation | Reason | None:
         op, device, only = event.plan.op, event.plan.device_type, words(self._session.options.only)
@@ -59,12 +74,13 @@ class Shadow(Observer):
             return Reason.of_opaque(_as_row(event))
         call, settings = (
             Call(op, op.bind(event.args, event.kwargs)),
-            flags.readers_of(device, op, dispatch.autocast_inside).read(),
+            flags.readers_of(device, op, self._recorder.autocast_inside).read(),
         )
         try:
             with dispatch.unobserved(), own_work():
+                self._wait(event)
                 # A bad input gets no check, since the reference would stray outside its tensors as the op does.
-                return domains.violation(call) or (call, Check(call, settings, device))
+                return domains.violation(call) or (call, Check(call, settings, device, devices=self._devices))
         except RuntimeError:  # the op is about to meet the same error, on the user's line
             return Reason.UNREADABLE
 
@@ -73,18 +89,19 @@ class Shadow(Observer):
         if (kernel := kernels.jit_function(getattr(event.work, "subject", None))) is None or event.outer:
             return None
         written = tuple(item.name for item in event.plan.inputs if item.access != Access.READ)
-        with contextlib.suppress(Undecodable), dispatch.unobserved(), own_work():
+        with contextlib.suppress(Undecodable, RuntimeError), dispatch.unobserved(), own_work():
             if (launch := kernels.KernelLaunch.of(kernel, event.kwargs, written)).has_definition:
+                self._wait(event)
                 call = launch.call({item.name: tensor for item, tensor in zip(event.plan.inputs, inputs, strict=True)})
-                return call, Check(call, launch.settings, event.plan.device_type)
+                return call, Check(call, launch.settings, event.plan.device_type, devices=self._devices)
         return None
 
     def begun(self, event: OpenEvent) -> None:
         """A bad input is reported before the op runs, since the op may kill the context or the process."""
         if _is_region(event) and self._regions.start(event):
             return
-        pending = self._pending.get(event, Reason.NEVER_RAN)
-        if not event.plan.computes or isinstance(pending, tuple):
+        pending = self._pending.get(event, None if self._spot_check else Reason.NEVER_RAN)
+        if not (event.plan.computes and pending) or isinstance(pending, tuple):
             return
         self._pending.pop(event, None)
         row = _as_row(event)
@@ -108,6 +125,8 @@ class Shadow(Observer):
             return
         call, check = pending
         with dispatch.unobserved(), own_work():
+            with contextlib.suppress(RuntimeError):  # the op's fault is the program's to meet, and fails the check
+                self._wait(event)
             judgement = check.judge(call.outputs(result))
         if judgement.divergence is not None:
             self._recorder.annotate(event, divergence=judgement.divergence)

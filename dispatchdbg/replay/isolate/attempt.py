@@ -12,7 +12,7 @@ from dispatchdbg.model.events import Access
 from dispatchdbg.model.findings import FindingKind
 from dispatchdbg.ops import domains, flags, reference
 from dispatchdbg.ops.call import Call, Outputs
-from dispatchdbg.ops.check import Check
+from dispatchdbg.ops.check import Check, ReferenceDevices
 from dispatchdbg.ops.generators import set_random_state
 from dispatchdbg.ops.mismatch import Mismatch, output_label
 from dispatchdbg.ops.operator import leaves
@@ -45,7 +45,10 @@ def run_once(case: Case, setup: Setup, running: Callable[[bool], None], judged: 
         fault = [violation.argument.partition("[")[0], *map(violation.evidence.get, ("value", "valid"))]
         return Attempt(Symptom(FindingKind.BAD_INPUT, json.dumps(fault), f"has a bad input: {violation.message}"))
     call, backend = case.clone_mutated_args(), setup.backend(case.device)
-    check = Check(call, case.settings, case.device.type, exhaustive=setup.exhaustive) if judged else None
+    devices = ReferenceDevices()  # each attempt has a whole allowance, or a workaround might pass on a sample
+    check = (
+        Check(call, case.settings, case.device.type, exhaustive=setup.exhaustive, devices=devices) if judged else None
+    )
     unindexed = Unindexed(part) if judged and (part := IndexedPart.of(call)) else None
     set_random_state(case.device, case.generator)
     running(True)

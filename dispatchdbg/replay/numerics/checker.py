@@ -108,7 +108,9 @@ class Checker(CheckState):
         on_fallback = event.device in self.setup.cpu_fallback
         # The recorded flags set the tolerance, since the recorded digest is judged by it too.
         settings = {**flags.current(device.type, call.op), **event.settings}
-        check = Check(call, settings, device.type, exhaustive=self.setup.exhaustive)
+        check = Check(
+            call, settings, device.type, exhaustive=self.setup.exhaustive, devices=self.setup.reference_devices
+        )
         # FSDP's own ops write arguments that their schemas only read, and its code knows that.
         is_custom = call.op.role == Role.OPAQUE and call.op.name.partition(".")[0] not in FRAMEWORK_OPS
         inconsistency = self._kernels.consistency(event, call) if is_custom and not on_fallback else None

@@ -29,7 +29,9 @@ class KernelChecker:
         if finding and finding.kind == FindingKind.OUT_OF_BOUNDS:  # here it would write into the replay's own tensors
             add_once(findings, finding)
             raise Skipped(Reason.FAILED)
-        check = Check(call, launch.settings, device.type, exhaustive=state.setup.exhaustive)
+        check = Check(
+            call, launch.settings, device.type, exhaustive=state.setup.exhaustive, devices=state.setup.reference_devices
+        )
         outputs = state.replayer.execute_with_fallback(event, call)
         judgement = check.judge(outputs) if launch.has_definition else Judgement(unchecked=Reason.UNDEFINED)
         digests = state.bind(event, outputs, set())

@@ -19,6 +19,7 @@ from dispatchdbg.model.run import RunInfo
 from dispatchdbg.ops import stock
 from dispatchdbg.ops.arguments import dtype_name
 from dispatchdbg.ops.operator import Operator, operator_of
+from dispatchdbg.ops.reference_devices import ReferenceDevices
 from dispatchdbg.replay.runtime.allowlist import may_run
 
 _CPU = torch.device("cpu")
@@ -44,7 +45,7 @@ class Setup:
     """Maps recorded devices and op names to local ones, after running the user's imports. It owns the back ends."""
 
     def __init__(self, info: RunInfo, device: str | None, imports: list[str], exhaustive: bool = False) -> None:
-        self.exhaustive = exhaustive
+        self.exhaustive, self.reference_devices = exhaustive, ReferenceDevices()
         self.forced_flags: dict[str, Any] = {}  # these override the recorded flags
         # For compiled regions, so that each graph is compiled once however often the trace is replayed.
         self.programs: dict[bytes, Any] = {}

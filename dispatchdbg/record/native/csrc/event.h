@@ -39,6 +39,9 @@ class Event {
     if (Route route = recording_.route; route != Route::kNative) return route;
     if (!find_call()) return Route::kPython;
     if (plan_->route != Route::kNative) return plan_->route;
+    if (Word from = recording_.observed_from;
+        from >= 0 && plan_->computes && (is_new_ || recording_.events->next >= from))
+      return Route::kPython;
     for (size_t at : plan_->written) {
       c10::TensorImpl* tensor = thread_.inputs.tensors[at];
       if (Word(tensor->numel() * tensor->itemsize()) > plan_->most_written) return Route::kPython;
@@ -136,6 +139,7 @@ class Event {
   }
 
   std::shared_ptr<Call> new_call() {
+    is_new_ = true;
     if (!scan_inputs(true)) throw std::runtime_error("another thread changed a tensor while an op was given it");
     Scan& inputs = thread_.inputs;
     auto call = std::make_shared<Call>(Call{recording_.plans.get(inputs.key, [&] { return ask_for_plan(); }, 32)});
@@ -265,6 +269,7 @@ class Event {
   ThreadState& thread_ = this_thread;
   std::shared_ptr<Call> call_;
   CallPlan* plan_ = nullptr;
+  bool is_new_ = false;  // no call before had the same op, layouts and numbers
   Position at_;
   std::shared_ptr<Log> log_;  // that of the segment in which it began
   c10::SmallVector<at::Tensor, 4> mutated_;

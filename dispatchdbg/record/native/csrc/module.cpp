@@ -145,6 +145,7 @@ void bind_recording(py::module_& module) {
       .def_property_readonly("open_events", [](const Recording& self) { return self.open_events.load(); })
       .def(
           "set_route", [](Recording& self, Route route) { self.route = route; }, WithLock())
+      .def("observe_from", [](Recording& self, Word index) { self.observed_from = index; })
       .def("forget_sites", [](Recording& self) { self.sites.clear(); })
       .def("forget_plans", [](Recording& self) { self.calls.clear(), self.plans.clear(); })
       .def("sweep", [](Recording& self) { self.storages.sweep(); })

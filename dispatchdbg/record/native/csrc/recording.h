@@ -24,9 +24,10 @@ struct Recording {
   Cache<CallPlan> plans;
   Cache<Site> sites;
   Cache<Call> calls;
-  Cache<Entry> entries;               // of settings, and of the calls that are amended
-  std::atomic<Word> open_events = 0;  // it rises under the lock
-  std::mutex drawing;                 // no other thread may draw between the copy of a generator's state and its op
+  Cache<Entry> entries;                  // of settings, and of the calls that are amended
+  std::atomic<Word> open_events = 0;     // it rises under the lock
+  std::atomic<Word> observed_from = -1;  // if set, new calls are Python's, and so are all from this index on
+  std::mutex drawing;                    // no other thread may draw between the copy of a generator's state and its op
 
   // These need the lock.
   std::shared_ptr<Log> log;

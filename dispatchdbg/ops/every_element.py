@@ -6,8 +6,8 @@ from dispatchdbg.model.errors import describe
 from dispatchdbg.ops import slices
 from dispatchdbg.ops.comparison import Judgement
 from dispatchdbg.ops.pieces import Piece
+from dispatchdbg.ops.reference_devices import Accelerator, multiplications
 from dispatchdbg.ops.registry import NoReference, Split, rule_for
-from dispatchdbg.ops.screen import Accelerator, multiplications
 from dispatchdbg.ops.subject import Subject
 
 
@@ -27,7 +27,7 @@ def glance(subject: Subject) -> Judgement:
     return subject.described(subject.judge(pieces))
 
 
-class Screening:
+class EveryElement:
     """Owns what the pieces of one call have shown so far."""
 
     def __init__(self, subject: Subject, accelerator: Accelerator) -> None:

@@ -93,7 +93,7 @@ def calls(device):
     return [(func, rest[:-1], rest[-1]) if isinstance(rest[-1], dict) else (func, rest, {}) for func, *rest in listed]
 
 
-def judge_twins(func, args, kwargs, screen, chooser):
+def judge_twins(func, args, kwargs, devices, chooser):
     """The judgements of a call as it is, twice, and then with one element of one output wrong."""
     op = operator_of(func)
 
@@ -105,6 +105,6 @@ def judge_twins(func, args, kwargs, screen, chooser):
 
     def run(how):
         copies = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
-        return judge(func, *copies[0], spoil=how, screen=screen, **copies[1])
+        return judge(func, *copies[0], spoil=how, devices=devices, **copies[1])
 
     return run(None), run(None), run(spoil)

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 
@@ -80,12 +81,19 @@ class Accelerator:
             self._stream.synchronize()
 
 
-class Screen:
-    """Owns the accelerators, the CPU's allowance, and which distinct calls the CPU has seen to be right."""
+@cache
+def _measured(device: torch.device) -> Accelerator | None:
+    try:
+        return Accelerator(device)
+    except (RuntimeError, TypeError):
+        return None
+
+
+class ReferenceDevices:
+    """Chooses where a large call is checked. It owns the CPU's allowance, and which distinct calls the CPU has seen to be right."""
 
     def __init__(self, allowance: float = _ALLOWANCE) -> None:
         self._allowance = allowance
-        self._accelerators: dict[torch.device, Accelerator | None] = {}
         self._seen: set[Hashable] = set()
 
     def accelerator_for(self, call: Call) -> Accelerator | None:
@@ -96,12 +104,10 @@ class Screen:
             return None
         if stock.is_lost(call.op, device.type.upper()):  # the kernel under test would be its own reference
             return None
-        if device not in self._accelerators:
-            try:
-                self._accelerators[device] = Accelerator(device)
-            except (RuntimeError, TypeError):
-                self._accelerators[device] = None
-        return self._accelerators[device]
+        return self._accelerator_of(device)
+
+    def _accelerator_of(self, device: torch.device) -> Accelerator | None:
+        return _measured(device)
 
     def _device_of(self, call: Call) -> torch.device:
         device = call.device

@@ -7,14 +7,16 @@ import pytest
 import torch
 
 from dispatchdbg.ops import stock
-from dispatchdbg.ops.screen import Screen
-from tests.judging import StandInScreen, assert_right, judge, planted, sliced_above
-from tests.screening import calls, judge_twins
+from dispatchdbg.ops.reference_devices import ReferenceDevices
+from tests.indivisible import calls, judge_twins
+from tests.judging import StandInDevices, assert_right, judge, planted, sliced_above
 
 aten = torch.ops.aten
 
 
-@pytest.mark.parametrize("make", [lambda: StandInScreen(256), lambda: Screen(math.inf)], ids=["accelerator", "cpu"])
+@pytest.mark.parametrize(
+    "make", [lambda: StandInDevices(256), lambda: ReferenceDevices(math.inf)], ids=["accelerator", "cpu"]
+)
 def test_one_wrong_element_is_found_in_calls_that_have_no_independent_axis(make):
     chooser = random.Random(0)
     with sliced_above(128):
@@ -41,15 +43,15 @@ def test_the_finding_names_the_element_and_its_place_in_a_list():
             tensors,
             2.0,
             spoil=lambda out: out["self[2]"][555].zero_(),
-            screen=StandInScreen(256),
+            devices=StandInDevices(256),
         )
     assert (found.mismatch.evidence["output"], found.mismatch.evidence["position"]) == ("self[2]", [555])
 
 
 def test_the_cpu_checks_in_full_only_while_its_allowance_lasts():
-    screen, x = Screen(allowance=2500), torch.ones(1000)
+    devices, x = ReferenceDevices(allowance=2500), torch.ones(1000)
     with sliced_above(64):
-        assert [judge(aten.neg.default, x, screen=screen).sampled for _ in range(3)] == [False, False, True]
+        assert [judge(aten.neg.default, x, devices=devices).sampled for _ in range(3)] == [False, False, True]
 
 
 def test_an_inf_in_one_piece_explains_found_inf_for_all():
@@ -60,13 +62,13 @@ def test_an_inf_in_one_piece_explains_found_inf_for_all():
         return judge(func, gradients, torch.zeros(1), torch.tensor([0.5]), **how)
 
     with sliced_above(64):
-        for screen in (None, StandInScreen(256)):
-            assert_right(unscale(True, screen=screen))
-            assert_right(unscale(False, screen=screen))
-        assert unscale(True, screen=screen, spoil=lambda outputs: outputs["found_inf"].zero_()).mismatch
+        for devices in (None, StandInDevices(256)):
+            assert_right(unscale(True, devices=devices))
+            assert_right(unscale(False, devices=devices))
+        assert unscale(True, devices=devices, spoil=lambda outputs: outputs["found_inf"].zero_()).mismatch
 
 
-class Faulty(StandInScreen):
+class Faulty(StandInDevices):
     """Its float64 `neg` fails in some way, which the CPU's does not."""
 
     def __init__(self, fault):
@@ -81,7 +83,7 @@ class Faulty(StandInScreen):
 
 def test_a_suspicion_that_the_cpu_does_not_confirm_is_no_finding():
     with sliced_above(64):
-        judgement = judge(aten.neg.default, torch.ones(1000), screen=Faulty(lambda result, x: result + 1))
+        judgement = judge(aten.neg.default, torch.ones(1000), devices=Faulty(lambda result, x: result + 1))
     assert_right(judgement)
     assert judgement.sampled and "the CPU did not confirm" in judgement.note
 
@@ -92,7 +94,7 @@ def test_the_cpu_finds_a_fault_that_the_accelerator_shares():
 
     x = torch.ones(1000)
     with sliced_above(64):
-        assert judge(aten.neg.default, x, gives=shared(-x), screen=Faulty(shared)).mismatch
+        assert judge(aten.neg.default, x, gives=shared(-x), devices=Faulty(shared)).mismatch
 
 
 @pytest.mark.parametrize(("room", "sampled"), [(1 << 18, False), (1000, True)])
@@ -103,16 +105,16 @@ def test_short_memory_makes_pieces_smaller_and_then_a_sample(room, sampled):
         return result
 
     with sliced_above(1 << 16):
-        judgement = judge(aten.neg.default, torch.ones(1 << 20), screen=Faulty(run_out))
+        judgement = judge(aten.neg.default, torch.ones(1 << 20), devices=Faulty(run_out))
     assert_right(judgement)
     assert judgement.sampled == sampled == ("its memory is short" in (judgement.note or ""))
 
 
 def test_slow_float64_leaves_large_products_to_a_sample():
-    screen, x = StandInScreen(1 << 12), torch.randn(100, 100)
-    screen.accelerator.slowdown, screen.accelerator._multiplications_a_second = 64, 1e6
+    devices, x = StandInDevices(1 << 12), torch.randn(100, 100)
+    devices.accelerator.slowdown, devices.accelerator._multiplications_a_second = 64, 1e6
     with sliced_above(64):
-        product, plain = judge(aten.mm.default, x, x, screen=screen), judge(aten.neg.default, x, screen=screen)
+        product, plain = judge(aten.mm.default, x, x, devices=devices), judge(aten.neg.default, x, devices=devices)
     assert product.sampled and "64 times slower" in product.note and not plain.sampled
 
 
@@ -123,5 +125,5 @@ def test_a_replaced_kernel_is_not_its_own_reference():
 
     stock.remember()
     with sliced_above(64), planted(aten.neg.default, spoil):
-        found = judge(aten.neg.default, torch.arange(1000.0), screen=Screen())
+        found = judge(aten.neg.default, torch.arange(1000.0), devices=ReferenceDevices())
     assert found.mismatch.evidence["position"] == [777]
