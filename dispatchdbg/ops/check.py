@@ -1,7 +1,7 @@
 """Checking one call against the reference. The live shadow and the replay both ask here.
 
-The CPU is the judge. It checks a small call whole, and a large one in all its pieces or on a sample of them. With a
-`ReferenceDevices`, the call's own accelerator goes over every element first. The CPU then confirms what that suspects, and
+The CPU is the judge. It checks a small call whole, and a large one in all its pieces or on a sample of them. Where
+`ReferenceDevices` allows, the call's own accelerator goes over every element. The CPU confirms what that suspects, and
 glances at the first of each distinct call, since a float64 kernel can share the fault.
 """
 

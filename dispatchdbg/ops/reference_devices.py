@@ -90,7 +90,7 @@ def _measured(device: torch.device) -> Accelerator | None:
 
 
 class ReferenceDevices:
-    """Chooses where a large call is checked. It owns the CPU's allowance, and which distinct calls the CPU has seen to be right."""
+    """Chooses where a large call is checked. It owns the CPU's allowance, and the calls that it has glanced at."""
 
     def __init__(self, allowance: float = _ALLOWANCE) -> None:
         self._allowance = allowance

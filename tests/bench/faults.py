@@ -4,7 +4,7 @@ python -m tests.bench.faults [--device cuda] [--jobs N] [--precisions float32 ..
 
 Each op of a step runs as it is and is judged: an alarm there is false. It is then run again with a seeded fault in one
 of its floating outputs, as it is ("large") or with its first argument scaled by 2**-20 ("tiny"), and judged on its own
-inputs, so that an alarm names that very op. Large tensors are sampled, as they are by default; a fault that the slices
+inputs, so that an alarm names that very op. Where a large tensor is sampled, a fault that the slices
 miss is judged again as --exhaustive would, and counted apart. A fault is above rounding if it moves some element by
 more than 16 roundings of that element plus the output's root mean square, in the coarsest type that the op works in.
 `assert_close` gets its default tolerances and the CPU's result in the same dtype.
@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from dispatchdbg.model.events import Access, Role
 from dispatchdbg.ops import dispatch, flags, reference
 from dispatchdbg.ops.call import Call
-from dispatchdbg.ops.check import Check
+from dispatchdbg.ops.check import Check, ReferenceDevices
 from dispatchdbg.ops.operator import operator_of
 from dispatchdbg.ops.precision import Precision
 from tests import crew
@@ -85,6 +85,7 @@ class Planter(TorchDispatchMode):
         super().__init__()
         self.device, self.chooser = device, random.Random(seed)
         self.counts, self.remarks = Counter(), Counter()
+        self.devices = ReferenceDevices()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         op, kwargs = operator_of(func), kwargs or {}
@@ -94,7 +95,7 @@ class Planter(TorchDispatchMode):
         settings = flags.current(self.device, op)
         with dispatch.unobserved():
             self.plant(call, settings)
-            check, expected = Check(call, settings, self.device), on_the_cpu(call)
+            check, expected = Check(call, settings, self.device, devices=self.devices), on_the_cpu(call)
         result = func(*args, **kwargs)
         with dispatch.unobserved():
             outputs = call.outputs(result)
@@ -134,7 +135,7 @@ class Planter(TorchDispatchMode):
             self.counts["within rounding"] += 1
             return
         outputs[name] = wrong
-        judgement = Check(before, settings, self.device).judge(outputs)
+        judgement = Check(before, settings, self.device, devices=self.devices).judge(outputs)
         found = thorough = bool(judgement.mismatch)
         self.counts.update(f"planted above {ratio}" for ratio in RATIOS if (judgement.divergence or 0) > ratio)
         if judgement.sampled and not found:

@@ -188,7 +188,7 @@ def recorded(step, seconds, options):
         peak = timed(step, 0) and peak_memory()
         began = time.perf_counter()
         recording = dispatchdbg.trace(path, **options).start()
-        first_step, _ = timed(step, 0)
+        timed(step, 0)
         first = time.perf_counter() - began
         each, count = timed(step, 0 if options.get("shadow") else seconds)
         taken, began = free - free_memory(), time.perf_counter()

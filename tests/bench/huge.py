@@ -1,0 +1,94 @@
+"""Faults past element 2**32, under the shadow: python -m tests.bench.huge [NAME ...]
+
+Each op runs as it is, and then with one element of its result wrong, through a kernel that is planted in the
+dispatcher. It needs a GPU with 60 GB free.
+"""
+
+import contextlib
+import io
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import dispatchdbg
+from dispatchdbg.ops import stock
+from tests.judging import planted
+
+aten = torch.ops.aten
+SIDE = 65_792
+LENGTH = SIDE**2  # 33.6 million more than 2**32
+PLACE = 2**32 + 12_345_678
+
+
+def factory():
+    return aten.arange.start_out, (PLACE,), lambda: torch.arange(LENGTH, dtype=torch.float32, device="cuda")
+
+
+def attention():
+    query, key, value = torch.randn(3, 1, 1, SIDE, 16, dtype=torch.float16, device="cuda")
+    mask = torch.randn(SIDE, SIDE, dtype=torch.float16, device="cuda")
+
+    def run():
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            return functional.scaled_dot_product_attention(query, key, value, mask)
+
+    return aten._scaled_dot_product_efficient_attention.default, (0, 0, PLACE // SIDE, 3), run
+
+
+def convolution():
+    image, weight = (torch.randn(1, 1, side, side, dtype=torch.float16, device="cuda") for side in (SIDE, 3))
+    return aten.convolution.default, (0, 0, *divmod(PLACE, SIDE)), lambda: functional.conv2d(image, weight, padding=1)
+
+
+def scan():
+    terms = torch.randn(LENGTH, device="cuda")
+    return aten.cumsum.default, (PLACE,), lambda: terms.cumsum(0)
+
+
+def shadowed(run):
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+        began = time.perf_counter()
+        with dispatchdbg.trace(Path(folder, "trace.arrow"), shadow=True, light=True) as recording:
+            run()
+        report = recording.report
+        counts = (
+            f"{report.coverage.checked} checked, {report.coverage.sampled} on slices, {dict(report.coverage.unchecked)}"
+        )
+        print(f"  {time.perf_counter() - began:.1f} s; {counts}", *report.notes, sep="\n    ", flush=True)
+        for finding in report.findings:
+            print("   ", finding.message, *finding.details, sep="\n      ", flush=True)
+        return report.findings
+
+
+def main():
+    stock.remember()
+    missed = []
+    for make in (factory, attention, convolution, scan):
+        if sys.argv[1:] and make.__name__ not in sys.argv[1:]:
+            continue
+        func, at, run = make()
+
+        def spoil(result, *_, at=at):
+            tensor = result[0] if isinstance(result, tuple) else result
+            if tensor.dtype != torch.float64:
+                tensor[at] = -6e4
+            return result
+
+        print(make.__name__, "as it is:")
+        shadowed(run)
+        print(make.__name__, f"with element {list(at)} wrong:")
+        with planted(func, spoil, "CUDA"):
+            missed += [make.__name__] * (not shadowed(run))
+        del run
+        torch.cuda.empty_cache()
+    print("missed:", ", ".join(missed) or "none")
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,87 @@
+import random
+
+import pytest
+import torch
+from torch.nn import functional
+
+import dispatchdbg
+from dispatchdbg.ops import stock
+from dispatchdbg.ops.reference_devices import Accelerator, ReferenceDevices
+from tests.indivisible import calls, judge_twins
+from tests.judging import planted, sliced_above
+
+aten = torch.ops.aten
+
+
+class SmallPieces(ReferenceDevices):
+    def __init__(self, piece):
+        super().__init__(allowance=0)
+        self._accelerator = Accelerator(torch.device("cuda", 0), piece)
+
+    def _accelerator_of(self, device):
+        return self._accelerator
+
+
+def assert_twins(listed, piece):
+    chooser, problems = random.Random(0), []
+    with sliced_above(piece // 2):
+        for func, args, kwargs in listed:
+            *healthy, faulty = judge_twins(func, args, kwargs, SmallPieces(piece), chooser)
+            problems += [(func, one) for one in healthy if one.unchecked or one.mismatch or one.sampled]
+            problems += [(func, "missed")] * (not faulty.mismatch)
+    assert not problems, "\n".join(map(str, problems))
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_one_wrong_element_is_found_in_calls_that_have_no_independent_axis(part):
+    assert_twins(calls("cuda")[part::4], 256)
+
+
+@pytest.mark.parametrize("kind", ["efficient", "flash", "cudnn"])
+def test_attention_is_divided_along_its_queries_and_keys(kind):
+    query, key, value, gradient = torch.randn(4, 1, 1, 200, 32, dtype=torch.float16, device="cuda")
+    mask = torch.randn(1, 1, 200, 200, dtype=torch.float16, device="cuda")
+    backend = getattr(torch.nn.attention.SDPBackend, f"{kind.upper()}_ATTENTION")
+    listed = []
+
+    class Listing(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "attention" in func.name():
+                listed.append((func, args, kwargs or {}))
+            return func(*args, **(kwargs or {}))
+
+    with torch.nn.attention.sdpa_kernel(backend), Listing():
+        options = {"attn_mask": mask} if kind == "efficient" else {"is_causal": True}
+        leaves = [tensor.clone().requires_grad_() for tensor in (query, key, value)]
+        functional.scaled_dot_product_attention(*leaves, **options).backward(gradient)
+    assert len(listed) == 2
+    with torch.no_grad():
+        assert_twins(listed, 8192)
+
+
+@pytest.mark.parametrize("option", ["shadow", "spot_check"])
+@pytest.mark.parametrize("faulty", [True, False])
+def test_one_wrong_element_of_a_large_tensor_is_found_as_the_program_runs(path, option, faulty):
+    def spoil(result, *_):
+        if faulty and result.numel() > 23_456_789:
+            result.view(-1)[23_456_789] += 1
+        return result
+
+    stock.remember()
+    x = torch.randn(5000, 8000, device="cuda")
+    with planted(aten.tanh.default, spoil, "CUDA"), dispatchdbg.trace(path, **{option: True}) as recording:
+        x.tanh().mul_(2).softmax(-1).sum().item()
+    report = recording.report
+    assert [finding.evidence["position"] for finding in report.findings] == [list(divmod(23_456_789, 8000))] * faulty
+    assert (report.coverage.checked, report.coverage.sampled) == (5, 0)
+
+
+def test_the_check_leaves_the_programs_cached_blocks_alone(path):
+    def reused(**options):
+        torch.cuda.empty_cache()
+        with dispatchdbg.trace(path, **options):
+            addresses = [torch.full((1 << 20,), 7.0, device="cuda").sqrt().data_ptr()]
+            left = torch.empty(1 << 20, device="cuda")
+        return left.data_ptr() - addresses[0], left.unique().tolist()
+
+    assert reused(shadow=True) == reused()
