@@ -101,7 +101,10 @@ def _views(subject: Subject, timeline: Timeline) -> list[dict[str, Any]]:
 
 def _data(subject: Subject) -> dict[str, Any]:
     report, timeline = subject.report, Timeline(subject)
-    facts = [environment.facts(run.trace) | environment.flags(run.trace) for run in subject.runs]
+    facts = [
+        environment.facts(run.trace) | environment.flags(run.trace) | environment.packages(run.trace)
+        for run in subject.runs
+    ]
     names = {name: None for run in facts for name in run}
     closing = str(report).rpartition("\n")[2]
     heading = {

@@ -37,6 +37,7 @@ from dispatchdbg.record.observers.op_errors import OpErrors
 from dispatchdbg.record.observers.post_mortem import PostMortem
 from dispatchdbg.record.observers.shadow import Shadow
 from dispatchdbg.record.observers.stress import Stress
+from dispatchdbg.record.packages import imported_packages
 from dispatchdbg.record.session import Session
 
 
@@ -132,7 +133,11 @@ class Attachment:
         self.remove_hooks()
         self._recorder.close()
         with self._session.guarded():
-            self._session.journal.update_metadata(extensions=_native_extensions(), variables=flags.variables())
+            self._session.journal.update_metadata(
+                extensions=_native_extensions(),
+                variables=flags.variables(),
+                environment={"packages": imported_packages()},
+            )
 
     def note_failure(self, error: BaseException) -> None:
         """Store an exception that ends the recorded code, with what its frames say of the cause."""

@@ -25,15 +25,15 @@ class DiffReport(Report):
         return self._found.sources.get((file, line))
 
     def lines(self) -> list[Line]:
-        lines: list[Line] = []
-        for finding in self.findings:
-            lines += [*text.finding_lines(finding, self.source), []]
-        lines += [note_line(note) for note in self.notes]
-        lines.append(labelled("runs", "bold", f"A is {self._paths['a']}, B is {self._paths['b']}"))
-        width = max(map(len, self.environment), default=0)
+        """The set-up comes first, since it is the likeliest cause of whatever follows."""
+        heading = f"A is {self._paths['a']}, B is {self._paths['b']}{'; their set-ups differ' * bool(self.environment)}"
+        lines, width = [labelled("runs", "bold", heading)], max(map(len, self.environment), default=0)
         for name, (left, right) in self.environment.items():
             lines.append([(f"   {name:<{width}}  ", ""), ("A: ", "dim"), (left, ""), ("  B: ", "dim"), (right, "")])
-        return lines + self._closing_lines()
+        lines.append([])
+        for finding in self.findings:
+            lines += [*text.finding_lines(finding, self.source), []]
+        return [*lines, *(note_line(note) for note in self.notes), *self._closing_lines()]
 
     def summary(self) -> str:
         coverage, how = self.coverage, "bit for bit" if self._found.bitwise else "by their sums"

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dispatchdbg.analysis.diff import environment, operators
+from dispatchdbg.analysis.diff import environment, operators, resume
 from dispatchdbg.analysis.diff.arrays import Array
 from dispatchdbg.analysis.diff.causes import Causes, Ops
 from dispatchdbg.analysis.diff.columns import Run
@@ -14,10 +14,11 @@ from dispatchdbg.analysis.diff.pairs import Pairs
 from dispatchdbg.analysis.diff.region_causes import RegionCauses
 from dispatchdbg.analysis.diff.region_drift import RegionDrift
 from dispatchdbg.analysis.diff.regions import Regions
-from dispatchdbg.analysis.diff.wording import Cause
+from dispatchdbg.analysis.diff.state import State
+from dispatchdbg.analysis.diff.wording import Cause, label
 from dispatchdbg.model.comparison import Comparison
 from dispatchdbg.model.findings import Finding
-from dispatchdbg.model.run import State
+from dispatchdbg.model.run import State as Ending
 from dispatchdbg.store.paths import shown
 from dispatchdbg.store.reader import Trace
 
@@ -30,15 +31,20 @@ _BY_THE_KERNEL = (Cause.RESULT, Cause.NONDETERMINISTIC, Cause.FLAGS)
 class Differ:
     def __init__(self, a: Trace, b: Trace, progress: Callable[[int], None] = lambda events: None) -> None:
         self.runs = Run(a, "a", progress), Run(b, "b", lambda events: progress(len(a) + events))
-        self._found = Comparison(environment=environment.differences(a, b))
+        self._states = State(self.runs[0]), State(self.runs[1])
+        self._found = Comparison(environment=environment.differences(*self._states))
 
     @cached_property
     def _regions(self) -> Regions | None:
         return Regions.of_one(self.runs)
 
     @cached_property
+    def _resume(self) -> resume.Resume | None:
+        return None if self._regions else resume.find(self._states)
+
+    @cached_property
     def pairs(self) -> Pairs:
-        return Pairs(*self.runs, self._regions)
+        return Pairs(*self.runs, self._regions, self._resume.windows if self._resume else None)
 
     @cached_property
     def drift(self) -> Drift:
@@ -64,7 +70,10 @@ class Differ:
             return found
         pairs, first = self.pairs, self.pairs.first_difference()
         found.bitwise = bool(pairs.same_setup[: None if first is None else first + 1].all())
-        if (regions := self._regions) and (first is None or pairs.ops[regions.side][first] > regions.ops[0]):
+        self._note_the_set_up()
+        if lost := self._resume and self._resume.lost_state(self._causes.words):
+            found.findings.append(lost)
+        elif (regions := self._regions) and (first is None or pairs.ops[regions.side][first] > regions.ops[0]):
             found.bitwise = False
             self._conclude(self._first_jump(), f"{'AB'[regions.side]} is compiled and {'BA'[regions.side]} is not, and")
         elif first is None:
@@ -77,14 +86,47 @@ class Differ:
         self._note_what_was_passed_over()
         for finding in found.findings:
             finding.evidence.setdefault("confidence", "high")
+            if self._resume:
+                self._resume.advise(finding)
         found.sources = self._causes.words.sources
         return found
+
+    def _note_the_set_up(self) -> None:
+        pairs, (a, b), notes = self.pairs, self.runs, self._found.notes
+        if self._resume:
+            notes.append(
+                f"{self._resume.sentence}: its parameters are those of that point, and are compared from there"
+            )
+        left, right = pairs.reads
+        if not len(left):
+            return
+        names = [np.array(list(run.dtypes))[run.reads.dtype[rows]] for run, rows in ((a, left), (b, right))]
+        if (unlike := names[0] != names[1]).any():
+            at = int(unlike.argmax())
+            op = int(a.reads.op[left[at]])
+            event = a.event(op)
+            ref = [ref for ref in event.inputs if ref.is_read][left[at] - a.reads_of(op).start]
+            notes.append(
+                f"the runs differ in dtype: {event.name} ({event.place} in A) is the first to read {label(ref)} as "
+                f"{names[0][at]} in A and as {names[1][at]} in B"
+            )
+
+    def _what_drifts(self, pair: int) -> str:
+        """Given the first pair that differs."""
+        pairs, (a, b) = self.pairs, self.runs
+        ops = self._ops(int((~pairs.same_setup[: pair + 1]).argmax()))
+        events = a.event(ops[0]), b.event(ops[1])
+        dtypes = [{ref.dtype for ref in (*event.inputs, *event.outputs)} for event in events]
+        if dtypes[0] != dtypes[1]:
+            own = [" and ".join(sorted(dtypes[side] - dtypes[1 - side] or dtypes[side])) for side in (0, 1)]
+            return f"A computes in {own[0]} and B in {own[1]}; beyond that"
+        return f"the runs differ in {'the version of torch' if 'torch' in self._found.environment else 'device'}, and"
 
     def _doubt_the_trace(self, run: Run) -> None:
         trace, reasons = run.trace, self._found.inconclusive_reasons
         if trace.truncated:
             reasons.append(f"{shown(trace.path)} is truncated: it holds {len(trace):,} of {trace.info.rows:,} events")
-        elif trace.info.state in (State.LIVE, State.ABANDONED):
+        elif trace.info.state in (Ending.LIVE, Ending.ABANDONED):
             reasons.append(f"{shown(trace.path)} does not reach the end of its program, so later ops were not compared")
         if not run.ops.size:
             reasons.append(f"{shown(trace.path)} holds no op that computes")
@@ -124,7 +166,7 @@ class Differ:
             finding = self._first_jump()
         else:
             finding = self._first_jump(before=ops[0]) or finding
-        self._conclude(finding, "the runs differ in device, precision or version, and")
+        self._conclude(finding, self._what_drifts(first))
 
     def _conclude(self, finding: Finding | None, why_they_drift: str) -> None:
         if finding:
@@ -207,6 +249,8 @@ class Differ:
     def _compare_the_rest(self) -> None:
         """Every pair agrees, so what is left is what one run did and the other did not."""
         pairs, found = self.pairs, self._found
+        if self._resume:  # the original may well have been killed, and either may go on for longer
+            return
         if found.inconclusive_reasons or not sum(len(pairs.unpaired(side)) for side in (0, 1)):
             self._compare_endings()
         elif starts := self._unshared_results() if found.bitwise else None:
@@ -248,7 +292,7 @@ class Differ:
 
     def _compare_endings(self) -> None:
         endings = [_ending(run.trace) for run in self.runs]
-        if bool(endings[0]) == bool(endings[1]):
+        if bool(endings[0]) == bool(endings[1]) or self._resume:
             return
         side = int(bool(endings[1]))
         run, message = self.runs[side], f"only {'AB'[side]} ends early: {endings[side]}"
@@ -274,10 +318,14 @@ class Differ:
         coverage.close = 0 if found.bitwise or found.findings else coverage.checked - coverage.matched
         reasons = {"with no digest": pairs.undigested.sum(), "where sums cannot tell a jump from drift": unjudged.sum()}
         reasons |= {f"only in {'AB'[side]}": len(self._extra(side)) for side in (0, 1)}
+        outside = sum(run.ops.size - len(window) for run, window in zip(self.runs, pairs.windows, strict=True))
+        reasons["outside the steps that both runs have"] = outside
         if self._region_causes and not found.bitwise:
             self._region_causes.count(found)
         coverage.unchecked.update({reason: int(count) for reason, count in reasons.items() if count})
-        shorter = min(run.ops.size for run in self.runs)
+        shorter = min(map(len, pairs.windows))
+        if not (shorter or found.findings):
+            found.inconclusive_reasons.append("the state was restored, but the runs have no step in common")
         if not found.findings and not found.inconclusive_reasons and 10 * coverage.checked < shorter:
             found.inconclusive_reasons.append(f"only {coverage.checked:,} of {shorter:,} ops could be compared")
 
@@ -315,6 +363,6 @@ def _by(error: float) -> str:
 
 def _ending(trace: Trace) -> str:
     info = trace.info
-    if info.state == State.DIED:
+    if info.state == Ending.DIED:
         return "its process died"
     return info.failure.error if info.failure else next(iter(info.device_errors.values()), "")

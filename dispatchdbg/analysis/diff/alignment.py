@@ -32,9 +32,10 @@ def _passes() -> Iterator[_Pass]:
 class Alignment:
     """`a[n]` and `b[n]` are the rows of the nth pair of ops. Both rise."""
 
-    def __init__(self, left: Run, right: Run, regions: Regions | None = None) -> None:
+    def __init__(self, left: Run, right: Run, regions: Regions | None, windows: tuple[range, range]) -> None:
+        """Only the ops in `windows` are paired."""
         self.a = self.b = np.zeros(0, np.int32)
-        rest = [np.arange(run.ops.size, dtype=np.int32) for run in (left, right)]
+        rest = [np.arange(window.start, window.stop, dtype=np.int32) for window in windows]
         for keys, evenly in _passes():
             if regions:
                 by_line = keys[0] in ("stack", "line")

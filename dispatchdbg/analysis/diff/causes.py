@@ -9,7 +9,7 @@ import numpy as np
 from dispatchdbg.analysis.diff import operators
 from dispatchdbg.analysis.diff.inputs import Input, Inputs, Outcome
 from dispatchdbg.analysis.diff.pairs import Pairs
-from dispatchdbg.analysis.diff.wording import Cause, Wording, label
+from dispatchdbg.analysis.diff.wording import Cause, Wording, contrast, label
 from dispatchdbg.model import traits
 from dispatchdbg.model.events import Event, Role
 from dispatchdbg.model.findings import Finding
@@ -89,12 +89,13 @@ class Causes:
     def branch(self, starts: dict[int, int]) -> Finding:
         """Given, by side, the first op of a path that the other run does not take."""
         runs, side = self._pairs.runs, min(starts)
-        names = [runs[at].event(op).name for at, op in starts.items()]
+        events = [runs[at].event(op) for at, op in sorted(starts.items())]
         if len(starts) == 2:
+            names = contrast(*events)
             message = f"the runs take different paths: A runs {names[0]} where B runs {names[1]}"
             finding = self.words.at_both((starts[0], starts[1]), Cause.CONTROL_FLOW, message)
         else:
-            message = f"only {'AB'[side]} runs {names[0]}, which changes a tensor that both runs use"
+            message = f"only {'AB'[side]} runs {events[0].name}, which changes a tensor that both runs use"
             finding = self.words.finding(runs[side], starts[side], Cause.CONTROL_FLOW, message)
         return finding
 
@@ -140,7 +141,8 @@ class Causes:
             return self.words.at_both(ops, Cause.RESULT, message, side)
         if len(extra) == 1 or pairs.a.ops.line[ops[0]] != pairs.b.ops.line[ops[1]]:
             return self.branch({side: detour[0] for side, detour in detours.items()})
-        message = f"{events[0].name} in A and {events[1].name} in B give different results for one line"
+        names = contrast(*events)
+        message = f"{names[0]} in A and {names[1]} in B give different results for one line"
         note = "the runs do this with different ops, so their arguments were not compared"
         return self.words.at_both(ops, Cause.RESULT, message, side, notes=[note])
 

@@ -93,6 +93,7 @@ class Run:
         self.trace, self.label = trace, label
         self.ops, self.writes, self.reads = Table(), Table(), Table()
         self.names: dict[str, int] = {}
+        self.dtypes: dict[str, int] = {}
         self.line = cache(self._line_hash)
         self._generators: list[Array] = []
         done = 0
@@ -188,6 +189,7 @@ class Run:
             name=reads.names.hashes().astype(np.uint32),
             gradient=reads.names.map(lambda name: name.startswith("grad"), bool),
             divisor=reads.names.map(lambda name: name.startswith(_DIVISORS), bool),
+            dtype=reads.dtypes.map(lambda name: self.dtypes.setdefault(name, len(self.dtypes)), np.uint16),
             stride=reads.stride.astype(np.uint32),
             row_major=reads.row_major,
             storage=reads.storage,
@@ -212,6 +214,7 @@ class Run:
             name=names.map(lambda name: self.names.setdefault(name, len(self.names)), np.int32),
             step=numbers(batch["step"]).astype(np.int32),
             backward=phases.map(Phase.BACKWARD.__eq__, bool),
+            optimizing=phases.map(Phase.OPTIMIZER.__eq__, bool),
             forward=numbers(batch["forward"].fill_null(-1)),
             within=details.map(lambda detail: '"within":' in detail, bool),
             stack=stack.astype(np.uint32),

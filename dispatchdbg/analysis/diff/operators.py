@@ -137,3 +137,7 @@ def heeds_grad_mode(op: str) -> bool:
 
 def makes_tensors(op: str) -> bool:
     return _base(op) not in ("_local_scalar_dense", "equal", "allclose")
+
+
+def multiplies_matrices(op: str) -> bool:
+    return response(op) == Response.PRODUCT or _base(op) == "convolution"

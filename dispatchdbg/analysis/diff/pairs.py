@@ -16,9 +16,12 @@ _LONGEST_DEAD_CHAIN = 16  # ops, such as those of trunc_normal_ and an upload
 class Pairs:
     """`ops`, `writes` and `reads` each hold the rows in the first run, then the rows of their partners."""
 
-    def __init__(self, a: Run, b: Run, regions: Regions | None = None) -> None:
+    def __init__(
+        self, a: Run, b: Run, regions: Regions | None = None, windows: tuple[range, range] | None = None
+    ) -> None:
         self.runs = self.a, self.b = a, b
-        alignment = Alignment(a, b, regions)
+        self.windows = windows or (range(a.ops.size), range(b.ops.size))
+        alignment = Alignment(a, b, regions, self.windows)
         self.ops, self.pair_of = (alignment.a, alignment.b), alignment.pair_of
         self.size = len(alignment.a)
         left, right = self._by_name(a.writes.op, a.writes.name, b.writes.op, b.writes.name)
@@ -95,4 +98,5 @@ class Pairs:
         return int(telling.argmax()) if telling.any() else None
 
     def unpaired(self, side: int) -> Array:
-        return np.flatnonzero(self.pair_of[side] < 0)
+        window = self.windows[side]
+        return window.start + np.flatnonzero(self.pair_of[side][window.start : window.stop] < 0)

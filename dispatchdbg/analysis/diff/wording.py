@@ -1,7 +1,10 @@
 """The findings of a comparison, in words."""
 
 import json
+from collections.abc import Callable
 from enum import StrEnum
+from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 from dispatchdbg.analysis.diff.columns import SOURCES, Run
@@ -32,7 +35,27 @@ class Cause(StrEnum):
 
 
 def label(ref: TensorRef) -> str:
-    return f"`{ref.name}`"
+    return f"`{ref.name}`" + (f" ({name})" if (name := ref.named) else "")
+
+
+def contrast(a: Event, b: Event) -> tuple[str, str]:
+    """Two ops, each with just enough about it to tell them apart."""
+    aspects: list[Callable[[Event], str]] = [
+        lambda event: "",
+        lambda event: f" on {', '.join(map(str, event.inputs[:_MOST_ARGUMENTS])) or 'no tensor'}",
+        lambda event: f" to make {', '.join(map(str, event.outputs[:_MOST_ARGUMENTS])) or 'no tensor'}",
+        lambda event: f" in {event.module or 'no module'}",
+        lambda event: f" in the {event.phase} phase",
+        *(partial(_called_from, depth) for depth in range(max(len(a.stack), len(b.stack)))),
+        lambda event: f" with {event.args}"[:200],
+    ]
+    texts = ((a.name + aspect(a), b.name + aspect(b)) for aspect in aspects)
+    return next((pair for pair in texts if pair[0] != pair[1]), (a.name, f"another call of {b.name}, on other values"))
+
+
+def _called_from(depth: int, event: Event) -> str:
+    frames = event.stack[depth : depth + 1]
+    return "".join(f" {'from' if depth else 'at'} {PurePath(one.file).name}:{one.line}" for one in frames)
 
 
 def _output(event: Event, position: int) -> str:

@@ -1,0 +1,133 @@
+"""Runs that differ for a plain reason: their set-up, or what a checkpoint lost."""
+
+import copy
+import sys
+import types
+
+import pytest
+import torch
+from torch import nn
+
+import dispatchdbg
+
+
+def diff_of(folder, work, left, right):
+    for name, argument in (("a", left), ("b", right)):
+        torch.manual_seed(0)
+        with dispatchdbg.trace(folder / f"{name}.arrow"):
+            work(argument)
+    return dispatchdbg.diff(folder / "a.arrow", folder / "b.arrow")
+
+
+def test_the_dtype_is_named_before_anything_else(tmp_path):
+    model, batch = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2)), torch.randn(4, 8)
+    models = {dtype: copy.deepcopy(model).to(dtype) for dtype in (torch.float32, torch.bfloat16)}
+    report = diff_of(tmp_path, lambda dtype: models[dtype](batch.to(dtype)), *models)
+    assert report.environment["dtype of parameters"] == ["float32", "bfloat16"], report
+    assert str(report).splitlines()[1].lstrip().startswith("dtype of parameters")
+    assert "(0.bias) as float32 in A and as bfloat16 in B" in report.notes[0]
+    assert "A computes in float32 and B in bfloat16" in report.notes[1]
+
+
+def test_versions_seeds_and_variables(tmp_path, monkeypatch):
+    def work(number):
+        monkeypatch.setitem(sys.modules, "tokenizer", types.ModuleType("tokenizer"))
+        sys.modules["tokenizer"].__version__ = f"{number}.0"
+        monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", f":{number}:8")
+        torch.manual_seed(number)
+        torch.rand(2)
+
+    assert diff_of(tmp_path, work, 4, 5).environment == {
+        "tokenizer": ["4.0", "5.0"],
+        "seed": ["4", "5"],
+        "CUBLAS_WORKSPACE_CONFIG": [":4:8", ":5:8"],
+    }
+
+
+def test_two_calls_of_one_op_are_told_apart(tmp_path):
+    def work(first):
+        x = torch.arange(6.0)
+        if first:
+            x.cumsum(0)
+        else:
+            x[:3].cumsum(0)
+
+    (finding,) = diff_of(tmp_path, work, True, False).findings
+    assert finding.message.endswith("A runs aten.cumsum on float32[6] where B runs aten.cumsum on float32[3]")
+
+
+class Job:
+    def __init__(self, optimizer):
+        self.model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 2))
+        self.optimizer = optimizer(self.model.parameters())
+        self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: 1 / (1 + step))
+
+    def train(self, steps):
+        for _ in range(steps):
+            self.optimizer.zero_grad()
+            self.model(torch.randn(4, 8)).square().mean().backward()
+            self.optimizer.step()
+            self.scheduler.step()
+
+    def save(self, path):
+        torch.save(
+            {name: part.state_dict() for name, part in vars(self).items()} | {"rng": torch.get_rng_state()}, path
+        )
+
+    def load(self, path, lost):
+        saved = torch.load(path)
+        if lost == "buffers":
+            del saved["model"]["2.running_mean"]
+        self.model.load_state_dict(saved["model"], strict=False)
+        for name in {"optimizer", "scheduler"} - {lost}:
+            getattr(self, name).load_state_dict(saved[name])
+        if lost != "rng":
+            torch.set_rng_state(saved["rng"])
+
+
+def resumed(folder, lost, optimizer=torch.optim.AdamW, further=(3, 3)):
+    def work(is_resumed):
+        job = Job(optimizer)
+        if is_resumed:
+            job.load(folder / "checkpoint.pt", lost)
+        else:
+            job.train(2)
+            job.save(folder / "checkpoint.pt")
+        job.train(further[is_resumed])
+
+    return diff_of(folder, work, False, True)
+
+
+@pytest.mark.parametrize("further", [(3, 3), (1, 3), (3, 2)])
+def test_a_faithful_resume_is_clean(tmp_path, further):
+    report = resumed(tmp_path, None, further=further)
+    assert report.verdict == "clean" and report.notes[0].startswith("B resumes A at step 2"), report
+    assert report.coverage.matched == report.coverage.checked > 50
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "further", "key"),
+    [
+        (torch.optim.AdamW, (3, 3), "exp_avg"),
+        (lambda parameters: torch.optim.Adam(parameters, foreach=True), (0, 1), "exp_avg"),
+        (lambda parameters: torch.optim.SGD(parameters, 0.1, 0.9), (2, 2), "momentum_buffer"),
+    ],
+)
+def test_lost_optimizer_state_is_named(tmp_path, optimizer, further, key):
+    (finding,) = resumed(tmp_path, "optimizer", optimizer, further).findings
+    assert finding.message == f"B resumes A at step 2, but with other optimizer state: {key} of 0.weight starts anew"
+    (swapped,) = dispatchdbg.diff(tmp_path / "b.arrow", tmp_path / "a.arrow").findings
+    assert swapped.evidence["resumed"] == {"run": "a", "step": 2}
+
+
+@pytest.mark.parametrize(
+    ("lost", "kind", "word"),
+    [
+        ("buffers", "different-data", "2.running_mean"),
+        ("scheduler", "different-arguments", "scheduler"),
+        ("rng", "different-random-state", "get_rng_state"),
+    ],
+)
+def test_whatever_else_a_checkpoint_lost(tmp_path, lost, kind, word):
+    (finding,) = resumed(tmp_path, lost).findings
+    assert finding.kind == kind and word in finding.message + finding.help[0], finding
