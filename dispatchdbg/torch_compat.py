@@ -4,6 +4,7 @@ A name that differs between releases is adapted here and nowhere else. Most are 
 them for every op.
 """
 
+import inspect
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -80,6 +81,11 @@ def call_kernel(op: Any, key: DispatchKey, args: tuple[Any, ...], kwargs: dict[s
     return op._op_dk(key, *args, **kwargs)
 
 
+def call_on_cpu(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Its CPU kernel, with autograd still on for the ops that the kernel calls."""
+    return op.redispatch(DispatchKeySet(DispatchKey.CPU), *args, **kwargs)
+
+
 # Dispatch keys
 TRACER_KEY: DispatchKey = _C._dispatch_key_parse("Tracer")
 keys_of: Callable[[torch.Tensor], DispatchKeySet] = _C._dispatch_keys
@@ -108,13 +114,19 @@ def is_tracing() -> bool:
     return any(_C._get_dispatch_mode(key) is not None for key in keys)
 
 
-def hide_from_dynamo(function: Any) -> None:
+def is_transforming() -> bool:
+    """Whether tensors may be stand-ins: those of a tracer, or of `torch.func`."""
+    return is_tracing() or _C._is_tracing() or bool(_C._are_functorch_transforms_active())
+
+
+def hide_from_dynamo(function: Any, *, with_callees: bool = True) -> None:
     """Dynamo would otherwise compile it, and what it calls, when it runs inside a compiled function."""
     if RELEASE < (2, 7):
         _C._dynamo.eval_frame.skip_code(function.__code__)
         return
     skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    inside = skip if with_callees else eval_frame._FrameAction.DEFAULT
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, inside))
 
 
 def would_compile(callback: Any) -> bool:
@@ -223,6 +235,23 @@ def attributes_of(thing: object) -> dict[str, Any]:
     for name in ("_parameters", "_buffers", "_modules") if issubclass(type(thing), torch.nn.Module) else ():
         own |= own.pop(name, {})
     return own
+
+
+def registered_backward(function: Any) -> tuple[Any, Any] | None:
+    """For the autograd function that `register_autograd` makes: its op, and the backward that was registered."""
+    if not function.__name__.startswith("GeneratedBackwardFor_"):
+        return None
+    known = inspect.getclosurevars(function.forward).nonlocals
+    if "orig_forward" in known:  # a wrapper, which flattens lists of tensors
+        known = inspect.getclosurevars(known["orig_forward"]).nonlocals
+    return (known["op"], known["info"]._backward_fn) if {"op", "info"} <= known.keys() else None
+
+
+def forward_of(function: Any) -> Callable[..., Any]:
+    """What to call with the arguments that an autograd function's `apply` got, to run its forward again."""
+    if (registered := registered_backward(function)) is None:
+        return lambda *args: function.apply(*args)
+    return lambda *args: registered[0](*args[:-1], **args[-1].keyword_only_args)
 
 
 def gradient_shapes(node: Any) -> list[list[int]]:

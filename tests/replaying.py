@@ -1,5 +1,8 @@
 """Replaying without the child process, whose start costs seconds."""
 
+import json
+import linecache
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -7,9 +10,12 @@ from torch.utils._pytree import tree_leaves
 import dispatchdbg
 from dispatchdbg.analysis import evidence
 from dispatchdbg.ops import flags
+from dispatchdbg.replay.backward import client as backward
+from dispatchdbg.replay.backward import worker as backward_worker
 from dispatchdbg.replay.initcheck import client as initcheck
 from dispatchdbg.replay.initcheck.collector import Collector
 from dispatchdbg.replay.initcheck.taint import track
+from dispatchdbg.replay.ipc.messages import Replayed
 from dispatchdbg.replay.numerics.checker import Checker
 from dispatchdbg.replay.runtime.setup import Setup
 
@@ -70,3 +76,44 @@ def initcheck_here(path):
         flags.apply(before)
     initcheck.merge(found, collector.to_json())
     return found
+
+
+class _WorkerHere:
+    def __init__(self, trace, setup):
+        self.trace, self.setup = trace, setup
+
+    def ask(self, _request, arguments, _listen):
+        return json.loads(json.dumps(backward_worker.check(self.trace, self.setup, **arguments)))
+
+
+def backward_here(path, setup=None):
+    """What the trace itself shows, together with the checks of backwards, saved tensors and recomputations."""
+    trace, before = dispatchdbg.load(path), flags.current("cpu") | flags.current("cuda")
+    found, worker = evidence.examine(trace), _WorkerHere(trace, setup or Setup(trace.info, None, []))
+    try:
+        with torch.random.fork_rng():
+            backward.add_to(trace, found, worker, Replayed(finished=True), False)
+    finally:
+        flags.apply(before)
+    return found
+
+
+def backward_of(folder, work, **options):
+    """Record some work, which must compute the same as with no recording, and check its backward passes."""
+    torch.manual_seed(0)
+    expected = work()
+    torch.manual_seed(0)
+    with dispatchdbg.trace(folder / "trace.arrow", **options):
+        result = work()
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+    found = backward_here(folder / "trace.arrow")
+    assert not found.inconclusive_reasons
+    return found
+
+
+def only_finding(found):
+    """It must be on a line that is marked as the culprit."""
+    assert len(found.findings) == 1, ([finding.message for finding in found.findings], found.notes)
+    (finding,) = found.findings
+    assert linecache.getline(finding.file, finding.line).rstrip().endswith("# culprit"), finding
+    return finding

@@ -4,6 +4,7 @@ import bisect
 
 from dispatchdbg.analysis import evidence, inputs, muting, nonfinite, races, selection
 from dispatchdbg.analysis.passes import forgotten
+from dispatchdbg.model.derivatives import DERIVATIVES
 from dispatchdbg.model.events import FREED, OVERWRITTEN, TRIAL
 from dispatchdbg.store.draft_trace import DraftTrace
 
@@ -14,7 +15,7 @@ def read(trace: DraftTrace) -> bool:
     """Read a few more batches. Whether that was all for now."""
     evidence.COMPUTING.read_ahead(trace)
     selection.STATUSES.read_ahead(trace)
-    for key in (FREED, OVERWRITTEN, TRIAL):
+    for key in (DERIVATIVES, FREED, OVERWRITTEN, TRIAL):
         selection.mentions(key).read_ahead(trace)
     muting.read_ahead(trace)
     if not _advance_passes(trace):

@@ -5,6 +5,7 @@ import copy
 import pyarrow.compute as pc
 
 from dispatchdbg.analysis import autotuning, corruption, cuda_graphs, faults, gaps, inputs, nonfinite, races, ranking
+from dispatchdbg.analysis.backward import derivatives
 from dispatchdbg.analysis.passes import Summary
 from dispatchdbg.analysis.selection import is_one_of
 from dispatchdbg.model.coverage import Reason
@@ -55,6 +56,7 @@ def examine(trace: Trace, found: Conclusions | None = None) -> Conclusions:
     corruption.examine(trace, found)
     cuda_graphs.examine(trace, found)
     autotuning.examine(trace, found)
+    derivatives.examine(trace, found)
     faults.examine(trace, found)
     shadowed = {(finding.kind, finding.index) for finding in found.findings}
     found.findings += [finding for finding in inputs.examine(trace) if (finding.kind, finding.index) not in shadowed]

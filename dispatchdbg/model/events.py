@@ -24,6 +24,7 @@ FREED = "freed"  # there too: the storages that the graph uses, and that the pro
 OVERWRITTEN = "overwritten"  # in the `detail` of an op that takes the results of two replays for two tensors
 SOURCE = "source_hash"  # in the `detail` of a Triton kernel's launch
 TRIAL = "trial"  # there too, if an autotuner launched it
+BEGIN = "begin"  # in the `detail` of a boundary that ends something: the index of the one that began it
 NATIVE_THREAD = "native-"  # how the name of a thread begins that Python did not start
 OTHER_STREAMS = "other_streams"  # in the `detail` of work that spans GPUs: its stream on each of the others
 WAITS_FOR = "waits_for"  # in the `detail` of such work while it is queued: the GPUs that have not reached it
@@ -37,6 +38,17 @@ class Kind(StrEnum):
     SYNC = "sync"  # the program ordered one thing after another; `op` is a Sync
     ACCESS = "access"  # the program read a tensor, or took its address, with no op
     PROBE = "probe"  # digests of tensors between ops: for check_inputs, and of what a collective carries
+    BOUNDARY = "boundary"  # a custom autograd function or a checkpointed block begins or ends; `op` is a Boundary
+
+
+class Boundary(StrEnum):
+    """`forward` of a backward or a recomputation is the boundary at which its first run began."""
+
+    FORWARD = "function.forward"  # its inputs are the function's
+    BACKWARD = "function.backward"  # its inputs are the incoming gradients, named as the outputs are
+    CHECKPOINT = "checkpoint.forward"
+    RECOMPUTATION = "checkpoint.recomputation"
+    END = "end"  # its inputs are a forward's differentiable outputs, or the gradients that a backward returned
 
 
 class Sync(StrEnum):

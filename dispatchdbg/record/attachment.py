@@ -16,6 +16,7 @@ from dispatchdbg.ops import dispatch, flags
 from dispatchdbg.record.callsite import frames
 from dispatchdbg.record.core import Observer, Recorder
 from dispatchdbg.record.hooks import table
+from dispatchdbg.record.hooks.autograd import AutogradHooks
 from dispatchdbg.record.hooks.c10d import CollectiveHooks
 from dispatchdbg.record.hooks.cuda_sync import SyncHooks
 from dispatchdbg.record.hooks.dispatch_mode import RecordingMode
@@ -31,6 +32,7 @@ from dispatchdbg.record.hooks.steps import StepHooks
 from dispatchdbg.record.hooks.table import Group
 from dispatchdbg.record.hooks.threads import ThreadHooks
 from dispatchdbg.record.hooks.triton_kernels import TritonHooks
+from dispatchdbg.record.observers.backward_shadow import BackwardShadow
 from dispatchdbg.record.observers.capture import Capture
 from dispatchdbg.record.observers.input_checksums import InputChecksums
 from dispatchdbg.record.observers.op_errors import OpErrors
@@ -108,6 +110,9 @@ class Attachment:
         self._install(Group.THREADS, threads)
         self._install(Group.NAMES, self._names)
         front_end.locator.sites.root_called = self._names.model_called
+        if backward_shadow := BackwardShadow(recorder) if options.shadow else None:
+            recorder.add_observer(backward_shadow)
+        self._install(Group.AUTOGRAD, AutogradHooks(front_end, backward_shadow))
         if isinstance(front_end, RecordingMode):
             self._undo.enter_context(dispatch.watching_autocast())
             if torch_compat.GUARDS_SEE_MODES:

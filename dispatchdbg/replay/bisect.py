@@ -12,6 +12,7 @@ from dispatchdbg.model.errors import UsageError
 from dispatchdbg.model.events import GRAPH
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, add_once
 from dispatchdbg.replay import workarounds
+from dispatchdbg.replay.backward import client as backward
 from dispatchdbg.replay.initcheck import client as initcheck
 from dispatchdbg.replay.ipc.client import Worker, WorkerDied
 from dispatchdbg.replay.ipc.messages import Message, Replayed
@@ -48,6 +49,9 @@ def bisect(
             explain.add_to(trace, found, worker)
             muting.apply(found, trace.info)  # a finding may have moved to a muted line
             workarounds.add_to(found.findings, worker)
+        if not (replayed and replayed.interrupted):  # no single op is at fault in these, so they get no workarounds
+            backward.add_to(trace, found, worker, replayed, exhaustive)
+            muting.apply(found, trace.info)
     if memory and replayed and not replayed.interrupted:
         with trace.on_trust(), Worker(trace.files.trace, device, imports, guarded=True) as worker:
             memcheck.add_to(trace, found, worker)

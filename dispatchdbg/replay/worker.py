@@ -51,6 +51,7 @@ def _serve(requests: Iterable[str], send: Send, config: WorkerConfig) -> None:
         keep_pandas_out()
     sys.path += [folder for folder in config.search_path if folder not in sys.path]
     from dispatchdbg.analysis import muting
+    from dispatchdbg.replay.backward import worker as backward
     from dispatchdbg.replay.isolate.worker import IsolateWorker
     from dispatchdbg.replay.memcheck.worker import MemcheckWorker
     from dispatchdbg.replay.narrow import nonfinite
@@ -68,6 +69,7 @@ def _serve(requests: Iterable[str], send: Send, config: WorkerConfig) -> None:
     handlers: dict[str, Callable[..., Any]] = {
         "replay": partial(_replay, trace, setup, send),
         "initcheck": partial(_initcheck, trace, setup, send),
+        "backward": partial(backward.check, trace, setup),
         "load": partial(isolated.load, setup),
         "attempt": isolated.attempt,
         "write": partial(script.write, isolated),

@@ -43,7 +43,7 @@ def rows_of(path, *, digests):
             "args": {name: "stream" if name == "s" else value for name, value in event.arguments.items()},
             "flags": event.settings | {"threads": 0},
             "detail": {
-                name: indices[value] if name == "within" else value
+                name: indices[value] if name in ("within", "begin") else value
                 for name, value in event.details.items()
                 if digests or name != "result"
             },

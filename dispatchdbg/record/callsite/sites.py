@@ -7,7 +7,7 @@ outside a module call is worked out once and kept among that call's locals, so a
 import sys
 import weakref
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -17,12 +17,17 @@ from dispatchdbg.model.events import Frame
 from dispatchdbg.record.callsite import frames
 from dispatchdbg.record.core import NOWHERE, Site
 
-_USER, _INTERNAL, _MODULE_CALL, _BOUNDARY = range(1, 5)
+_USER, _INTERNAL, _MODULE_CALL, _BOUNDARY, _RESUMED = range(1, 6)
 _SCOPE = "<dispatchdbg scope>"
 _ENGINE = torch_compat.RUN_BACKWARD
 _MOST_SITES = 50_000
 
 _Names = dict[tuple[int, type], str]
+Resume = Callable[..., Any]  # calls a function with some arguments, as if from where it was made
+
+
+def _resume(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 class Sites:
@@ -37,6 +42,8 @@ class Sites:
         self._sites: dict[tuple[Any, ...], Site] = {}
         self._roots: dict[int, _Names] = {}
         self.root_called: Callable[[torch.nn.Module], None] = lambda _: None  # hears of each one's first call
+        self._resumptions: dict[tuple[Site, int], Resume] = {}
+        self._resumed: dict[int, tuple[Site, _Names | None]] = {}  # by the id of a resumption's code
         self._backward_call: tuple[int, Site] = (-1, NOWHERE)
 
     def stop_at(self, code: CodeType) -> None:
@@ -55,11 +62,27 @@ class Sites:
                 scope = frame.f_locals.get(_SCOPE)
                 _, outer, names = scope if scope is not None and scope[0] is self else self._enter(frame)
                 break
+            elif kind == _RESUMED:
+                outer, names = self._resumed[code]
+                break
             elif kind == _BOUNDARY:
                 break
             frame = frame.f_back
         whole = (outer, *key)
         return self._sites.get(whole) or self._new_site(whole), names
+
+    def resumption(self, frame: FrameType) -> Resume:
+        """For a backward or a recomputation, which runs once this stack and its modules are gone.
+
+        Each place gets a code object of its own, since the native front end remembers a site by its frames' code.
+        """
+        site, names = self.locate(frame)
+        names = names if names and len(names) > 1 else None  # a loss module may be made anew at each step
+        if (key := (site, id(names))) not in self._resumptions:
+            code = _resume.__code__.replace()
+            self._codes[id(code)], self._kinds[id(code)], self._resumed[id(code)] = code, _RESUMED, (site, names)
+            self._resumptions[key] = FunctionType(code, globals())
+        return self._resumptions[key]
 
     def _classify(self, code: CodeType) -> int:
         self._codes[id(code)] = code

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from dispatchdbg.devices.base import NO_STREAM
-from dispatchdbg.model.events import Access, Kind, Source, Status
+from dispatchdbg.model.events import Access, Boundary, Kind, Source, Status
 from dispatchdbg.record.core.devices import Devices
 from dispatchdbg.record.core.events import OpenEvent
-from dispatchdbg.record.core.position import Position
+from dispatchdbg.record.core.position import BACKWARD, Position
 from dispatchdbg.record.core.segments import Segments
 from dispatchdbg.record.core.storages import Storages, StorageState
 from dispatchdbg.record.core.tensors import TensorMetadata
@@ -119,6 +119,18 @@ class MemoryTracker:
                 backend.stream() if backend else NO_STREAM,
             )
             self._segments.writer.instant(columns | {"device": state.memory.name}, at, stream, inputs, refs)
+
+    def note_boundary(self, boundary: Boundary, tensors: dict[str, torch.Tensor], at: Position, **detail: Any) -> int:
+        """Gives the index of its event. Gradients that a replay would lack are stored now, and not when first read."""
+        states, refs, inputs = list(map(self._storages.state_of, tensors.values())), list[int](), []
+        for (name, tensor), state in zip(tensors.items(), states, strict=True):
+            refs += state.ref
+            inputs.append(item := TensorMetadata.of(name, Access.READ, tensor, state))
+            if at.phase == BACKWARD and state.id and not self.is_unwritten(tensor):
+                self._segments.store_if_lacking(tensor, state, item.extent, at)
+        return self._segments.writer.instant(
+            {"kind": Kind.BOUNDARY, "op": boundary}, at, NO_STREAM, inputs, refs, **detail
+        )
 
     def store_inputs_again(self, event: OpenEvent, tensors: list[torch.Tensor]) -> None:
         """All of them, whatever their size, and keep their segment. For an observer's `before`."""

@@ -399,6 +399,10 @@ class Recorder:
         for observer in self._observers:
             observer.device_opened(backend)
 
+    @property
+    def is_capturing_a_graph(self) -> bool:
+        return bool(self._devices.graphs_in_capture)
+
     def capture_began(self, graph: object) -> None:
         self._devices.graphs_in_capture.add(id(graph))
         self.state_changed()

@@ -12,6 +12,7 @@ from dispatchdbg.record.core.budget import Budget
 from dispatchdbg.record.core.devices import Devices
 from dispatchdbg.record.core.events import OpenEvent
 from dispatchdbg.record.core.plans import Stores
+from dispatchdbg.record.core.position import Position
 from dispatchdbg.record.core.storages import Storages, StorageState
 from dispatchdbg.record.core.writer import RecordWriter
 from dispatchdbg.record.session import Session
@@ -53,15 +54,27 @@ class Segments:
                 continue
             if (state.memory.is_host or not on_host) and not state.is_valid(start, stop):
                 span = range(start, min(stop, state.nbytes))  # a storage may have been shrunk under its tensor
-                self._store(event, tensors[number], state, span, regardless)
+                self._store(event.writer, event.at, tensors[number], state, span, regardless)
+
+    def store_if_lacking(
+        self, tensor: torch.Tensor, state: StorageState, extent: tuple[int, int], at: Position
+    ) -> None:
+        if not (self._session.options.light or state.all_valid_in == state.memory.epoch or state.is_valid(*extent)):
+            self._store(self.writer, at, tensor, state, range(extent[0], min(extent[1], state.nbytes)), False)
 
     def _store(
-        self, event: OpenEvent, tensor: torch.Tensor, state: StorageState, span: range, regardless: bool
+        self,
+        writer: RecordWriter,
+        at: Position,
+        tensor: torch.Tensor,
+        state: StorageState,
+        span: range,
+        regardless: bool,
     ) -> None:
         if span and (backend := self._devices.backend_of(state.memory.device)):
             with self._lock:
-                kept = self._budget.admits(event.writer.segment, tensor.dtype, len(span), wanted=regardless)
-            event.writer.store(backend, tensor, state, span, event.at, kept=kept)
+                kept = self._budget.admits(writer.segment, tensor.dtype, len(span), wanted=regardless)
+            writer.store(backend, tensor, state, span, at, kept=kept)
             self.check_at -= 1 + len(span) // 4096
 
     def rotate_if_full(self, may_rotate: Callable[[], bool], *, between_steps: bool) -> None:

@@ -3,9 +3,10 @@
 import ctypes
 import functools
 import gc
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import CellType, MethodType, ModuleType
+from types import CellType, ClassMethodDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -60,7 +61,10 @@ def replaced(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None
     if isinstance(owner, ModuleType):  # pickle looks a function up by these, and the original's may lead elsewhere
         wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
     hide_from_dynamo(wrapper)
-    _assign(owner, name, _TensorMethod(name, around) if owner is torch.Tensor else wrapper)
+    if isinstance(method := inspect.getattr_static(owner, name, None), ClassMethodDescriptorType):
+        _assign(owner, name, _class_method(method, around))
+    else:
+        _assign(owner, name, _TensorMethod(name, around) if owner is torch.Tensor else wrapper)
     try:
         yield
     finally:
@@ -68,6 +72,16 @@ def replaced(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None
             delattr(owner, name)
         else:
             _assign(owner, name, own)
+
+
+def _class_method(method: ClassMethodDescriptorType, around: Callable[..., Any]) -> Any:
+    """`around` gets the original, bound to the class that was called, and then that class."""
+
+    def wrapper(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+        return around(method.__get__(None, kind), kind, *args, **kwargs)
+
+    hide_from_dynamo(wrapper, with_callees=False)
+    return classmethod(functools.wraps(method)(wrapper))
 
 
 def _assign(owner: Any, name: str, value: Any) -> None:

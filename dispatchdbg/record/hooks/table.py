@@ -38,6 +38,7 @@ class Group(Enum):
     DISPATCHER = "the native recorder misses some custom ops, or records work that is not the program's"
     STORAGE_OBJECTS = "a weak reference to a storage may crash the program"
     NAMES = "the loss and the gradients have no names"
+    AUTOGRAD = "custom backwards and recomputations are not compared with their forwards"
     THREADS = "other threads are not recorded"
 
 
@@ -132,6 +133,12 @@ PATCHES: dict[Group, list[Patch]] = {
     ],
     Group.STORAGE_OBJECTS: [Patch("torch", "Tensor.untyped_storage", "storage_taken")],
     Group.NAMES: [Patch("torch", "autograd._engine_run_backward", "backward_called")],
+    Group.AUTOGRAD: [
+        # A base of `Function`, so that an `apply` which the program has bound already gets here too.
+        Patch("torch.autograd.function", "_SingleLevelFunction.apply", "function_applied"),
+        Patch("torch.autograd.function", "BackwardCFunction.apply", "backward_called"),
+        Patch("torch.utils.checkpoint", "_checkpoint_without_reentrant_generator", "checkpointed"),
+    ],
     Group.THREADS: [
         # `Thread.start` waits for this method, which calls `run` and handles what that raises.
         Patch("threading", "Thread._bootstrap_inner", "thread_started"),

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from dispatchdbg import torch_compat
+from dispatchdbg.devices.base import own_work
 from dispatchdbg.model.events import SOURCE, TRIAL, Access
 from dispatchdbg.ops import kernels
 from dispatchdbg.ops.operator import leaves
@@ -33,7 +34,8 @@ class TritonHooks:
 
     def _stands_alone(self) -> bool:
         event = self._recorder.current
-        return self._session.recording and torch.cuda.is_initialized() and not (event and event.plan.op)
+        is_a_part = own_work.depth or (event and event.plan.op)
+        return self._session.recording and torch.cuda.is_initialized() and not is_a_part
 
     def tuned(self, original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._tuning.runs = 0

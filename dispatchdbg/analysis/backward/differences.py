@@ -1,0 +1,143 @@
+"""Why an op gave another result in a recomputation than in the first run."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from dispatchdbg.analysis import flow
+from dispatchdbg.analysis.selection import matching
+from dispatchdbg.model import traits
+from dispatchdbg.model.events import Event, Kind, Role, Source, TensorRef, is_floating
+from dispatchdbg.model.findings import Related
+from dispatchdbg.store.reader import Trace
+from dispatchdbg.store.values import ValueSource
+
+_FAR = 0.05  # of a tensor's norm. No choice of kernel, order of summing or precision moves a result that much
+_DRAWS_AGAIN = "keep preserve_rng_state=True, and save and restore any generator of your own inside the block"
+
+
+@dataclass
+class Cause:
+    text: str
+    help: str | None = None
+    related: list[Related] = field(default_factory=list)
+
+
+def is_far(first: TensorRef, second: TensorRef) -> bool:
+    ours, theirs = first.any_digest, second.any_digest
+    if not (ours and theirs):
+        return False
+    if first.shape != second.shape or (ours.nan, ours.inf) != (theirs.nan, theirs.inf):
+        return True
+    if not is_floating(first.dtype):
+        return ours.hash != theirs.hash
+    total, largest = max(ours.abs_sum, theirs.abs_sum), max(map(abs, (ours.min, ours.max, theirs.min, theirs.max)))
+    norm = math.sqrt(total / math.sqrt(max(first.numel, 1)) * math.sqrt(total * largest))  # between two bounds of it
+    moved = max(abs(ours.probe_a - theirs.probe_a), abs(ours.probe_b - theirs.probe_b))
+    return moved > _FAR * norm or abs(ours.abs_sum - theirs.abs_sum) > _FAR * total
+
+
+class Causes:
+    """Each method gives None if nothing but the kernel differs, which need not repeat bit for bit."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+
+    @cached_property
+    def _values(self) -> ValueSource | None:
+        return self._trace.value_source()
+
+    def of_the_call(self, first: Event, again: Event) -> Cause | None:
+        """Those that hold whatever values the inputs have."""
+        for before, after in zip(first.outputs, again.outputs, strict=False):
+            if before.dtype != after.dtype:
+                advice = "run the recomputation under the autocast state of the forward, as torch.amp.custom_bwd does"
+                return Cause(f"it ran in {before.dtype} the first time, and in {after.dtype} now", advice)
+        states = [self._generator_state(event) for event in (first, again)]
+        if all(states) and states[0] != states[1]:
+            return Cause("it draws other random numbers, from another state of the generator", _DRAWS_AGAIN)
+        return None
+
+    def _generator_state(self, event: Event) -> bytes | None:
+        """A random op's is stored just before it. Attention counts as random even with no dropout."""
+        arguments = event.arguments
+        if ("attention" in (event.op or "") and not arguments.get("dropout_p")) or arguments.get("dropout") == 0:
+            return None
+        stored = next(matching(self._trace, thread=event.thread, backward=True, before=event.index), None)
+        if not (stored and stored.kind == Kind.VALUE and stored.details.get("source") == Source.GENERATOR):
+            return None
+        pieces = self._values.pieces(stored.index, stored.details["stop"]) if self._values else None
+        return b"".join(pieces) if pieces else None
+
+    def of_the_inputs(self, first: Event, again: Event, *, far: bool) -> Cause | None:
+        """For an op whose inputs no recomputed op has made differently. `far` says that rounding is no explanation."""
+        pairs = [pair for pair in zip(first.inputs, again.inputs, strict=False) if pair[1].is_read]
+        sources = [(ref.name, self._source(first, before), self._source(again, ref)) for before, ref in pairs]
+        for name, (reader, before), (rereader, after) in sources:
+            if before.storage == after.storage and (write := self._write_between(after, reader, rereader)):
+                how = (
+                    "through memory that numpy or other code shares" if write.kind == Kind.VALUE else f"by {write.name}"
+                )
+                advice = "change it only after backward, or have the block work on a copy"
+                return Cause(
+                    f"its input `{name}` was changed since the first run",
+                    advice,
+                    [Related.at(write, "write", f"it was changed {how}")],
+                )
+        if not far:
+            return None
+        ours, theirs = first.arguments, again.arguments
+        for name in (name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)):
+            advice = "pass the value to the block as an argument, so that it cannot change before backward"
+            return Cause(
+                f"its argument `{name}` was {ours.get(name)} the first time, and is {theirs.get(name)} now", advice
+            )
+        for source in sources:
+            if cause := self._of_another_tensor(*source):
+                return cause
+        return None if again.role == Role.COMPUTE else Cause("its inputs are the same, so it has state of its own")
+
+    def _source(self, event: Event, ref: TensorRef) -> tuple[Event, TensorRef]:
+        """Before the casts and copies that led to it, since autocast and offloading make those in one run alone."""
+        made = flow.producer(self._trace, event, ref)
+        if made and made.kind == Kind.OP and traits.is_copy(made.op or ""):
+            read = [one for one in made.inputs if one.is_read]
+            if len(read) == 1 and made.outputs[0].name[0].isdigit():
+                return self._source(made, read[0])
+        return event, ref
+
+    def _write_between(self, ref: TensorRef, reader: Event, rereader: Event) -> Event | None:
+        """The last one, unless it left what the first run read."""
+        later, earlier = (self._last_write(ref, event) for event in (rereader, reader))
+        if not later or later[0].index < reader.index:
+            return None
+        if later[1] is None:
+            return later[0] if later[0].details.get("changed") or (earlier and earlier[1]) else None
+        if earlier and earlier[1] and earlier[1].digest and earlier[1].digest == later[1].digest:
+            return None
+        return None if traits.is_collective(later[0].op or "") else later[0]
+
+    def _last_write(self, ref: TensorRef, event: Event) -> tuple[Event, TensorRef | None] | None:
+        changes = flow.changes(self._trace, ref, event.index)
+        return next((one for one in changes if one[1] or one[0].details["source"] == Source.SHARED), None)
+
+    def _of_another_tensor(
+        self, name: str, before: tuple[Event, TensorRef], after: tuple[Event, TensorRef]
+    ) -> Cause | None:
+        if before[1].storage == after[1].storage and before[1].offset == after[1].offset:
+            return None
+        writes = [self._last_write(ref, event) for event, ref in (before, after)]
+        if writes[1] and writes[1][0].role == Role.ALLOCATE:
+            allocation = Related.at(writes[1][0], "origin", "it was allocated here, and not written")
+            advice = "an op that selective checkpointing saves is not run again, so it must return what it writes"
+            return Cause(f"its input `{name}` is a buffer that the recomputation never filled", advice, [allocation])
+        digests = [write[1].digest if write and write[1] else None for write in writes]
+        if digests[0] and digests[0] == digests[1] and before[1].offset == after[1].offset:
+            return None
+        related = [
+            Related.at(write[0], "origin", f"{when}, it came from {write[0].name}")
+            for when, write in zip(("the first time", "now"), writes, strict=True)
+            if write
+        ]
+        advice = "look for what the block reads that changes before backward: a loop variable, a flag, a cache"
+        return Cause(f"its input `{name}` is another tensor than in the first run", advice, related)

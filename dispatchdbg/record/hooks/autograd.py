@@ -1,0 +1,174 @@
+"""Where custom autograd functions and checkpointed blocks begin and end, in forward and in backward."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from dispatchdbg import torch_compat
+from dispatchdbg.model.events import BEGIN, Boundary
+from dispatchdbg.record.callsite.functions import Application, Definition, FunctionObserver, definition_of
+from dispatchdbg.record.callsite.sites import Resume
+from dispatchdbg.record.core import BACKWARD, Position, Site
+from dispatchdbg.record.hooks.front_end import FrontEnd
+
+Tensors = dict[str, torch.Tensor]
+
+
+class AutogradHooks:
+    """Writes the boundaries, and gives a backward or a recomputation the stack and the module of its forward."""
+
+    def __init__(self, front_end: FrontEnd, observer: FunctionObserver | None = None) -> None:
+        self._front_end, self._recorder, self._session = front_end, front_end.recorder, front_end.session
+        self._observer = observer or FunctionObserver()
+        self._functions: weakref.WeakKeyDictionary[type, Definition | None] = weakref.WeakKeyDictionary()
+        self._calls: weakref.WeakKeyDictionary[Any, Application] = weakref.WeakKeyDictionary()  # by autograd node
+
+    def _is_recording(self) -> bool:
+        return self._front_end.is_recording_here() and not (
+            self._recorder.current_index is not None
+            or self._recorder.is_capturing_a_graph
+            or torch_compat.is_transforming()
+        )
+
+    def _mark(self, boundary: Boundary, at: Position, tensors: Tensors, **detail: Any) -> int:
+        with torch_compat.no_torch_function():
+            return self._recorder.memory.note_boundary(boundary, tensors, at, **detail)
+
+    def _here(self) -> tuple[Position, Resume]:
+        locator, frame = self._front_end.locator, sys._getframe()
+        return locator.position(frame), locator.sites.resumption(frame)
+
+    def function_applied(self, original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if function is torch.utils.checkpoint.CheckpointFunction and args:
+            with self._checkpoint(args[0]) as again:
+                return original(_SecondTime(args[0], again), *args[1:], **kwargs)
+        if (call := self._begin_forward(function, args, kwargs)) is None:
+            return original(*args, **kwargs)
+        result = None
+        try:
+            return (result := original(*args, **kwargs))
+        finally:
+            self._end_forward(call, result)
+
+    def _begin_forward(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Application | None:
+        if not torch.is_grad_enabled():
+            return None
+        with self._session.guarded(), torch_compat.no_torch_function():
+            if function not in self._functions:
+                self._functions[function] = definition_of(function)
+            if (known := self._functions[function]) is None or not self._is_recording():
+                return None
+            names = [*known.parameters, *(f"argument {at}" for at in range(len(known.parameters), len(args)))]
+            tensors = _tensors(names, args)
+            if not (wanted := [name for name, tensor in tensors.items() if tensor.requires_grad]):
+                return None
+            at, resume = self._here()
+            detail = {"function": known.name, "library": known.library, "differentiable": wanted}
+            call = Application(self._mark(Boundary.FORWARD, at, tensors, **detail), names, at.site, resume)
+            self._observer.forward_began(function, call, args, kwargs)
+            return call
+        return None
+
+    def _end_forward(self, call: Application, result: Any) -> None:
+        if not self._session.recording:
+            return
+        with self._session.guarded(), torch_compat.no_torch_function():
+            results = _as_tuple(result)
+            outputs = _tensors(list(map(str, range(len(results)))), results)
+            outputs = {name: tensor for name, tensor in outputs.items() if tensor.requires_grad}
+            node = next((tensor.grad_fn for tensor in outputs.values()), None)
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                self._calls[node] = call
+            self._end(call.begin, call.site, outputs)
+            self._observer.forward_ended(call, node, outputs)
+
+    def _end(self, begin: int, site: Site, tensors: Tensors) -> None:
+        at = self._front_end.locator.position(sys._getframe())
+        self._mark(Boundary.END, Position(site, at.phase, at.forward, at.step), tensors, **{BEGIN: begin})
+
+    def backward_called(self, original: Callable[..., Any], node: Any, /, *gradients: Any) -> Any:
+        if (call := self._calls.get(node)) is None or not self._is_recording():
+            return original(node, *gradients)
+        at, begin = Position(call.site, BACKWARD, call.begin, self._recorder.step), None
+        with self._session.guarded():
+            incoming = _tensors(list(map(str, range(len(gradients)))), gradients)
+            begin = self._mark(Boundary.BACKWARD, at, incoming)
+            self._observer.backward_began(node, incoming)
+        result = call.resume(original, node, *gradients)
+        if begin is not None and self._session.recording:
+            with self._session.guarded():
+                returned = _tensors(call.names, _as_tuple(result))
+                self._mark(
+                    Boundary.END, at, returned, **{BEGIN: begin}, **self._observer.backward_ended(node, returned)
+                )
+        return result
+
+    def checkpointed(self, original: Callable[..., Iterator[Any]], block: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """torch runs the block between this generator's two steps, and gives it the block only to recompute it."""
+        with self._checkpoint(block) as again:
+            yield from original(again, *args, **kwargs)
+
+    @contextmanager
+    def _checkpoint(self, block: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+        """Around a block's first run. Gives what to call for the later ones."""
+        begin = None
+        if torch.is_grad_enabled() and self._is_recording():
+            with self._session.guarded():
+                at, resume = self._here()
+                begin = self._mark(Boundary.CHECKPOINT, at, {})
+        if begin is None:
+            yield block
+            return
+        try:
+            yield partial(self._recompute, Application(begin, (), at.site, resume), block)
+        finally:
+            self._leave(begin, at.site)
+
+    def _recompute(self, call: Application, block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_recording():
+            return block(*args, **kwargs)
+        begin = None
+        with self._session.guarded():
+            begin = self._mark(
+                Boundary.RECOMPUTATION, Position(call.site, BACKWARD, call.begin, self._recorder.step), {}
+            )
+        try:
+            return call.resume(block, *args, **kwargs)
+        finally:  # torch stops a recomputation early by an exception
+            self._leave(begin, call.site)
+
+    def _leave(self, begin: int | None, site: Site) -> None:
+        if begin is not None and self._session.recording:
+            with self._session.guarded():
+                self._end(begin, site, {})
+
+
+class _SecondTime:
+    """Reentrant checkpointing calls one function for the first run and for the recomputations."""
+
+    def __init__(self, first: Callable[..., Any], later: Callable[..., Any]) -> None:
+        self._next, self._later = first, later
+
+    def __call__(self, *args: Any) -> Any:
+        run, self._next = self._next, self._later
+        return run(*args)
+
+
+def _as_tuple(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _tensors(names: Sequence[str], values: Sequence[Any]) -> Tensors:
+    return {name: value for name, value in zip(names, values, strict=False) if isinstance(value, torch.Tensor)}
+
+
+# Dynamo must leave these alone, and still compile the program's own forward, as it would with no recording.
+for _passing in (AutogradHooks.function_applied, _SecondTime.__call__):
+    torch_compat.hide_from_dynamo(_passing, with_callees=False)
+for _own in (AutogradHooks._begin_forward, AutogradHooks._end_forward, AutogradHooks._recompute):
+    torch_compat.hide_from_dynamo(_own)

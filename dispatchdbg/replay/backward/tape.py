@@ -1,0 +1,81 @@
+"""What the replay keeps of one call of a custom function, and what its ops' names and data flow say of it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from dispatchdbg.analysis.backward.derivatives import ancestors
+from dispatchdbg.analysis.backward.spans import FunctionCall
+from dispatchdbg.gradients import intent
+from dispatchdbg.gradients.judge import Incoming
+from dispatchdbg.model.events import Event, Role, TensorRef, is_floating
+from dispatchdbg.ops.arguments import DTYPES
+from dispatchdbg.ops.call import Outputs
+from dispatchdbg.ops.precision import Precision, roundoff
+from dispatchdbg.replay.backward.float64 import Step
+
+
+@dataclass
+class Tape:
+    """Its tensors are copies on the CPU. One that the replay lacks is missing."""
+
+    call: FunctionCall
+    forward: list[Step] = field(default_factory=list)
+    backward: list[Step] = field(default_factory=list)
+    host_reads: list[Event] = field(default_factory=list)  # of the forward, with no op
+    outputs: Outputs = field(default_factory=dict)
+    incoming: Incoming = field(default_factory=lambda: Incoming({}, {}))
+    returned: Outputs = field(default_factory=dict)
+    obstacle: str | None = None  # to checking it
+
+    @property
+    def unit(self) -> float:
+        """One rounding, in the coarsest precision of its ops."""
+        events = [step.event for step in (*self.forward, *self.backward)] + [*self.call.forward, *self.call.backward]
+        dtypes = {ref.dtype for event in events for ref in (*event.inputs, *event.outputs) if ref.dtype in DTYPES}
+        coarsest = max((roundoff(DTYPES[name]) for name in dtypes if not name.startswith("float8")), default=0.0)
+        return max(coarsest, Precision().float32, *(Precision.of_any_op(event.settings).float32 for event in events))
+
+
+def descendants(steps: list[Step], refs: Iterable[TensorRef]) -> tuple[list[Step], set[int]]:
+    """The steps that depend on some tensors, or that overwrite what does, and the storages that they write."""
+    storages, found = {ref.storage for ref in refs}, []
+    for step in steps:
+        written = {ref.storage for ref in step.event.outputs}
+        if storages & (step.reads | written):
+            found.append(step)
+            storages |= written
+    return found, storages
+
+
+def leading_to(steps: list[Step], refs: Iterable[TensorRef]) -> list[Step]:
+    wanted = {event.index for event in ancestors([step.event for step in steps], refs)}
+    return [step for step in steps if step.event.index in wanted]
+
+
+def rounds(step: Step) -> bool:
+    """By its name, by a cast to integers or eight bits, or by working on a number's bits."""
+    if step.name in intent.ROUNDS or step.event.arguments.get("rounding_mode"):
+        return True
+    if step.name not in ("_to_copy", "copy") or not any(
+        is_floating(ref.dtype) for ref in step.event.inputs if ref.is_read
+    ):
+        return False
+    return any(ref.dtype != "bool" and (ref.itemsize == 1 or not is_floating(ref.dtype)) for ref in step.event.outputs)
+
+
+def reinterprets(steps: list[Step], inputs: Iterable[TensorRef]) -> bool:
+    """Whether some memory is read as floats and as integers."""
+    refs = [*inputs, *(ref for step in steps for ref in (*step.event.inputs, *step.event.outputs))]
+    return len({(ref.storage, is_floating(ref.dtype)) for ref in refs}) > len({ref.storage for ref in refs})
+
+
+def decides(step: Step) -> bool:
+    return step.name in intent.DECIDES
+
+
+def draws(step: Step) -> bool:
+    return step.call is not None and step.call.draws
+
+
+def is_opaque(step: Step) -> bool:
+    return step.event.role == Role.OPAQUE

@@ -1,0 +1,217 @@
+"""A custom backward against the derivative of its forward."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import dispatchdbg
+from dispatchdbg.replay.runtime.setup import Setup
+from tests import functions
+from tests.replaying import backward_here, backward_of, only_finding
+from tests.support import ROOT, script
+
+USES = {use.function.__name__: use for use in functions.USES}
+
+
+def function(forward, backward):
+    """`backward` gets the incoming gradient and the input."""
+
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return forward(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return backward(grad, *ctx.saved_tensors)
+
+    return Custom.apply
+
+
+def through(apply, dtype=torch.float32, weigh=torch.randn_like, prepare=lambda x: x):
+    x = torch.randn(8, 16, dtype=dtype, requires_grad=True)
+    y = apply(prepare(x))
+    joined = torch.cat([y, y.detach()], -1)
+    (joined * weigh(joined)).sum().backward()
+    return x.grad
+
+
+@pytest.mark.parametrize("name", list(USES))
+def test_each_function_and_one_of_its_faults(tmp_path, name):
+    use = USES[name]
+    healthy = backward_of(tmp_path, partial(use.run, None, torch.bfloat16))
+    assert (healthy.findings, healthy.notes) == ([], [])
+    (finding,) = backward_of(tmp_path, partial(use.run, use.function.BUGS[1])).findings
+    assert (finding.kind, finding.evidence["function"], finding.file) == ("wrong-result", name, functions.__file__)
+
+
+@pytest.mark.parametrize(
+    ("name", "bug", "words"),
+    [
+        ("Gelu", "sign", "`x` has the wrong sign"),
+        ("LayerNorm", "weight averaged", "`weight` is 0.08333 (1/12) times"),
+        ("LayerNorm", "n - 1", "`x` is 1.033 times"),
+        ("ChunkedCrossEntropy", "weight unscaled", "`weight` ignores the incoming gradient"),
+        ("Attention", "second output unused", "`query` ignores the incoming gradient of output 1"),
+        ("SwiGlu", "read as contiguous", "`gate` is wrong only because the incoming gradient is strided"),
+        ("Dropout", "new mask", "`x` uses other random numbers"),
+    ],
+)
+def test_the_input_and_the_pattern_are_named(tmp_path, name, bug, words):
+    (finding,) = backward_of(tmp_path, partial(USES[name].run, bug)).findings
+    assert words in finding.message
+
+
+def eight_bits(x):
+    return (x * 4).to(torch.int8) / 4
+
+
+DELIBERATE = {
+    "straight through": (torch.round, lambda grad, _: grad),
+    "scaled and clipped": (
+        lambda x: (x / x.abs().max() * 7).round() * x.abs().max(),
+        lambda grad, x: grad * (x.abs() < 1),
+    ),
+    "binary": (lambda x: x.sign() * x.abs().mean(), lambda grad, x: grad * (1 - x.tanh() ** 2)),
+    "spike": (lambda x: (x > 0).float(), lambda grad, x: grad / (1 + x.abs()) ** 2),
+    "reversal": (lambda x: x.view_as(x), lambda grad, _: -0.3 * grad),
+    "scaled apart": (lambda x: x * 3, lambda grad, _: grad / 3),
+    "clipping": (torch.clone, lambda grad, _: grad.clamp(-0.1, 0.1)),
+    "guided": (torch.relu, lambda grad, x: grad.clamp(min=0) * (x > 0)),
+    "clamp passed through": (lambda x: x.clamp(-0.5, 0.5), lambda grad, _: grad),
+    "bounded": (lambda x: (3 * x).exp(), lambda grad, x: 3 * grad * (3 * x).clamp(max=2).exp()),
+    "approximate": (F.gelu, lambda grad, x: torch.ops.aten.gelu_backward(grad, x, approximate="tanh")),
+    "compressed": (torch.square, lambda grad, x: 2 * grad * eight_bits(x)),
+    "stopped": (torch.sin, lambda *_: None),
+}
+
+
+@pytest.mark.parametrize("name", list(DELIBERATE))
+def test_a_difference_on_purpose_is_a_note(tmp_path, name):
+    found = backward_of(tmp_path, partial(through, function(*DELIBERATE[name])))
+    assert not found.findings
+    assert [note for note in found.notes if "may be on purpose" in note]
+
+
+def softmax_backward(grad, x):
+    return x.softmax(1) * (grad - (grad * x.softmax(1)).sum(1, keepdim=True))
+
+
+ROUGH = {
+    "at a kink": (function(torch.relu, lambda grad, x: grad * (x >= 0)), {"prepare": torch.relu}),
+    "at a tie": (
+        function(lambda x: x.amax(1), lambda grad, x: F.one_hot(x.argmax(1), 16) * grad[:, None]),
+        {"prepare": torch.sign},
+    ),
+    "all cancels": (
+        function(lambda x: x.softmax(1), softmax_backward),
+        {"weigh": torch.ones_like, "dtype": torch.bfloat16},
+    ),
+    "saturated": (
+        function(lambda x: (x + 5).tanh(), lambda grad, x: grad * (1 - (x + 5).tanh() ** 2)),
+        {"dtype": torch.bfloat16},
+    ),
+    "expanded": (function(torch.sin, lambda grad, x: grad * x.cos()), {"prepare": lambda x: x[:1].expand(8, 16)}),
+    "singular": (
+        function(torch.sqrt, lambda grad, x: grad / (2 * x.sqrt() + 1e-6)),
+        {"prepare": lambda x: x.abs() ** 6},
+    ),
+    "through a number": (
+        function(
+            lambda x: x / x.norm().item(), lambda grad, x: (grad - x * (grad * x).sum() / x.norm() ** 2) / x.norm()
+        ),
+        {},
+    ),
+    "double backward": (
+        lambda x: torch.autograd.grad(functions.Gelu.apply(x, None).square().sum(), x, create_graph=True)[0],
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", list(ROUGH))
+def test_a_right_backward_on_hard_inputs(tmp_path, name):
+    apply, options = ROUGH[name]
+    assert not backward_of(tmp_path, partial(through, apply, **options)).findings
+
+
+def test_a_later_call_that_differs_is_checked(tmp_path):
+    apply = function(lambda x: x.square().sum(), lambda _, x: 2 * x)  # culprit
+
+    def work():
+        x = torch.randn(8, requires_grad=True)
+        for weight in [1.0] * 150 + [0.5]:
+            (apply(x) * weight).backward()
+
+    found = backward_of(tmp_path, work)
+    assert "ignores the incoming gradient" in only_finding(found).message
+    assert [note for note in found.notes if "of the 151 calls" in note]
+
+
+def in_numpy(x):
+    return torch.from_numpy(np.sin(x.detach().numpy()))
+
+
+def misreading(grad, x):
+    return grad.as_strided(x.shape, x.stride()) * x.cos()  # culprit
+
+
+def test_the_shadow_checks_a_forward_that_the_replay_cannot(tmp_path):
+    work = partial(through, function(in_numpy, misreading))
+    unchecked = backward_of(tmp_path, work)
+    assert not unchecked.findings
+    assert [note for note in unchecked.notes if "record with --shadow" in note]
+    assert "the incoming gradient is strided" in only_finding(backward_of(tmp_path, work, shadow=True)).message
+    healthy = backward_of(tmp_path, partial(through, function(in_numpy, lambda grad, x: grad * x.cos())), shadow=True)
+    assert (healthy.findings, healthy.notes) == ([], [])
+
+
+def test_the_shadow_leaves_a_forward_with_state_alone(tmp_path):
+    def work():
+        calls = torch.zeros(())
+        through(function(lambda x: in_numpy(x) + calls.add_(1), misreading))
+        return calls
+
+    assert [note for note in backward_of(tmp_path, work, shadow=True).notes if "cannot run again" in note]
+
+
+OPS = """
+    import numpy as np
+    import torch
+
+    @torch.library.custom_op("{name}::cube", mutates_args=())
+    def cube(x: torch.Tensor) -> torch.Tensor:
+        return {body}
+
+    def backward(ctx, grad):
+        return {factor} * grad * ctx.saved_tensors[0] ** 2  # culprit
+
+    cube.register_autograd(backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+"""
+
+
+@pytest.mark.parametrize("factor", [2, 3])
+@pytest.mark.parametrize("body", ["x ** 3", "torch.from_numpy(x.numpy() ** 3)", "x * x.detach() ** 2"])
+def test_a_registered_backward(tmp_path, body, factor):
+    name = f"registered_{factor}_{len(body)}"
+    source = OPS.format(name=name, body=body, factor=factor)
+    setup = Setup(
+        dispatchdbg.load(ROOT / "traces/formats/3/shadow.arrow").info,
+        None,
+        [str(script(tmp_path, source, f"{name}.py"))],
+    )
+    for shadow in (False, True):
+        with dispatchdbg.trace(tmp_path / "trace.arrow", shadow=shadow):
+            through(getattr(torch.ops, name).cube)
+        found = backward_here(tmp_path / "trace.arrow", None if shadow else setup)
+        if factor == 3:
+            assert (found.findings, found.notes) == ([], [])
+        else:
+            assert (
+                f"{name}.cube is not the derivative of its forward: the gradient of `x` is 0.66"
+                in only_finding(found).message
+            )
