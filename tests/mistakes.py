@@ -45,7 +45,7 @@ def residual_in_place(device, faulty):
     (hidden * 3).add_(1).sum().backward()  # named
 
 
-@mistake(r"overwrote .*weight.*(?s:.*)call backward before this step|graph of an earlier step")
+@mistake(r"overwrote .*weight.*(?s:.*)every backward before the step")
 def stepped_before_backward(device, faulty):
     generator, critic = nn.Linear(4, 4, device=device), nn.Linear(4, 1, device=device)
     optimizer = torch.optim.Adam(critic.parameters())
@@ -133,6 +133,31 @@ def channels_last_by_permute(device, faulty):
     images = torch.randn(2, 3, 8, 8, device=device)
     images = images.permute(0, 2, 3, 1) if faulty else images  # named
     nn.Conv2d(3, 4, 1, device=device)(images * 2)  # culprit
+
+
+@mistake(r"`input` is uint8")
+def pixels_not_converted(device, faulty):
+    pixels = torch.zeros(1, 8, 8, 3, dtype=torch.uint8 if faulty else None, device=device)  # named
+    nn.Conv2d(3, 4, 3, device=device)(pixels.permute(0, 3, 1, 2))  # culprit
+
+
+@mistake(r"`mask` is float32")
+def mask_of_floats(device, faulty):
+    mask = torch.ones(4, 4, dtype=None if faulty else torch.bool, device=device)  # named
+    torch.randn(4, 4, device=device).masked_fill(mask, 0)  # culprit
+
+
+@mistake(r"`hx` has the size 8(?s:.*)`input` has the size 5 because of aten.split")
+def short_last_batch(device, faulty):
+    hidden, gru = torch.zeros(1, 8, 4, device=device), nn.GRU(3, 4, batch_first=True, device=device)  # named
+    for batch in torch.randn(13 if faulty else 16, 5, 3, device=device).split(8):  # named
+        gru(batch, hidden)  # culprit
+
+
+@mistake(r"`input` has the size 10 because of aten.randn")
+def norm_over_the_sequence(device, faulty):
+    tokens = torch.randn(4, 10 if faulty else 32, 16, device=device)  # named
+    nn.BatchNorm1d(32, device=device)(nn.Linear(16, 32, device=device)(tokens))  # culprit
 
 
 @mistake(r"`(self|other)` is on cpu because of aten.arange")

@@ -113,6 +113,8 @@ class Report:
         if not self._replayed and not self._info.options.get("light"):
             every_rank = re.sub(r"\.rank\d+(?=(\.restart\d+)?\.arrow$)", ".rank*", path)
             return text.command("bisect", every_rank, *self._replay_flags)
+        if self.findings and "held_bytes" in self.findings[0].evidence:
+            return text.command("show", path, "--memory")
         if self.findings and (first := self.findings[0]).index is not None:
             if self._has_values and _shows_alone(first):
                 return text.command("repro", path, "--op", first.index, "-o", "repro", *self._replay_flags)

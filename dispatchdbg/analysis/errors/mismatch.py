@@ -2,15 +2,14 @@
 
 import itertools
 import re
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
 from dispatchdbg.analysis.errors.lineage import LIFT, Hop, follow
 from dispatchdbg.analysis.errors.places import actor, called, point_at
 from dispatchdbg.analysis.selection import matching
-from dispatchdbg.model.events import Access, Event, Kind, Status, TensorRef, is_floating
+from dispatchdbg.model.events import Access, Event, Kind, Role, TensorRef, is_floating
 from dispatchdbg.model.findings import Finding
 from dispatchdbg.model.run import Failure
 from dispatchdbg.store.reader import Trace
@@ -39,9 +38,13 @@ class _Odd(NamedTuple):
     aspect: str  # dtype, device or shape
     value: str | int | None  # of a shape, the size that the message names, if it names one
 
-    def is_shared_by(self, other: TensorRef) -> bool:
-        if self.aspect == "shape":
-            return self.value in other.shape if self.value is not None else other.shape == self.ref.shape
+    def is_inherited(self, result: TensorRef, other: TensorRef) -> bool:
+        """Whether an op's result has the property from this input."""
+        if self.aspect == "shape" and self.value is None:
+            return other.shape == self.ref.shape
+        if self.aspect == "shape":  # a slice may get a size that another dimension happens to have
+            is_slice = other.storage == result.storage and other.numel > result.numel
+            return other.shape.count(self.value) >= (result.shape.count(self.value) if is_slice else 1)
         return bool(getattr(other, self.aspect) == self.value) and (self.aspect != "device" or bool(other.shape))
 
 
@@ -52,7 +55,7 @@ def add_to(finding: Finding, trace: Trace, failure: Failure, event: Event | None
     odd = [] if _ABOUT_VALUES.search(text) else _devices(refs, text) or _dtypes(refs, text) or _shapes(refs, text)
     known = len(finding.related)
     for one in odd[:_MOST_OPERANDS]:
-        hops = follow(trace, one.ref, event.index if event else 2**62, one.is_shared_by)
+        hops = follow(trace, one.ref, event.index if event else 2**62, one.is_inherited)
         told = {(finding.file, finding.line, finding.module)}
         for hop, message in _story(one, list(hops)):
             if (place := (hop.event.file, hop.event.line, hop.event.module)) not in told or hop.source is None:
@@ -67,45 +70,46 @@ def add_to(finding: Finding, trace: Trace, failure: Failure, event: Event | None
 
 
 def _operands_of(trace: Trace, failure: Failure) -> list[TensorRef]:
-    """The tensors that the failing call names, and the unnamed results that its own line had just computed."""
+    """The tensors that the failing call names, and then the unnamed results that its own line had just computed."""
     refs = [
         TensorRef(name, Access.READ, dtype, 0, device, tuple(shape), tuple(stride), offset, "", storage, 0, 0)
         for name, dtype, device, shape, stride, offset, storage in failure.operands
     ]
     latest = itertools.islice(matching(trace, kind=Kind.OP, backward=True), _MOST_TRAILING if refs else 0)
-    trailing = list(itertools.takewhile(lambda event: event.stack == failure.stack, latest))
-    for event in reversed(trailing):
-        used = {(ref.storage, ref.shape, ref.dtype) for ref in event.inputs}
-        kept = [ref for ref in refs if (ref.storage, ref.shape, ref.dtype) not in used]
-        if len(kept) < len(refs) and event.status == Status.RETURNED and event.outputs and not event.module:
-            name = next(ref.name for ref in refs if ref not in kept)
-            refs = [*kept, replace(event.outputs[0], name=f"{event.name.split('.')[1]}({name})")]
+    used: set[tuple[object, ...]] = set()
+    for event in itertools.takewhile(lambda event: event.stack == failure.stack, latest):
+        results = (ref for ref in event.outputs[:1] if event.inputs and (ref.storage, ref.shape) not in used)
+        refs += [replace(ref, name=f"{event.name.split('.')[1]}(...)") for ref in results]
+        used.update((ref.storage, ref.shape) for ref in event.inputs)
     return refs
 
 
-def _one_of_each(odd: Iterable[_Odd], first: Callable[[_Odd], Hashable] = lambda _: 0) -> list[_Odd]:
-    """One operand for each value. The rarest value comes first, unless `first` says otherwise."""
-    odd = list(odd)
-    counts, chosen = Counter(one.value for one in odd), dict[object, _Odd]()
-    for one in sorted(odd, key=lambda one: (first(one), counts[one.value])):
-        chosen.setdefault(one.value, one)
-    return list(chosen.values())
+def _one_of_each(odd: Iterable[_Odd], first: Callable[[_Odd], bool] = lambda _: True) -> list[_Odd]:
+    """The first operand with each value. Those that `first` picks come first."""
+    chosen: dict[object, _Odd] = {}
+    for one in odd:
+        chosen.setdefault(one.ref.shape if one.value is None else one.value, one)
+    return sorted(chosen.values(), key=lambda one: not first(one))
 
 
 def _devices(refs: list[TensorRef], text: str) -> list[_Odd]:
     odd = (_Odd(ref, "device", ref.device) for ref in refs if ref.shape or ref.device != "cpu")
-    each = _one_of_each(odd, lambda one: one.value != "cpu")
+    each = _one_of_each(odd, lambda one: one.value == "cpu")
     return each if len(each) > 1 and _ABOUT_DEVICES.search(text) else []
 
 
 def _dtypes(refs: list[TensorRef], text: str) -> list[_Odd]:
-    words = set(re.findall(r"\w+", text.lower().replace("tensor", " ").replace("cpu", " ").replace("cuda", " ")))
-    named = [ref for ref in refs if words & {ref.dtype, _DTYPE_WORDS.get(ref.dtype)}]
     if not _ABOUT_DTYPES.search(text):
         return []
+    words = set(re.findall(r"\w+", re.sub("tensor|cpu|cuda", " ", text.lower().replace("unsigned char", "byte"))))
+    quoted = [ref for ref in refs if ref.name.partition("[")[0] in words]
+    named = [ref for ref in (*quoted, *refs) if words & {ref.dtype, _DTYPE_WORDS.get(ref.dtype)}]
     if words & {"long", "int64"}:  # it wants indices, and other operands may rightly have the dtype that it refuses
-        named = [ref for ref in named if ref.name.startswith(_INDICES)] or named
-    return _one_of_each((_Odd(ref, "dtype", ref.dtype) for ref in named), lambda one: one.value == "float32")
+        named = [ref for ref in refs if ref.name.startswith(_INDICES) and ref.dtype != "int64"] or named
+    if any(is_floating(ref.dtype) for ref in named):  # many messages name only one side
+        named += [ref for ref in refs if is_floating(ref.dtype) and ref.shape]
+    odd = (_Odd(ref, "dtype", ref.dtype) for ref in named or quoted[:1])
+    return _one_of_each(odd, lambda one: one.value != "float32")
 
 
 def _shapes(refs: list[TensorRef], text: str) -> list[_Odd]:
@@ -119,17 +123,14 @@ def _shapes(refs: list[TensorRef], text: str) -> list[_Odd]:
     named = [int(size) for size in re.findall(r"\b\d{1,18}\b", _NOT_A_SIZE.sub("", _SHAPE.sub("", text)))]
     if not named and len(quoted) > 1:
         named = [size for shape in quoted for size in shape if not all(size in other for other in quoted)]
-    odd = []
+    odd: list[_Odd] = []
     for ref in refs:
-        sizes = (size for size in named if size in ref.shape)
-        size = min(sizes, key=lambda size: sum(size in other.shape for other in refs), default=None)
+        taken = {one.value for one in odd}
+        sizes = [size for size in named if size in ref.shape]
+        size = min(sizes, key=lambda size: (size in taken, sum(size in other.shape for other in refs)), default=None)
         if size is not None or list(ref.shape) in quoted:
             odd.append(_Odd(ref, "shape", size))
-    by_shape = {one.ref.shape: one for one in reversed(odd)}
-    each = [one for one in odd if by_shape[one.ref.shape] is one]
-    if len(each) > _MOST_OPERANDS:
-        each = _one_of_each(odd)
-    return each or [_Odd(ref, "shape", None) for ref in refs[:1]]
+    return _one_of_each(odd) or [_Odd(ref, "shape", None) for ref in refs[:1]]
 
 
 def _story(odd: _Odd, hops: list[Hop]) -> list[tuple[Hop, str]]:
@@ -167,4 +168,6 @@ def _origin(hop: Hop, odd: _Odd) -> str:
     if hop.event.name == LIFT:
         return f"this line, which made {shown(hop.result)} from an array or a list"
     given = next((ref for ref in hop.event.inputs if ref.shape), None)
+    if hop.event.role == Role.ALLOCATE and not given:
+        return f"this line, which allocated {shown(hop.result)}"
     return f"{actor(hop.event)}, which made {shown(hop.result)}" + (f" from {shown(given)}" if given else "")

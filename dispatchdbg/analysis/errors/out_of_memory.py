@@ -12,7 +12,8 @@ from dispatchdbg.model.run import Failure, KeptGraph
 from dispatchdbg.model.sizes import in_units
 from dispatchdbg.store.reader import Trace
 
-_ASKED = re.compile(r"[Tt]ried to allocate (?:(\d{1,30}) bytes|([\d.]+ [KMG]iB))")
+_ASKED = re.compile(r"[Tt]ried to allocate (\d{1,30}(?:\.\d+)?) (bytes|[KMG]iB)")
+_UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 _MOST_LINES = 5
 _MOST_MODULES = 3
 _LEAST_SHARE = 0.02  # of the memory, for a line to be named
@@ -25,7 +26,8 @@ def add_to(finding: Finding, trace: Trace, failure: Failure, event: Event | None
     fitting = (one for one in footprint.peaks(trace) if one.device == named or (not named and one.device != "cpu"))
     held = max(fitting, key=lambda one: one.nbytes, default=None)
     asked = _ASKED.search(error)
-    amount = f", asking for {in_units(int(asked[1])) if asked[1] else asked[2]}" if asked else ""
+    wanted = float(asked[1]) * _UNITS[asked[2]] if asked else 0
+    amount = f", asking for {in_units(wanted)}" if asked else ""
     device = held.device if held else named
     finding.message = f"{event.name if event else 'torch'} ran out of memory{f' on {device}' if device else ''}{amount}"
     finding.notes.append(f"torch says: {error}")
@@ -39,6 +41,8 @@ def add_to(finding: Finding, trace: Trace, failure: Failure, event: Event | None
     for holding in large[:_MOST_LINES] + [one for one in large[_MOST_LINES:] if one.growth][:_MOST_LINES]:
         point_at(finding, trace.event(holding.births[0].event), "grew" if holding.growth else "held", _told(holding))
     _add_totals(finding, held)
+    if wanted > held.nbytes:
+        finding.help.append("this one request is larger than all that was held: check its shapes, or work in chunks")
     if graph := _kept_graph(failure, growing):
         _add_graph(finding, trace, graph)
     elif growing:
@@ -80,4 +84,6 @@ def _add_graph(finding: Finding, trace: Trace, graph: KeptGraph) -> None:
     else:
         finding.notes.append(message)
     finding.evidence["kept_by"] = graph.variable
-    finding.help.append(f"put .detach() or .item() on what goes into `{graph.variable}`, or use torch.no_grad()")
+    finding.help.append(
+        f"if `{graph.variable}` needs no gradient, fill it through .detach() or .item(), or under no_grad()"
+    )

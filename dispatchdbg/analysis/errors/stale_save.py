@@ -53,7 +53,7 @@ def explain(trace: Trace, failure: Failure) -> Finding | None:
     for frame in failure.stack[:1]:
         message = "backward needed it, and raised: modified by an inplace operation"
         finding.related.append(Related("surfaced", message, file=frame.file, line=frame.line))
-    finding.help.append(_remedy(first, saver))
+    finding.help.append(_remedy(first))
     return finding
 
 
@@ -103,9 +103,7 @@ def _only_candidate(trace: Trace, shape: str) -> tuple[int, int] | None:
     return found if len(lines) == 1 and len(forward) < _MOST_WRITES else None
 
 
-def _remedy(writer: Event, saver: Event | None) -> str:
+def _remedy(writer: Event) -> str:
     if writer.phase != Phase.OPTIMIZER:
         return "compute a new tensor there (x = x + y for x += y, inplace=False), or write to a clone"
-    if saver and saver.step < writer.step:
-        return "the graph of an earlier step is still attached: detach what is carried from one step to the next"
-    return "call backward before this step, or run that forward again after it; detach what needs no gradient"
+    return "detach what is computed before this step and used after it, or call every backward before the step"

@@ -96,16 +96,16 @@ def _is_torchs(error: BaseException, innermost: TracebackType) -> bool:
 
 
 def _tensors_at_hand(entries: list[TracebackType]) -> list[tuple[str, torch.Tensor]]:
-    """Those of the innermost frame that has any, out to the first that is not torch's."""
+    """Innermost first: all that torch's own frames have, and those that the call into torch names."""
+    found: dict[int, tuple[str, torch.Tensor]] = {}
     for entry in reversed(entries):
         is_torch = frames.is_torch(entry.tb_frame.f_code.co_filename)
-        found: dict[int, tuple[str, torch.Tensor]] = {}
         for name, value in (*_named_in_expression(entry), *(entry.tb_frame.f_locals.items() if is_torch else ())):
             for path, tensor in _tensors_in(name, value, 2):
                 found.setdefault(id(tensor), (path, tensor))
-        if found or not is_torch:
-            return list(found.values())[:_MOST_OPERANDS]
-    return []
+        if not is_torch:
+            break
+    return list(found.values())[:_MOST_OPERANDS]
 
 
 def _named_in_expression(entry: TracebackType) -> list[tuple[str, object]]:
