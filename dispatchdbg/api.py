@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, ParamSpec, TypeVar, overload
 
 from dispatchdbg.analysis.diff import Differ
+from dispatchdbg.analysis.scope import Scope
 from dispatchdbg.model import patterns
 from dispatchdbg.model.options import Options
 from dispatchdbg.record.recording import Recording
@@ -128,6 +129,8 @@ def bisect(
     memory: bool = False,
     imports: Sequence[_Path] = (),
     ignore: str | Iterable[str] = (),
+    steps: str | int | Iterable[int] | None = None,
+    only: str | Iterable[str] | None = None,
 ) -> Report:
     """Find the first op that went wrong: in a trace, or in those of a job's ranks, given as files or as their folder.
 
@@ -137,12 +140,17 @@ def bisect(
     memory: also run each op against guard pages, to find stray reads and writes.
     imports: modules or files to import first, which register the program's own ops and kernels.
     ignore: mute findings of these kinds, ops or lines, and accept such ops where they cannot be checked.
+    steps: check only these, such as "100-102,500-" or a range.
+    only: check only these ops or modules against the reference.
     """
     names = _names(imports)
     paths = [*([path] if isinstance(path, str | os.PathLike) else path), *more]
-    muted = patterns.words(ignore or ())
+    muted, scope, where = patterns.words(ignore or ()), Scope.parse(steps, only), device and str(device)
     return bisect_each(
-        paths, lambda one: bisecting.bisect(one, device and str(device), replay, names, exhaustive, memory, muted)
+        paths,
+        lambda one, pool: bisecting.bisect(one, where, replay, names, exhaustive, memory, muted, scope, pool),
+        where,
+        replays=replay,
     )
 
 

@@ -2,8 +2,6 @@
 
 import copy
 
-import pyarrow.compute as pc
-
 from dispatchdbg.analysis import autotuning, corruption, cuda_graphs, faults, gaps, inputs, nonfinite, races, ranking
 from dispatchdbg.analysis.backward import derivatives
 from dispatchdbg.analysis.passes import Summary
@@ -16,12 +14,6 @@ from dispatchdbg.store.paths import shown
 from dispatchdbg.store.reader import Trace
 
 COMPUTING = Summary(["role"], lambda batch: int(is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE).true_count))
-
-
-def computing_ops(trace: Trace, start: int = 0, stop: int = 2**62) -> int:
-    table = trace.columns("index", "role")
-    roles = table["role"].filter(pc.and_(pc.greater_equal(table["index"], start), pc.less(table["index"], stop)))
-    return int(pc.sum(is_one_of(roles, Role.COMPUTE, Role.OPAQUE)).as_py() or 0)
 
 
 def examine_until_interrupted(trace: Trace) -> tuple[Conclusions, bool]:

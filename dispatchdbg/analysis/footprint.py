@@ -216,3 +216,15 @@ def _growth(births: list[Birth], moment: int) -> Growth | None:
     if not grown:
         return None
     return max(grown)._replace(nbytes=sum(one.nbytes for one in grown), since=min(one.since for one in grown))
+
+
+def in_replay(trace: Trace) -> dict[str, tuple[int, int]]:
+    """By device: the most bytes that a replay's storages take at once, and the bytes of the largest one."""
+    found = {}
+    for device, lives in _lives(trace).items():
+        order = np.argsort(np.concatenate([lives.last + 1, lives.first // 2]), kind="stable")
+        found[device] = (
+            int(np.concatenate([-lives.nbytes, lives.nbytes])[order].cumsum().max()),
+            int(lives.nbytes.max()),
+        )
+    return found

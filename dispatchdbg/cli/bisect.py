@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from dispatchdbg.report import console
+from dispatchdbg.report import console, early
 
 
 @click.command()
@@ -25,14 +25,18 @@ from dispatchdbg.report import console
     multiple=True,
     help="Mute such findings, and accept such ops unchecked. A line is FILE:LINE.",
 )
-def bisect(traces: tuple[str, ...], as_json: bool, no_replay: bool, **options: Any) -> int:
+@click.option("--steps", metavar="STEPS", multiple=True, help="Check only these steps, such as 100-102,500-.")
+@click.option("--only", metavar="OP_OR_MODULE", multiple=True, help="Check only this against the reference.")
+def bisect(traces: tuple[str, ...], as_json: bool, no_replay: bool, steps: tuple[str, ...], **options: Any) -> int:
     """Find the first op that went wrong. Exits 0 if clean, 1 if found, 125 if inconclusive.
 
     For a job of several processes, name their traces or their folder.
     """
     from dispatchdbg import api
 
-    report = api.bisect(traces, replay=not no_replay, **options)
+    with early.announcing() as announcement:
+        report = api.bisect(traces, replay=not no_replay, steps=",".join(steps) if steps else None, **options)
+        announcement.account_for(report.findings)
     if as_json:
         console.write_text(json.dumps(report.to_json(), indent=1), sys.stdout)
     else:

@@ -77,15 +77,35 @@ def _for_numpy(shape: tuple[int, ...], stride: tuple[int, ...], itemsize: int) -
     return [size for size in shape if size != 1], steps
 
 
+def _flat(address: int, layout: Layout) -> npt.NDArray[Any]:
+    """The elements' bits in row-major order. There must be some."""
+    sizes, steps = _for_numpy(layout.shape, layout.stride, layout.itemsize)
+    return np.ndarray(sizes, _UNSIGNED[layout.itemsize], _MEMORY, address + layout.offset - _BASE, steps).ravel()
+
+
+def hash_memory(address: int, layout: Layout) -> int:
+    """The digest's hash, in a fraction of the time, if the tensor holds no NaN."""
+    if 0 in layout.shape:
+        return 0
+    flat, hashed = _flat(address, layout), 0
+    for chunk, start in enumerate(range(0, len(flat), _CHUNK)):
+        words = flat[start : start + _CHUNK]
+        first, second, *_ = _keys(chunk, len(words))
+        if layout.itemsize == 8:
+            hashed += int((words >> 32).dot(second))
+            words = words & 0xFFFFFFFF
+        hashed += int(words.dot(first))
+    return hashed % 2**64
+
+
 def digest_memory(address: int, layout: Layout) -> Digest:
     """The digest of the tensor whose storage begins at this address. It equals the CUDA kernel's."""
-    _, element, itemsize, shape, stride, offset = layout
+    _, element, itemsize, shape, *_ = layout
     hashed = nan = inf = 0
     low, high, total, magnitude, probe_a, probe_b = math.inf, -math.inf, 0.0, 0.0, 0.0, 0.0
     if 0 in shape:
         return Digest(hashed, nan, inf, low, high, total, magnitude, probe_a, probe_b)
-    sizes, steps = _for_numpy(shape, stride, itemsize)
-    flat = np.ndarray(sizes, _UNSIGNED[itemsize], _MEMORY, address + offset - _BASE, steps).ravel()
+    flat = _flat(address, layout)
     with np.errstate(all="ignore"):
         for chunk, start in enumerate(range(0, len(flat), _CHUNK)):
             bits = flat[start : start + _CHUNK]

@@ -119,6 +119,7 @@ class Reason(Enum):
     RAISED = _Wording("that raised", "it raised", None)
     NEVER_RAN = _Wording("that never ran", "it never ran", None)
     LEFT_OUT = _Wording("left out by `only`", "left out by `only`", None)
+    OTHER_STEPS = _Wording("left out by `steps`", "left out by `steps`", None)
 
     @property
     def summary(self) -> str:

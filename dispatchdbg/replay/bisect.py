@@ -3,21 +3,26 @@
 import contextlib
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 
 from dispatchdbg.analysis import capturing, evidence, faults, muting, ranking, ranks
-from dispatchdbg.model.coverage import Reason
+from dispatchdbg.analysis.scope import EVERYTHING, Scope, Span
+from dispatchdbg.model.coverage import Coverage, Reason
 from dispatchdbg.model.errors import UsageError
 from dispatchdbg.model.events import GRAPH
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, add_once
 from dispatchdbg.replay import workarounds
 from dispatchdbg.replay.backward import client as backward
 from dispatchdbg.replay.initcheck import client as initcheck
-from dispatchdbg.replay.ipc.client import Worker, WorkerDied
-from dispatchdbg.replay.ipc.messages import Message, Replayed
+from dispatchdbg.replay.ipc.client import Worker
+from dispatchdbg.replay.ipc.messages import Replayed
+from dispatchdbg.replay.ipc.pool import Pool
 from dispatchdbg.replay.memcheck import client as memcheck
 from dispatchdbg.replay.narrow import explain
+from dispatchdbg.replay.numerics import client as numerics
+from dispatchdbg.report import early
 from dispatchdbg.report.progress import progress_bar
 from dispatchdbg.report.report import Report
 from dispatchdbg.store.paths import shown
@@ -35,13 +40,19 @@ def bisect(
     exhaustive: bool,
     memory: bool = False,
     ignore: Sequence[str] = (),
+    scope: Scope = EVERYTHING,
+    pool: Pool | None = None,
 ) -> Report:
+    if scope.only and not replay:
+        raise UsageError("--only narrows the replay, so it cannot go with --no-replay")
     if memory and not replay:
         raise UsageError("--memory replays the trace, so it cannot go with --no-replay")
     trace = Trace(path)
     muting.extend(trace.info, ignore)
     with trace.on_trust(), Worker(trace.files.trace, device, imports, exhaustive, ignore=ignore) as worker:
-        found, replayed = investigate(trace, worker if replay else None, exhaustive)
+        if pool:
+            pool.on_interrupt(worker.interrupt)
+        found, replayed = investigate(trace, worker if replay else None, exhaustive, scope, pool)
         if replayed and not replayed.interrupted:
             initcheck.add_to(found, worker, replayed)
         capturing.advise(trace, muting.apply(found, trace.info))
@@ -62,6 +73,7 @@ def bisect(
         found.notes.append(memcheck.NOT_SEARCHED)
     with trace.on_trust():
         found.notes += muting.unmatched(trace)
+        scope.apply(trace, found)
         ranks.place(trace, found)
     flags = [*(["--device", device] if device else []), *["--exhaustive"] * exhaustive]
     flags += [word for name in imports for word in ("--import", name)]
@@ -70,8 +82,12 @@ def bisect(
     return report
 
 
-def investigate(trace: Trace, worker: Worker | None, exhaustive: bool = False) -> tuple[Conclusions, Replayed | None]:
+def investigate(
+    trace: Trace, worker: Worker | None, exhaustive: bool = False, scope: Scope = EVERYTHING, pool: Pool | None = None
+) -> tuple[Conclusions, Replayed | None]:
     """The findings, and the replay if there was one."""
+    if worker and len(trace) and not trace.info.options.get("light"):
+        worker.start()
     with progress_bar("reading", None):
         found, interrupted = evidence.examine_until_interrupted(trace)
     if interrupted:
@@ -84,48 +100,52 @@ def investigate(trace: Trace, worker: Worker | None, exhaustive: bool = False) -
         found.notes.append(f"{name} is missing, so only ops that need no stored value were replayed")
     elif values.truncated:
         found.notes.append(f"{name} is truncated, so ops that need the rest of it were not replayed")
-    span = {} if exhaustive else _segment_of_interest(trace, found)
-    everything, total = found.coverage.total, evidence.computing_ops(trace, **span)
+    everything, wanted = found.coverage.total, scope.spans(trace)
+    spans = wanted if exhaustive else _spans_of_interest(trace, found, scope, wanted)
+    if not spans:
+        found.coverage = Coverage()
+        found.coverage.skip_many(Reason.OTHER_STEPS if scope.steps else Reason.LEFT_OUT, everything)
+        return found, None
+    total = EVERYTHING.count_in_steps(trace, spans)
     replayed = Replayed(interrupted=True)  # in case Ctrl-C comes before the replay returns
-    with contextlib.suppress(KeyboardInterrupt), progress_bar("replaying", total) as progress:
-        replayed = _replay(worker, progress, span)
+    with contextlib.suppress(KeyboardInterrupt), progress_bar("replaying", total) as progress, _or_own(pool) as pool:
+        replayed = numerics.replay(trace, worker, pool, scope, spans, partial(_listen, trace, found, scope, progress))
+    replayed.wanted_before = wanted[-1].stop if scope.steps else replayed.wanted_before
     _merge(trace, found, replayed, total)
-    if span and (elsewhere := everything - found.coverage.total) > 0:
-        found.coverage.skip_many(Reason.OTHER_SEGMENTS, elsewhere)
+    if (elsewhere := everything - found.coverage.total) > 0:
+        in_steps = scope.count_in_steps(trace) - scope.count_in_steps(trace, spans)
+        found.coverage.skip_many(
+            Reason.OTHER_SEGMENTS if spans != wanted else Reason.LEFT_OUT, min(in_steps, elsewhere)
+        )
+        found.coverage.skip_many(Reason.OTHER_STEPS, elsewhere - in_steps)
     return found, replayed
 
 
-def _replay(worker: Worker, progress: Callable[[int], None], span: dict[str, int]) -> Replayed:
-    result = Replayed()
-
-    def update(message: Message) -> None:
-        if "conclusions" in message:
-            result.conclusions = Conclusions.from_json(message.pop("conclusions"))
-        if counts := message.pop("counts", None):
-            vars(result.conclusions.coverage).update(counts, unchecked=Counter(counts["unchecked"]))
-        vars(result).update(message)
-        progress(result.conclusions.coverage.total)
-
-    try:
-        worker.ask("replay", span, update)
-    except KeyboardInterrupt:
-        result.interrupted = True
-    except WorkerDied as death:
-        result.failure = result.failure or str(death)
-    if not result.finished:
-        worker.stop()
-    result.output = worker.output()
-    return result
+def _or_own(pool: Pool | None) -> AbstractContextManager[Pool]:
+    return contextlib.nullcontext(pool) if pool else Pool()
 
 
-def _segment_of_interest(trace: Trace, found: Conclusions) -> dict[str, int]:
+def _heard(trace: Trace, findings: Iterable[Finding], scope: Scope) -> Iterator[Finding]:
+    return (one for one in findings if not muting.is_muted(one, trace.info) and scope.has_step(one.step or 0))
+
+
+def _listen(
+    trace: Trace, found: Conclusions, scope: Scope, progress: Callable[[int], None], news: numerics.News
+) -> None:
+    """A finding of the analyses is confirmed as the first once the replay has passed it with no earlier one."""
+    progress(news.done)
+    passed = (one for one in found.findings if one.index is not None and one.index < news.reached)
+    if first := min(_heard(trace, [*news.findings, *passed], scope), key=lambda one: one.index or 0, default=None):
+        early.offer(first, trace.info.source)
+
+
+def _spans_of_interest(trace: Trace, found: Conclusions, scope: Scope, spans: list[Span]) -> list[Span]:
     """The segment of the first finding. Its cause is likely near, and replaying all segments could take hours."""
-    heard = (finding for finding in found.findings if not muting.is_muted(finding, trace.info))
-    first = next((finding.index for finding in heard if finding.index is not None), None)
+    first = next((one.index for one in _heard(trace, found.findings, scope) if one.index is not None), None)
     for segment in trace.info.segments:
         if first is not None and segment["first"] <= first <= segment["last"]:
-            return {"start": segment["first"], "stop": segment["last"] + 1}
-    return {}
+            return [span for span in spans if span.start <= segment["first"] < span.stop] or spans
+    return spans
 
 
 def _merge(trace: Trace, found: Conclusions, replayed: Replayed, total: int) -> None:

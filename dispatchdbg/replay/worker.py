@@ -8,7 +8,6 @@ import json
 import os
 import signal
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property, partial
@@ -16,15 +15,12 @@ from typing import TYPE_CHECKING, Any
 
 from dispatchdbg.model.children import keep_pandas_out
 from dispatchdbg.model.errors import DispatchdbgError, describe
-from dispatchdbg.model.events import Event, Progress, Status
 from dispatchdbg.replay.ipc.messages import Send, WorkerConfig
 
 if TYPE_CHECKING:
     from dispatchdbg.replay.runtime.setup import Setup
     from dispatchdbg.replay.values.worker import ValuesWorker
     from dispatchdbg.store.reader import Trace
-
-HANG_TIMEOUT_S = 30
 
 
 def main(config: str) -> None:
@@ -55,6 +51,7 @@ def _serve(requests: Iterable[str], send: Send, config: WorkerConfig) -> None:
     from dispatchdbg.replay.isolate.worker import IsolateWorker
     from dispatchdbg.replay.memcheck.worker import MemcheckWorker
     from dispatchdbg.replay.narrow import nonfinite
+    from dispatchdbg.replay.numerics.worker import ReplayWorker
     from dispatchdbg.replay.repro import script
     from dispatchdbg.replay.runtime.setup import Setup
     from dispatchdbg.store.reader import Trace
@@ -66,8 +63,10 @@ def _serve(requests: Iterable[str], send: Send, config: WorkerConfig) -> None:
     memcheck = MemcheckWorker(trace, send) if config.guarded else None
     setup = Setup(trace.info, config.device, config.imports, config.exhaustive)
     warnings.simplefilter("ignore")
+    replaying = ReplayWorker(trace, setup, send)
     handlers: dict[str, Callable[..., Any]] = {
-        "replay": partial(_replay, trace, setup, send),
+        "replay": replaying.replay,
+        "release": replaying.release,
         "initcheck": partial(_initcheck, trace, setup, send),
         "backward": partial(backward.check, trace, setup),
         "load": partial(isolated.load, setup),
@@ -127,49 +126,3 @@ def _initcheck(trace: "Trace", setup: "Setup", send: Send, symptoms: list[int], 
     except Exception as error:
         send(failure=describe(error))
     send(**collector.to_json())
-
-
-def _replay(trace: "Trace", setup: "Setup", send: Send, **span: int) -> None:
-    from dispatchdbg.replay.numerics.checker import Checker
-    from dispatchdbg.replay.runtime.replayer import DeviceDied
-
-    send(cpu_fallback=sorted(setup.cpu_fallback))
-    sent_sizes: tuple[int, ...] = ()
-    alarm: threading.Timer | None = None
-
-    def send_results(**more: Any) -> None:
-        send(conclusions=checker.conclusions.to_json(), outcomes=checker.outcomes, causes=checker.causes, **more)
-
-    def give_up() -> None:
-        send(overdue=HANG_TIMEOUT_S)
-        os._exit(0)
-
-    def on_progress(event: Event, running: bool) -> None:
-        nonlocal sent_sizes, alarm
-        if alarm:
-            alarm.cancel()
-        # An op that never finished in the run may hang again.
-        if running and (event.status == Status.RUNNING or event.progress == Progress.STARTED):
-            alarm = threading.Timer(HANG_TIMEOUT_S, give_up)
-            alarm.start()
-        found = checker.conclusions
-        growing = (found.findings, found.notes, found.coverage.unchecked, checker.outcomes, checker.causes)
-        sizes = tuple(len(part) for part in growing)
-        if sizes != sent_sizes:
-            sent_sizes = sizes
-            send_results()
-        send(at=event.index, running=running, **({"counts": found.coverage.counts()} if running else {}))
-
-    checker = Checker(trace, setup, on_progress)
-    try:
-        checker.run(**span)
-    except DeviceDied as error:
-        send_results(device_error=str(error), divergences=checker.divergences)
-    except DispatchdbgError:
-        raise
-    except Exception as error:
-        send_results(failure=describe(error), running=False)
-        if os.environ.get("PYTHONDEVMODE"):
-            raise
-    else:
-        send_results(finished=True, divergences=checker.divergences)

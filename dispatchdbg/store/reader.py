@@ -9,7 +9,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -18,18 +18,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dispatchdbg.model.conformance import conforms
-from dispatchdbg.model.digest import Digest
 from dispatchdbg.model.errors import DispatchdbgError, TraceError, UsageError
-from dispatchdbg.model.events import Event, Frame, Part, TensorRef
-from dispatchdbg.model.indexed import digested_elements
+from dispatchdbg.model.events import Event
 from dispatchdbg.model.run import RunInfo, State
-from dispatchdbg.store import foreign, lifecycle, limits, liveness, rows, schema
+from dispatchdbg.store import foreign, lifecycle, limits, liveness, objects, rows, schema
 from dispatchdbg.store.container import CheckedFile, refusing
-from dispatchdbg.store.names import Names, without_names
+from dispatchdbg.store.names import Names
 from dispatchdbg.store.paths import TracePaths, shown
 from dispatchdbg.store.values import Values, ValueSource
 
-_ROWS_AT_ONCE = 256  # that become Python objects
+_ROWS_AT_ONCE = 512  # that become Python objects
 
 
 @dataclass
@@ -190,9 +188,7 @@ class Trace:
         return batch
 
     def _events(self, batch: pa.RecordBatch) -> list[Event]:
-        # pyarrow is slow to make Python objects of words, but a cast costs as much as a dozen rows.
-        table = pa.Table.from_batches([batch]).cast(schema.SPELLED_OUT) if len(batch) > 16 else batch
-        events = [_event(row) for row in table.to_pylist()]
+        events = objects.events_in(batch)
         with refusing(self.path):
             for event in events:
                 rows.check_event(event)
@@ -286,23 +282,3 @@ class OwnTrace(Trace):
 
     def _unchecked(self, number: int, columns: Collection[str]) -> list[str]:
         return []
-
-
-def _event(row: dict[str, Any]) -> Event:
-    row["stack"] = [Frame(**frame) for frame in row["stack"] or ()]
-    row["detail"] = without_names(row["detail"])
-    row["inputs"] = [_tensor(ref) for ref in row["inputs"]]
-    row["outputs"] = [_tensor(ref) for ref in row["outputs"]]
-    if (numel := digested_elements(row["detail"])) is not None:  # no reader may take such a digest for the tensor's
-        row["outputs"] = [
-            replace(ref, digest=None, part=ref.digest and Part(ref.digest, numel)) for ref in row["outputs"]
-        ]
-    return Event(**row)
-
-
-def _tensor(ref: dict[str, Any]) -> TensorRef:
-    ref["shape"], ref["stride"] = tuple(ref["shape"]), tuple(ref["stride"])
-    if digest := ref.get("digest"):
-        digest["hash"] %= 2**64
-        ref["digest"] = Digest(**digest)
-    return TensorRef(**ref)

@@ -67,17 +67,6 @@ EVENTS = pa.schema(
     ]
 )
 
-
-def _spelled_out(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_large_list(kind):
-        return pa.large_list(_spelled_out(kind.value_type))
-    if pa.types.is_struct(kind):
-        return pa.struct([(field.name, _spelled_out(field.type)) for field in kind])
-    return TEXT if kind == WORD else kind
-
-
-SPELLED_OUT = pa.schema([(field.name, _spelled_out(field.type)) for field in EVENTS])  # the same, with no dictionary
-
 VALUES = pa.schema(
     [
         ("index", pa.int64()),  # of the value event

@@ -50,8 +50,16 @@ def session(path):
     lifecycle.marker_buffer_path(session.run, 0).unlink(missing_ok=True)
 
 
+def without_dictionaries(kind):
+    if pa.types.is_large_list(kind):
+        return pa.large_list(without_dictionaries(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, without_dictionaries(field.type)) for field in kind])
+    return schema.TEXT if kind == schema.WORD else kind
+
+
 def spelled_out(path):
-    return dispatchdbg.load(path).table.cast(schema.SPELLED_OUT)
+    return dispatchdbg.load(path).table.cast(pa.schema(without_dictionaries(pa.struct(schema.EVENTS))))
 
 
 def values_of(path):

@@ -13,7 +13,7 @@ _SYMPTOMS = (*_STRONGER, FindingKind.NON_FINITE, FindingKind.OP_ERROR)
 def add_to(found: Conclusions, worker: Worker, replayed: Replayed) -> None:
     symptoms = [one.index for one in found.findings if one.kind in _SYMPTOMS and one.index is not None]
     # An op that ended the replay would end this one too, unless it is known to be fatal and so is not run.
-    stop = 2**62 if replayed.finished else (replayed.at or 0) + (replayed.at in symptoms)
+    stop = replayed.wanted_before if replayed.finished else (replayed.at or 0) + (replayed.at in symptoms)
     state: Message = {}
     try:
         worker.ask("initcheck", {"symptoms": symptoms, "stop": stop}, state.update)

@@ -1,7 +1,9 @@
 """Starting the worker process, sending it requests, and noticing its death."""
 
 import contextlib
+import copy
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -45,8 +47,9 @@ class Worker:
         guarded: bool = False,
         ignore: Sequence[str] = (),
     ) -> None:
-        config = WorkerConfig(str(path), device, list(imports), exhaustive, guarded, list(ignore), sys.path[1:])
-        self.command = python_command("dispatchdbg.replay.worker", json.dumps(config))
+        self.config = WorkerConfig(str(path), device, list(imports), exhaustive, guarded, list(ignore), sys.path[1:])
+        self.command = python_command("dispatchdbg.replay.worker", json.dumps(self.config))
+        self._interrupted = False
         self._process: subprocess.Popen[str] | None = None
         self.status = 0  # how the last process ended
 
@@ -61,6 +64,31 @@ class Worker:
     @property
     def alive(self) -> bool:
         return self._process is not None
+
+    def another(self) -> "Worker":
+        """With a process of its own."""
+        other = copy.copy(self)
+        other._process = None
+        return other
+
+    def start(self) -> None:
+        """Ahead of the first request, so that it imports torch while the parent does other work."""
+        self._process = self._process or self._start()
+
+    def cancel(self) -> None:
+        """From another thread: the request that is under way ends with WorkerDied."""
+        if process := self._process:
+            process.kill()
+
+    def interrupt(self) -> None:
+        """From another thread, since Ctrl-C reaches only the main one: requests now end with KeyboardInterrupt."""
+        self._interrupted = True
+        self.cancel()
+
+    def tell(self, request: str) -> None:
+        """A request whose answer does not matter. If it fails, the next one starts a new process."""
+        with contextlib.suppress(WorkerDied):
+            self.ask(request, {}, lambda _: None)
 
     def stop(self) -> None:
         if (process := self._process) is not None:
@@ -80,6 +108,8 @@ class Worker:
     ) -> Any:
         """Send a request and return its answer. `listen` gets the messages that come before the answer."""
         process = self._process = self._process or self._start()
+        if self._interrupted:
+            self.cancel()
         overdue = threading.Event()
 
         def expire() -> None:
@@ -93,6 +123,8 @@ class Worker:
             return self._exchange(process, {"request": request, **arguments}, listen)
         except BaseException as error:
             self.stop()
+            if isinstance(error, WorkerDied) and self._interrupted:
+                raise KeyboardInterrupt from None
             if isinstance(error, WorkerDied) and overdue.is_set():
                 raise OutOfTime from None
             raise
@@ -103,8 +135,10 @@ class Worker:
 
     def _start(self) -> "subprocess.Popen[str]":
         self._output.truncate(0)
+        # An op runs on as many threads as it was recorded with. If they spin, they take cores that are not free.
+        env = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
         return subprocess.Popen(
-            self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._output, text=True
+            self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._output, text=True, env=env
         )
 
     def _exchange(self, process: "subprocess.Popen[str]", request: Message, listen: Callable[[Message], None]) -> Any:

@@ -33,6 +33,8 @@ class Replayed:
     cpu_fallback: list[str] = field(default_factory=list)
     at: int | None = None  # the last op that was begun
     running: bool = False  # whether it had not returned
+    unjudged: int | None = None  # the first of the small ops that have run and are not yet judged
+    wanted_before: int = 2**62  # the user has left out the events from here on
     finished: bool = False
     interrupted: bool = False
     overdue: int = 0  # the timeout in seconds, if an op hung in the replay

@@ -1,25 +1,35 @@
 """Comparing three results for each op of a trace: recorded, replayed, and the reference's."""
 
+from collections.abc import Container, Iterable
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from dispatchdbg.analysis import inputs, muting
+from dispatchdbg.analysis.selection import is_one_of
+from dispatchdbg.model import traits
 from dispatchdbg.model.coverage import Reason
+from dispatchdbg.model.digest import Digest
 from dispatchdbg.model.errors import describe
-from dispatchdbg.model.events import GRAPH, NO_GRAPH, Access, Event, Phase, Progress, Role, Status
-from dispatchdbg.model.findings import add_once
+from dispatchdbg.model.events import GRAPH, NO_GRAPH, Access, Event, Kind, Phase, Progress, Role, Status
+from dispatchdbg.model.findings import Finding, add_once
 from dispatchdbg.ops import domains, flags, reference
 from dispatchdbg.ops.call import Call, Outputs
-from dispatchdbg.ops.check import Check, Judgement
+from dispatchdbg.ops.check import Check, Judgement, ReferenceDevices
 from dispatchdbg.ops.kernels import launch_of
 from dispatchdbg.ops.registry import is_classified, rule_for
+from dispatchdbg.ops.screen import Screen
 from dispatchdbg.ops.tally import tally
+from dispatchdbg.replay.numerics.backlog import Backlog, Family, OnBacklog, Queued
 from dispatchdbg.replay.numerics.cuda_graphs import GraphChecker
 from dispatchdbg.replay.numerics.kernels import KernelChecker
 from dispatchdbg.replay.numerics.mismatch import DigestMismatch
 from dispatchdbg.replay.numerics.state import CheckState
+from dispatchdbg.replay.runtime.digests import Digests
 from dispatchdbg.replay.runtime.indexed import IndexedPart
 from dispatchdbg.replay.runtime.memory import Trust
 from dispatchdbg.replay.runtime.replayer import OnProgress, Skipped
@@ -39,17 +49,46 @@ _IN_PART = (
 class Checker(CheckState):
     """Replays a trace and checks each op. It hands regions, CUDA graphs and kernels to their own checkers."""
 
-    def __init__(self, trace: Trace, setup: Setup, on_progress: OnProgress) -> None:
-        super().__init__(trace, setup, on_progress)
+    def __init__(
+        self, trace: Trace, setup: Setup, on_progress: OnProgress, on_backlog: OnBacklog = lambda _: None
+    ) -> None:
+        self._backlog = Backlog(trace, setup, on_progress, self._conclude_queued, on_backlog)
+        super().__init__(trace, setup, self._backlog)
+        self.one_by_one = range(0)  # ops that are judged as soon as they have run, however small
+        self.needed: Container[int] | None = None  # the ops that the scope's depend on, if that is not all
+        self._reached = self._segment = 0
         self._graphs, self._kernels = GraphChecker(self), KernelChecker(self)
         self._checked_region = -1  # the last one. Its kernels follow it, and are checked with it
 
     def run(self, start: int = 0, stop: int = 2**62) -> None:
-        self.replayer.replay(self._visit, self._skip, start, stop, self._graphs.around)
+        """Check from the start of a segment. It may be called again, for later ones."""
+        if start > self._reached:
+            self._mark_escapes(self._reached, start)
+        self._reached = stop
+        self.replayer.replay(self._visit, self._skip, start, stop, self._around_graph)
+        self._backlog.leave()
         self._graphs.finish()
 
+    def _mark_escapes(self, start: int, stop: int) -> None:
+        """Of ops that are not replayed, this much matters to later ones: they may have kept a tensor's address."""
+
+        def escapes(batch: pa.RecordBatch) -> pa.Array:
+            names = batch["op"].filter(is_one_of(batch["role"], Role.COMPUTE)).unique().drop_null().to_pylist()
+            unknown = (name for name in names if (op := self.setup.operator(name)) and not is_classified(op))
+            return pc.or_(is_one_of(batch["role"], Role.OPAQUE), is_one_of(batch["op"], *unknown))
+
+        for event in self.trace.where(["op", "role"], escapes, after=start - 1, before=stop):
+            self.memory.mark_escaped(event)
+
+    def _around_graph(self, replay: Event) -> AbstractContextManager[None]:
+        self._backlog.leave()
+        return self._graphs.around(replay)
+
     def _skip(self, reason: Reason, event: Event) -> None:
-        if event.details.get("within") == self._checked_region or reason == Reason.TRIAL:  # a launch stands for it
+        self._backlog.leave()
+        if not event.details.get("captured") and (left_out := self.scope.leaves_out(event)):
+            self.conclusions.coverage.skip_many(left_out, 1)
+        elif event.details.get("within") == self._checked_region or reason == Reason.TRIAL:  # a launch stands for it
             self.conclusions.coverage.checked += 1
         elif event.details.get("captured"):
             self._graphs.captured(event)
@@ -61,6 +100,31 @@ class Checker(CheckState):
             self.memory.mark_escaped(event)
 
     def _visit(self, event: Event) -> None:
+        if event.segment > self._segment:  # each is checked as much as if a worker of its own replayed it
+            self._segment, self.setup.reference_devices = event.segment, ReferenceDevices()
+        left_out = self.scope.leaves_out(event)
+        if left_out and self.needed is not None and event.index not in self.needed and event.role != Role.OPAQUE:
+            return self.conclusions.coverage.skip_many(left_out, 1)
+        admitted = event.index not in self.one_by_one and self._backlog.admit(event)
+        if admitted and self._backlog.queue(event, *admitted, self._run_poisoned, is_wanted=not left_out):
+            return None
+        self._backlog.leave()
+        return self._run_left_out(event, left_out) if left_out else self._check_alone(event)
+
+    def _run_left_out(self, event: Event, reason: Reason) -> None:
+        """Its digests still say whether later ops have the recorded inputs."""
+        if event.role == Role.OPAQUE and GRAPH not in event.details and "replay" not in event.details:
+            raise Skipped(reason)  # its results were stored
+        trust = self.replayer.trust_in(event)
+        if event.kind == Kind.OP and domains.violation(self.replayer.prepare(event)):
+            raise Skipped(reason)
+        self._leave_out(event, reason, trust, self.place(event, self.replayer.outputs_of(event)))
+
+    def _leave_out(self, event: Event, reason: Reason, trust: Trust, replayed: dict[str, Digest]) -> None:
+        self.conclusions.coverage.skip_many(reason, 1)
+        self.propagate(event, Digests.of(event, replayed, set(map(str, traits.scratch(event.op or "")))), trust, None)
+
+    def _check_alone(self, event: Event) -> None:
         failure, killed = self.trace.info.failure, event.progress == Progress.STARTED
         if event.status == Status.RAISED and not killed and not (failure and failure.index == event.index):
             raise Skipped(Reason.NEVER_RAN if event.progress == Progress.QUEUED else Reason.RAISED)
@@ -103,14 +167,17 @@ class Checker(CheckState):
         self.rerun(event, partial(self.replayer.execute, event, call))
         raise Skipped(Reason.FAILED)
 
+    def _check(self, event: Event, call: Call) -> Check:
+        settings, device = self._settings(event, call), self.replayer.device_of(event).type
+        return Check(call, settings, device, exhaustive=self.setup.exhaustive, devices=self.setup.reference_devices)
+
+    def _settings(self, event: Event, call: Call) -> dict[str, Any]:
+        """The recorded flags set the tolerance, since the recorded digest is judged by it too."""
+        return {**flags.current(self.replayer.device_of(event).type, call.op), **event.settings}
+
     def _compare(self, event: Event, call: Call) -> None:
-        trust, device = self.replayer.trust_in(event), self.replayer.device_of(event)
-        on_fallback = event.device in self.setup.cpu_fallback
-        # The recorded flags set the tolerance, since the recorded digest is judged by it too.
-        settings = {**flags.current(device.type, call.op), **event.settings}
-        check = Check(
-            call, settings, device.type, exhaustive=self.setup.exhaustive, devices=self.setup.reference_devices
-        )
+        trust, on_fallback = self.replayer.trust_in(event), event.device in self.setup.cpu_fallback
+        check = self._check(event, call)
         # FSDP's own ops write arguments that their schemas only read, and its code knows that.
         is_custom = call.op.role == Role.OPAQUE and call.op.name.partition(".")[0] not in FRAMEWORK_OPS
         inconsistency = self._kernels.consistency(event, call) if is_custom and not on_fallback else None
@@ -120,48 +187,73 @@ class Checker(CheckState):
         part = IndexedPart.of(call) if any(ref.part for ref in event.outputs) else None
         unindexed = Unindexed(part) if part and not on_fallback else None
         outputs = self._run_poisoned(event, call)
-        judgement = check.judge(outputs)
+        with self.setup.spare_threads():
+            judgement = check.judge(outputs)
         judgement = unindexed.judge(judgement) if unindexed else judgement
         if on_fallback and judgement.mismatch:  # a fault of the CPU kernel, which the run did not use
             outputs |= reference.stand_in(call, {name: tensor.dtype for name, tensor in outputs.items()})
             judgement = Judgement(divergence=0.0)
-        scratch = reference.scratch_names(call)
-        if not judgement.unchecked:
-            scratch |= {name for name in outputs if not check.covers(name)}
-        digests = self.bind(event, outputs, scratch, part)
+        digests = self.bind(event, outputs, _scratch(call, outputs, check, judgement), part)
         if on_fallback and not judgement.unchecked and event.outputs:
             comparable = trust == Trust.EXACT and not call.draws
             # A digest of the indexed part cannot clear a GPU's kernel, which may have written elsewhere too.
             if not (comparable if digests.differing else digests.matching and not part):
                 judgement = Judgement(unchecked=Reason.OTHER_DEVICE)
-        if judgement.divergence:
-            self.divergences[event.index] = judgement.divergence
-        explanation = None
-        if trust == Trust.EXACT and not (judgement.unchecked or judgement.mismatch):
-            repeats = partial(self._repeats, event, call, outputs, before)
-            cases = (
-                DigestMismatch(event, call.op, ref, digests.replayed[ref.name], check, repeats, part)
-                for ref in digests.differing
-            )
-            explanation = next(filter(None, map(self.classifier.classify, cases)), None)
-        if isinstance(explanation, str):
-            judgement, explanation = Judgement(unchecked=Reason.NOT_REPRODUCED, note=explanation), None
-        if finding := tally(judgement, event, str(device), self.conclusions) or inconsistency or explanation:
-            add_once(self.conclusions.findings, finding)
+        repeats = partial(self._repeats, event, call, outputs, before)
+        cases = (
+            DigestMismatch(event, call.op, ref, digests.replayed[ref.name], check, repeats, part)
+            for ref in digests.differing
+        )
+        self._conclude(event, trust, judgement, digests, cases, inconsistency)
         if part and not any(note.endswith(_IN_PART) for note in self.conclusions.notes):
             self.conclusions.notes.append(f"of large tensors, such as that of {event.name} ({event.place}), {_IN_PART}")
-        self.count(event, digests, trust, finding)
-        self.propagate(event, digests, trust, finding)
         if not is_classified(call.op):
             self.memory.mark_escaped(event)
 
+    def _conclude_queued(self, queued: Queued, family: Family, divergence: float | None) -> None:
+        """`divergence` is None unless the screen has cleared the op."""
+        event, replayed = queued.event, queued.digests()
+        if not queued.is_wanted and (left_out := self.scope.leaves_out(event)):
+            return self._leave_out(event, left_out, self.replayer.trust_in(event), replayed)
+        trust, digests = self.replayer.trust_in(event), Digests.of(event, replayed, family.scratch)
+        if divergence is not None and not (digests.differing and trust == Trust.EXACT):
+            return self._conclude(event, trust, Judgement(divergence=divergence), digests)
+        call, outputs = queued.call(), queued.results()
+        settings, device = self._settings(event, call), queued.plan.device.type
+        judgement = (check := Check(call, settings, device)).judge(outputs)
+        scratch = _scratch(call, outputs, check, judgement)
+        if not (family.screen or judgement.unchecked or judgement.mismatch) and Screen.serves(call):
+            family.screen, family.scratch = Screen(call, outputs, outputs.keys() - scratch, settings, device), scratch
+        digests, repeats = Digests.of(event, replayed, scratch), partial(self._repeats_queued, queued)
+        cases = (DigestMismatch(event, call.op, ref, replayed[ref.name], check, repeats) for ref in digests.differing)
+        return self._conclude(event, trust, judgement, digests, cases)
+
+    def _conclude(
+        self,
+        event: Event,
+        trust: Trust,
+        judgement: Judgement,
+        digests: Digests,
+        differences: Iterable[DigestMismatch] = (),
+        inconsistency: Finding | None = None,
+    ) -> None:
+        if judgement.divergence:
+            self.divergences[event.index] = judgement.divergence
+        explanation = None
+        if digests.differing and trust == Trust.EXACT and not (judgement.unchecked or judgement.mismatch):
+            explanation = next(filter(None, map(self.classifier.classify, differences)), None)
+        if isinstance(explanation, str):
+            judgement, explanation = Judgement(unchecked=Reason.NOT_REPRODUCED, note=explanation), None
+        device = str(self.replayer.device_of(event))
+        if finding := tally(judgement, event, device, self.conclusions) or inconsistency or explanation:
+            add_once(self.conclusions.findings, finding)
+        self.count(event, digests, trust, finding)
+        self.propagate(event, digests, trust, finding)
+
     def _run_poisoned(self, event: Event, call: Call) -> Outputs:
         """Run an op with NaN in its output memory, so that elements it leaves unwritten show."""
-        read = {tensor.untyped_storage() for _, tensor in call.tensors(Access.READ, Access.UPDATE) if _is_dense(tensor)}
-        for _, tensor in call.tensors(Access.WRITE):
-            fillable = _is_dense(tensor) and tensor.is_floating_point() and tensor.is_contiguous()
-            if fillable and tensor.itemsize > 1 and tensor.untyped_storage() not in read:
-                tensor.fill_(torch.nan)
+        if any(ref.access == Access.WRITE for ref in event.inputs):
+            _poison_overwritten(call)
         self.memory.poison(event)
         try:
             return self.replayer.execute_with_fallback(event, call)
@@ -171,6 +263,11 @@ class Checker(CheckState):
                 self.conclusions.notes.append(f"{text} ({event.place}): {describe(skipped.__cause__)}")
             raise
 
+    def _repeats_queued(self, queued: Queued) -> bool:
+        with self._backlog.rebuilt(queued) as call:
+            before = {name: tensor.clone() for name, tensor in call.tensors(Access.UPDATE)}
+            return self._repeats(queued.event, call, queued.results(), before)
+
     def _repeats(self, event: Event, call: Call, outputs: Outputs, before: Outputs) -> bool:
         scratch = reference.scratch_names(call)
         first = {name: tensor.clone() for name, tensor in outputs.items() if name not in scratch and _is_dense(tensor)}
@@ -179,9 +276,23 @@ class Checker(CheckState):
                 tensor.copy_(before[name])
             self.memory.poison(event, pattern)
             again = self.replayer.execute(event, call)
-            if not all(_same_values(tensor, again[name]) for name, tensor in first.items()):
+            if not all(_same_values(tensor, again[name].to(tensor.device)) for name, tensor in first.items()):
                 return False
         return True
+
+
+def _scratch(call: Call, outputs: Outputs, check: Check, judgement: Judgement) -> set[str]:
+    """The outputs whose digests say nothing."""
+    uncovered = set() if judgement.unchecked else {name for name in outputs if not check.covers(name)}
+    return reference.scratch_names(call) | uncovered
+
+
+def _poison_overwritten(call: Call) -> None:
+    read = {tensor.untyped_storage() for _, tensor in call.tensors(Access.READ, Access.UPDATE) if _is_dense(tensor)}
+    for _, tensor in call.tensors(Access.WRITE):
+        fillable = _is_dense(tensor) and tensor.is_floating_point() and tensor.is_contiguous()
+        if fillable and tensor.itemsize > 1 and tensor.untyped_storage() not in read:
+            tensor.fill_(torch.nan)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

@@ -23,6 +23,7 @@ class GraphChecker:
     def finish(self) -> None:
         for event in self._captured.values():
             self._state.conclusions.coverage.skip(Reason.NEVER_RAN, event)
+        self._captured.clear()
 
     @contextmanager
     def around(self, replay: Event) -> Iterator[None]:
@@ -40,6 +41,9 @@ class GraphChecker:
         unchecked = next((one for one in inner.unchecked_ops if one.prevents_clean), None)
         if FREED in replay.details or replay.progress == Progress.STARTED:
             unchecked = Unchecked(Reason.BAD_INPUT if FREED in replay.details else Reason.FAILED, replay.op)
+        elif not (unchecked or inner.checked) and (left_out := self._state.scope.leaves_out(replay)):
+            self._is_as_recorded(replay, trust)  # for the trust in its outputs
+            unchecked = Unchecked(left_out)
         elif not unchecked and not self._is_as_recorded(replay, trust):
             unchecked = Unchecked(Reason.NOT_REPRODUCED, replay.op, replay.file, replay.line, index=replay.index)
         if unchecked:

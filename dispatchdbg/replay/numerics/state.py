@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from dispatchdbg.analysis.scope import EVERYTHING
+from dispatchdbg.model.digest import Digest
 from dispatchdbg.model.errors import describe
 from dispatchdbg.model.events import Event
 from dispatchdbg.model.findings import Conclusions, Finding
@@ -10,7 +12,7 @@ from dispatchdbg.replay.numerics.mismatch import MismatchClassifier
 from dispatchdbg.replay.runtime.digests import Digests, are_close
 from dispatchdbg.replay.runtime.indexed import IndexedPart
 from dispatchdbg.replay.runtime.memory import Trust
-from dispatchdbg.replay.runtime.replayer import DeviceDied, OnProgress, Replayer
+from dispatchdbg.replay.runtime.replayer import DeviceDied, Replayer
 from dispatchdbg.replay.runtime.setup import Setup
 from dispatchdbg.store.reader import Trace
 
@@ -20,14 +22,15 @@ _MOST_CAUSES = 1000
 class CheckState:
     """Owns the Replayer and the conclusions reached so far, and keeps each storage's trust and cause up to date."""
 
-    def __init__(self, trace: Trace, setup: Setup, on_progress: OnProgress) -> None:
+    def __init__(self, trace: Trace, setup: Setup, replayer: Replayer) -> None:
         self.conclusions = Conclusions()
         self.outcomes: dict[int, str | None] = {}  # of ops that failed in the run: the replay's error, or None
         self.causes: dict[int, int] = {}  # of ops that went wrong: an earlier finding that their inputs descend from
         self.divergences: dict[int, float] = {}  # of ops that were checked: the worst ratio of error to tolerance
-        self.trace, self.setup, self.replayer = trace, setup, Replayer(trace, setup, on_progress)
+        self.trace, self.setup, self.replayer = trace, setup, replayer
         self.memory = self.replayer.memory
         self.classifier = MismatchClassifier(trace, setup, self.memory)
+        self.scope = EVERYTHING
         self._drift_noted = False
 
     def note(self, event: Event, text: str) -> None:
@@ -54,14 +57,16 @@ class CheckState:
             self.causes[event.index] = cause
 
     def bind(self, event: Event, outputs: Outputs, scratch: set[str], part: IndexedPart | None = None) -> Digests:
-        digests = Digests({}, [], [])
-        for ref in event.outputs:
-            placed = self.memory.bind(ref, outputs) if ref.storage else None
-            if placed is not None:
-                digest = digests.replayed[ref.name] = part.digest() if part else self.setup.digest(placed)
-                if (recorded := ref.any_digest if part else ref.digest) and ref.name.partition(".")[0] not in scratch:
-                    (digests.matching if recorded.hash == digest.hash else digests.differing).append(ref)
-        return digests
+        return Digests.of(event, self.place(event, outputs, part), scratch, in_part=part is not None)
+
+    def place(self, event: Event, outputs: Outputs, part: IndexedPart | None = None) -> dict[str, Digest]:
+        """Keep an op's outputs for the ops that follow. Gives the digests of those that have the recorded shape."""
+        placed = ((ref, self.memory.bind(ref, outputs)) for ref in event.outputs if ref.storage)
+        return {
+            ref.name: part.digest() if part else self.setup.digest(tensor, ref.digest)
+            for ref, tensor in placed
+            if tensor is not None
+        }
 
     def count(self, event: Event, digests: Digests, trust: Trust, finding: Finding | None) -> None:
         coverage = self.conclusions.coverage

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 
 from dispatchdbg.model.digest import Digest
-from dispatchdbg.model.events import TensorRef
+from dispatchdbg.model.events import Event, TensorRef
 
 _SUMMING = 2.0**-18  # the relative error of a digest's own sums
 _DRIFT = 0.02
@@ -19,6 +20,15 @@ class Digests:
     replayed: dict[str, Digest]
     matching: list[TensorRef]
     differing: list[TensorRef]
+
+    @classmethod
+    def of(cls, event: Event, replayed: dict[str, Digest], scratch: set[str], *, in_part: bool = False) -> Self:
+        digests = cls(replayed, [], [])
+        for ref in event.outputs:
+            recorded, digest = ref.any_digest if in_part else ref.digest, replayed.get(ref.name)
+            if recorded and digest and not (scratch and ref.name.partition(".")[0] in scratch):
+                (digests.matching if recorded.hash == digest.hash else digests.differing).append(ref)
+        return digests
 
 
 def beyond_rounding(

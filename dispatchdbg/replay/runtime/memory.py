@@ -1,7 +1,7 @@
 """The storages of a replay. Each input is built afresh from its recorded layout, so views need no replaying."""
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import torch
@@ -16,6 +16,7 @@ from dispatchdbg.ops.arguments import DTYPES, Undecodable
 from dispatchdbg.ops.call import Outputs
 
 POISON = 0xFF  # NaN in every float type, and -1 in signed integers
+_MOST_VIEWS = 16  # that are kept of one storage
 _ALIGNMENTS = {"cpu": 64, "cuda": 256}  # that torch's allocators give at least
 
 
@@ -42,6 +43,7 @@ class Slot:
     cause: int | None = None  # the finding that its values descend from, by event index
     escaped_to: str | None = None  # the last op that got it and may write to it without declaring so
     written_in_part: Event | None = None  # the last op to write it since the run was seen to hold the same bytes
+    views: dict[tuple[object, ...], torch.Tensor] = field(default_factory=dict)  # see `Memory.view`
 
 
 def _allocate(ref: TensorRef, device: torch.device) -> torch.UntypedStorage:
@@ -62,8 +64,10 @@ class Memory:
 
     def device(self, name: str) -> torch.device:
         """Where a recorded device's work is replayed."""
-        for known in (name, *self._devices):  # plain "cuda" means the first GPU
-            if known in self._devices and known.startswith(name):
+        if name in self._devices:
+            return self._devices[name]
+        for known in self._devices:  # plain "cuda" means the first GPU
+            if known.startswith(name):
                 return self._devices[known]
         raise Undecodable
 
@@ -86,7 +90,7 @@ class Memory:
         for storage in storages:
             self._slots.pop(storage, None)
 
-    def _storage(self, ref: TensorRef) -> torch.UntypedStorage:
+    def storage(self, ref: TensorRef) -> torch.UntypedStorage:
         slot = self.slot(ref)
         if slot.storage is None:
             slot.storage = _allocate(ref, self.device(ref.device))
@@ -97,32 +101,51 @@ class Memory:
         if not ref.storage or ref.dtype not in DTYPES:
             raise Undecodable
         tensor = torch.empty(0, dtype=DTYPES[ref.dtype], device=self.device(ref.device))
-        tensor.set_(self._storage(ref), ref.offset, ref.shape, ref.stride)
-        traits = ref.traits.split()
-        torch_compat.set_lazy_bits(tensor, conj="conj" in traits, neg="neg" in traits)
+        tensor.set_(self.storage(ref), ref.offset, ref.shape, ref.stride)
+        if traits := ref.traits.split():
+            torch_compat.set_lazy_bits(tensor, conj="conj" in traits, neg="neg" in traits)
+        return tensor
+
+    def view(self, ref: TensorRef) -> torch.Tensor:
+        """Like `tensor`, but it may give the same object again. It is for ops that leave its layout as it is."""
+        views, key = self.slot(ref).views, (ref.dtype, ref.shape, ref.stride, ref.offset, ref.traits)
+        if (tensor := views.get(key)) is None:
+            if len(views) >= _MOST_VIEWS:
+                views.clear()
+            tensor = views[key] = self.tensor(ref)
         return tensor
 
     def load(self, event: Event, pieces: list[memoryview] | None) -> None:
         """Apply a value event. With no pieces, its bytes never reached the file."""
-        ref, details = event.inputs[0], event.details
-        slot, position = self.slot(ref), details["start"]
-        if pieces is None:
-            if details["source"] != Source.RESULT:
-                slot.trust = Trust.LOST
-            return
-        target = as_bytes(self._storage(ref))
+        if pieces is not None:
+            self.write(event, pieces)
+            self.mark_loaded(event)
+        elif event.details["source"] != Source.RESULT:
+            self.slot(event.inputs[0]).trust = Trust.LOST
+
+    def write(self, event: Event, pieces: list[memoryview]) -> None:
+        storage, position = self.storage(event.inputs[0]), event.details["start"]
+        device = storage.device.type
         for piece in pieces:
-            staged = torch.empty(len(piece), dtype=torch.uint8, device="cpu")
-            memory(staged.data_ptr(), len(piece))[:] = piece
-            target[position : position + len(piece)].copy_(staged)
+            if device == "cpu" and position + len(piece) <= storage.nbytes():
+                memory(storage.data_ptr() + position, len(piece))[:] = piece
+            else:
+                staged = torch.empty(len(piece), dtype=torch.uint8, device="cpu")
+                memory(staged.data_ptr(), len(piece))[:] = piece
+                # CUDA has read pageable memory by the time that it returns, so there is no need to wait.
+                as_bytes(storage)[position : position + len(piece)].copy_(staged, non_blocking=device == "cuda")
             position += len(piece)
+
+    def mark_loaded(self, event: Event) -> None:
+        ref, details = event.inputs[0], event.details
+        slot = self.slot(ref)
         if details["first"] or (details["start"], details["stop"]) == (0, ref.nbytes):
             slot.trust, slot.written_in_part = Trust.EXACT, None
 
     def bind(self, ref: TensorRef, outputs: Outputs) -> torch.Tensor | None:
         """Make a replayed output the contents of its recorded storage. None if it has another shape or dtype."""
-        whole = ref.name.partition(".")[0]
-        tensor = dict(sparse.with_parts(whole, outputs[whole])).get(ref.name) if whole in outputs else None
+        if (tensor := outputs.get(ref.name)) is None and (whole := ref.name.partition(".")[0]) in outputs:
+            tensor = dict(sparse.with_parts(whole, outputs[whole])).get(ref.name)
         if tensor is None or tensor.shape != ref.shape or tensor.dtype != DTYPES.get(ref.dtype):
             return None
         slot, storage = self.slot(ref), tensor.untyped_storage()

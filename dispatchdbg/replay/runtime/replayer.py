@@ -82,7 +82,9 @@ class Replayer:
 
         In the place of a CUDA graph's replay, its captured ops are visited, inside `around_graph`.
         """
-        last_uses = flow.last_uses(self._trace)
+        last_uses = self._last_uses
+        if start > 0:  # of an earlier part, what the skipped events were the last to use
+            self.free([storage for index, storages in last_uses.items() if index < start for storage in storages])
         for event in self._trace.events(start):
             if event.index >= stop:
                 return
@@ -90,7 +92,12 @@ class Replayer:
                 self.load(event)
             elif event.computes:
                 self.step(event, visit, skipped, around_graph)
-            self.free(last_uses.pop(event.index, []))
+            if storages := last_uses.get(event.index):
+                self.free(storages)
+
+    @cached_property
+    def _last_uses(self) -> dict[int, list[int]]:
+        return flow.last_uses(self._trace)
 
     def free(self, storages: list[int]) -> None:
         self.memory.free([storage for storage in storages if storage not in self._captures.storages])
@@ -135,15 +142,19 @@ class Replayer:
             self.keep(event, {})
 
     def run_unchecked(self, event: Event) -> None:
+        self.keep(event, self.outputs_of(event))
+
+    def outputs_of(self, event: Event) -> Outputs:
+        """Run an op, a kernel or a region. Raises Skipped."""
         prepared = self.prepare_region(event) if GRAPH in event.details else self.prepare(event)
         if event.status != Status.RETURNED or event.progress == Progress.STARTED:
             raise Skipped(Reason.FAILED)
         if isinstance(prepared, Call):
             if "replay" in event.details and domains.violation(prepared):  # no mark says that this op failed
                 raise Skipped(Reason.BAD_INPUT)
-            return self.keep(event, self.execute_with_fallback(event, prepared))
+            return self.execute_with_fallback(event, prepared)
         try:
-            return self.keep(event, self.run_region(event, prepared).outputs)
+            return self.run_region(event, prepared).outputs
         except DeviceDied:
             raise
         except Exception as error:
@@ -177,12 +188,15 @@ class Replayer:
         """Apply a value event."""
         if event.status != Status.RETURNED:
             return
+        if (source := event.details["source"]) == Source.GENERATOR:
+            self._generators[event.thread] = self.stored(event)
+        elif source != Source.GRAPH:
+            self.memory.load(event, self.stored(event))
+
+    def stored(self, event: Event) -> list[memoryview] | None:
+        """A value event's bytes, if they reached the file."""
         details = event.details
-        pieces = self._values.pieces(event.index, details["stop"] - details["start"]) if self._values else None
-        if details["source"] == Source.GENERATOR:
-            self._generators[event.thread] = pieces
-        elif details["source"] != Source.GRAPH:
-            self.memory.load(event, pieces)
+        return self._values.pieces(event.index, details["stop"] - details["start"]) if self._values else None
 
     def trust_in(self, event: Event) -> Trust:
         return max((self.memory.trust(ref) for ref in event.inputs if ref.is_read), default=Trust.EXACT)
@@ -212,14 +226,17 @@ class Replayer:
             raise Skipped(Reason.UNSTORABLE) from None
         if call.arguments.keys() - op.parameters.keys():
             raise Skipped(Reason.MISSING_OP)
-        if event.flags != self._flags:
-            flags.apply(event.settings | self._setup.forced_flags)
-            self._flags = event.flags
+        self.use_flags(event)
         if dtype := arguments.DTYPES.get(str(event.settings.get(flags.AUTOCAST))) if op.calls_ops else None:
             call = replace(call, autocast=(self.device_of(event).type, dtype))
         if op.base == "_pin_memory" and not torch.accelerator.is_available():
             return replace(call, through=lambda tensor, *_: tensor.clone())
         return call.with_arguments(pin_memory=False) if call.get("pin_memory") else call
+
+    def use_flags(self, event: Event) -> None:
+        if event.flags != self._flags:
+            flags.apply(event.settings | self._setup.forced_flags)
+            self._flags = event.flags
 
     def _prepare_kernel(self, event: Event) -> Call:
         """The trace holds no code: the kernel is one that the user's imports defined, with the same source."""

@@ -4,6 +4,7 @@ import contextlib
 import importlib.machinery
 import importlib.util
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import Backend
+from dispatchdbg.devices.host import hash_memory
 from dispatchdbg.devices.layout import layout_of
 from dispatchdbg.devices.select import open_backend
 from dispatchdbg.model.digest import Digest
@@ -46,6 +48,7 @@ class Setup:
 
     def __init__(self, info: RunInfo, device: str | None, imports: list[str], exhaustive: bool = False) -> None:
         self.exhaustive, self.reference_devices = exhaustive, ReferenceDevices()
+        self.threads: int | None = None  # how many cores this replay may keep busy
         self.forced_flags: dict[str, Any] = {}  # these override the recorded flags
         # For compiled regions, so that each graph is compiled once however often the trace is replayed.
         self.programs: dict[bytes, Any] = {}
@@ -81,11 +84,26 @@ class Setup:
     def backend(self, device: torch.device) -> Backend:
         return self._backends[device]
 
-    def digest(self, tensor: torch.Tensor) -> Digest:
+    def digest(self, tensor: torch.Tensor, likely: Digest | None = None) -> Digest:
+        """On the CPU, it takes less time to confirm a `likely` digest than to compute one."""
         place = (tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
-        return self.backend(tensor.device).digest_now(
-            tensor, layout_of(0, dtype_name(tensor.dtype), tensor.itemsize, *place)
-        )
+        layout = layout_of(0, dtype_name(tensor.dtype), tensor.itemsize, *place)
+        if likely and tensor.is_cpu and likely.hash == hash_memory(tensor.untyped_storage().data_ptr(), layout):
+            return likely
+        return self.backend(tensor.device).digest_now(tensor, layout)
+
+    @contextlib.contextmanager
+    def spare_threads(self) -> Iterator[None]:
+        """For references. An op itself needs the recorded number of threads, which decides how it rounds."""
+        before = torch.get_num_threads()
+        if self.threads in (None, before):
+            yield
+            return
+        torch.set_num_threads(self.threads or before)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
 
     def operator(self, name: str) -> Operator | None:
         """None if the op is not registered here, or may not run. The name is untrusted, so it is only looked up."""

@@ -1,0 +1,102 @@
+"""What stays the same when a small op is called again: its arguments but for the tensors, and each tensor's form."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from dispatchdbg.devices.layout import Layout, layout_of
+from dispatchdbg.model.events import Access, Event, TensorRef, extent, is_dense
+from dispatchdbg.ops.arguments import DTYPES
+from dispatchdbg.ops.call import Call
+from dispatchdbg.ops.operator import leaves
+
+_WRITTEN = (Access.WRITE, Access.UPDATE)
+_PLAIN_DTYPES = frozenset(
+    ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
+)
+
+
+class Form(NamedTuple):
+    """A plain tensor's layout, wherever it lies in its storage."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    span: int  # elements from its first to its last
+    size: int  # the larger of that and its number of elements
+    is_contiguous: bool
+    is_dense: bool
+    layout: Layout  # for a digest from its first byte
+
+
+@lru_cache(1 << 14)
+def _form(dtype: str, itemsize: int, shape: tuple[int, ...], stride: tuple[int, ...], traits: str) -> Form | None:
+    if dtype not in _PLAIN_DTYPES or traits not in ("", "shared"):
+        return None
+    span, layout = extent(shape, stride, 0, 1)[1], layout_of(0, dtype, itemsize, shape, stride, 0)
+    is_contiguous = stride == tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    size = max(span, math.prod(shape))
+    return Form(DTYPES[dtype], shape, stride, span, size, is_contiguous, is_dense(shape, stride), layout)
+
+
+def form_of(ref: TensorRef) -> Form | None:
+    """None for a tensor that is not real numbers in strided memory."""
+    return _form(ref.dtype, ref.itemsize, ref.shape, ref.stride, ref.traits) if ref.storage else None
+
+
+class _Position(int):
+    """Stands for a tensor, by its place among an event's inputs."""
+
+
+@dataclass(frozen=True)
+class _Filled(Call):
+    """It knows which of its arguments the op writes, so it need not ask the schema after each run."""
+
+    written: tuple[str, ...] = ()
+
+    def tensors(self, *accesses: Access) -> Iterator[tuple[str, torch.Tensor]]:
+        if accesses != _WRITTEN:
+            return super().tensors(*accesses)
+        return (leaf for name in self.written for leaf in leaves(name, self.arguments[name]))
+
+
+class Template:
+    """The arguments of calls that differ only in their tensors. `call` is one such call, made from `event`."""
+
+    def __init__(self, event: Event, call: Call) -> None:
+        self.op = call.op
+        self._holes: list[tuple[str, Any]] = []
+        constants = dict(call.arguments)
+        for name, recorded in event.arguments.items():
+            if (hole := _with_positions(constants[name], recorded)) is not constants[name]:
+                self._holes.append((name, hole))
+                constants[name] = None
+        self.constants = Call(call.op, constants)
+        self._written = tuple(name for name, _ in self._holes if call.access(name) in _WRITTEN)
+
+    def fill(self, tensors: Sequence[torch.Tensor], constants: Call | None = None) -> Call:
+        """`tensors` are in the order of the event's inputs. `constants` take the place of the template's own."""
+        arguments = (constants or self.constants).arguments.copy()
+        for name, hole in self._holes:
+            arguments[name] = tensors[hole] if type(hole) is _Position else _filled(hole, tensors)
+        return _Filled(self.op, arguments, written=self._written)
+
+
+def _with_positions(value: Any, recorded: Any) -> Any:
+    """The very value, if it holds no tensor."""
+    if isinstance(value, torch.Tensor):
+        return _Position(recorded["tensor"])
+    if isinstance(value, list):
+        items = list(map(_with_positions, value, recorded))
+        return value if all(new is old for new, old in zip(items, value, strict=True)) else items
+    return value
+
+
+def _filled(hole: Any, tensors: Sequence[torch.Tensor]) -> Any:
+    if isinstance(hole, list):
+        return [_filled(item, tensors) for item in hole]
+    return tensors[hole] if type(hole) is _Position else hole
