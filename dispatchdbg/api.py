@@ -18,6 +18,7 @@ from dispatchdbg.report.report import Report
 from dispatchdbg.store import reader
 
 if TYPE_CHECKING:
+    import pyarrow
     import torch
 
 _Path = str | os.PathLike[str]
@@ -106,6 +107,16 @@ class Trace(reader.Trace):
     def outputs(self, index: int) -> "dict[str, torch.Tensor]":
         """Like `inputs`, for what an op gave: its mutated arguments by name, and its results as "0", "1" and so on."""
         return self._client.tensors(self, index, "outputs")
+
+    def history(self) -> "pyarrow.Table":
+        """The loss, each parameter, each gradient and each module's output, by step. It needs no replay.
+
+        The columns are `step`, `name`, `role`, and the `min`, `max`, `abs_mean`, `nan` and `inf` of that tensor.
+        """
+        from dispatchdbg.analysis.history.series import History
+
+        with self.on_trust():
+            return History(self).table()
 
 
 def _names(imports: Sequence[_Path]) -> list[str]:

@@ -15,6 +15,7 @@ pytest.register_assert_rewrite(
     "tests.support",
     "tests.opinfo",
     "tests.replaying",
+    "tests.training",
 )
 
 # A shell starts its background jobs with SIGINT ignored, and the programs that tests interrupt would inherit that.

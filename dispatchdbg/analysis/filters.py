@@ -32,7 +32,7 @@ def parse(op: str | None, module: str | None, step: str | None, stream: str | No
     if module is not None:
         tests["module"] = _each_text(functools.partial(names_module, module))
     if step is not None:
-        tests["step"] = _between(*_steps(step))
+        tests["step"] = _between(*step_range(step))
     if stream is not None:
         tests["stream"] = _between(handle := _handle(stream), handle)
     if file is not None:
@@ -51,7 +51,7 @@ def _between(least: int, most: int) -> Callable[[pa.Array], pa.Array]:
     return lambda column: pc.and_(pc.greater_equal(column, least), pc.less_equal(column, most))
 
 
-def _steps(text: str) -> tuple[int, int]:
+def step_range(text: str) -> tuple[int, int]:
     if found := re.fullmatch(r"([0-9]{1,18})(?:(-)([0-9]{1,18})?)?", text):
         first, last = int(found[1]), int(found[3] or (2**62 if found[2] else found[1]))
         if first <= last:

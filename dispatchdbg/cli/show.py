@@ -19,7 +19,7 @@ _PAGE = 500
 
 
 @click.command()
-@click.argument("path", metavar="TRACE")
+@click.argument("path", metavar="TRACE", required=False)
 @click.option(
     "--op", metavar="N|NAME", help="Show op N and where its inputs came from, or list ops by name: mm, 'conv*', '*'."
 )
@@ -31,14 +31,22 @@ _PAGE = 500
 @click.option("--device", metavar="D", help="With --values: replay there, and not on the recorded device.")
 @click.option("--import", "imports", metavar="MODULE_OR_FILE", multiple=True, help="With --values: import this first.")
 @click.option("--memory", is_flag=True, help="Show the tensors alive at the peak, by the line that made them.")
+@click.option(
+    "--history", metavar="[PATTERN]", is_flag=False, flag_value="*",
+    help="Show the loss, parameters, gradients and module outputs by step, or some: loss, gradient, layers.3.",
+)  # fmt: skip
 def show(
-    path: str, op: str | None, values: bool, device: str | None, imports: tuple[str, ...], memory: bool,
-    **others: str | None,
+    path: str | None, op: str | None, values: bool, device: str | None, imports: tuple[str, ...], memory: bool,
+    history: str | None, **others: str | None,
 ) -> int:  # fmt: skip
     """Summarize a trace, list the ops that pass every filter given, or show one op."""
     from dispatchdbg.analysis import filters
     from dispatchdbg.store.reader import Trace
 
+    if path is None and history not in (None, "*"):  # `show --history TRACE`
+        path, history = history, "*"
+    if path is None:
+        raise click.MissingParameter(param_hint="'TRACE'", param_type="argument")
     index = int(op) if op and re.fullmatch(r"-?[0-9]{1,30}", op) else None
     tests = filters.parse(op if index is None else None, **others)
     if tests and index is not None:
@@ -47,11 +55,17 @@ def show(
         raise UsageError("--values needs one op's index, as --op N; --device and --import need --values")
     if memory and (tests or index is not None):
         raise UsageError("--memory shows the whole run, so it takes no filter and no --op")
+    if history is not None and (tests.keys() - {"step"} or op or memory):
+        raise UsageError("--history takes only a pattern and --step, as in: --history layers.3 --step 100-200")
     trace = Trace(path)
     if trace.truncated:
         console.warn(f"{path} is truncated: it holds {len(trace):,} of {trace.info.rows:,} events")
     with trace.on_trust():
-        if memory:
+        if history is not None:
+            from dispatchdbg.cli import show_history
+
+            show_history.show(trace, history, filters.step_range(others["step"] or "0-"))
+        elif memory:
             from dispatchdbg.cli import show_memory
 
             console.write(show_memory.lines(trace), sys.stdout)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dispatchdbg.analysis.diff.columns import Run
 from dispatchdbg.analysis.selection import is_one_of
 from dispatchdbg.export.subject import Subject
 from dispatchdbg.export.timeline import rounded
@@ -30,7 +31,7 @@ def _ancestors(subject: Subject, index: int) -> list[int]:
     return [int(run.ops.index[op]) for op in rows]
 
 
-def _by_importance(subject: Subject) -> Iterator[list[int]]:
+def _by_importance(subject: Subject, drawn: tuple[list[int], ...]) -> Iterator[list[int]]:
     run = subject.run
     listed = [run.ops.index] if run.ops.size else [np.zeros(0, np.int64)]
     for batch in run.trace.batches(["index", "kind"]):
@@ -45,12 +46,13 @@ def _by_importance(subject: Subject) -> Iterator[list[int]]:
     if len(indices) > _MOST_ROWS:
         indices = np.concatenate([indices[:_ENDS], indices[-_ENDS:]])
     yield indices.tolist()
+    yield from drawn
 
 
-def rows(subject: Subject) -> Iterator[dict[str, Any]]:
-    """The most telling first, so that the caller may stop when the page is full."""
+def rows(subject: Subject, *drawn: list[int]) -> Iterator[dict[str, Any]]:
+    """The most telling first, so that the caller may stop when the page is full. A chart shows the `drawn` ops."""
     seen: set[int] = set()
-    for group in _by_importance(subject):
+    for group in _by_importance(subject, drawn):
         for index in sorted(set(group) - seen)[: _MOST_ROWS - len(seen)]:
             seen.add(index)
             yield _row(subject, subject.run.trace.event(index))
@@ -60,12 +62,24 @@ def _tensor(ref: TensorRef) -> dict[str, Any]:
     return {"name": ref.name, "type": str(ref), "values": ref.summary()}
 
 
+def _range(run: Run, write: int, read: int) -> str | None:
+    """What an input's latest write left there."""
+    writes = run.writes
+    if not writes.digested[write]:
+        return None
+    low, high, count = writes.min[write], writes.max[write], int(writes.nonfinite[write])
+    parts = [f"min {low:.4g}, max {high:.4g}"] * bool(low <= high) + [f"{count:,} NaN or Inf"] * bool(count)
+    is_whole = (writes.start[write], writes.stop[write]) == (run.reads.start[read], run.reads.stop[read])
+    return ", ".join(parts + ["in what that op wrote"] * (not is_whole)) if parts else None
+
+
 def _row(subject: Subject, event: Event) -> dict[str, Any]:
     run, row = subject.run, subject.row_of(event.index)
     inputs = [_tensor(ref) for ref in event.inputs if row is None or ref.is_read][:_MOST_TENSORS]
     for item, read in zip(inputs, () if row is None else run.reads_of(row), strict=False):
         made = [write for write in run.history(read) if run.writes.op[write] >= 0]
         item["from"] = int(run.writes.index[made[0]]) if made else None
+        item["values"] = _range(run, made[0], read) if made else None
     result = {
         "index": event.index,
         "op": event.name,

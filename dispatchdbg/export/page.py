@@ -10,8 +10,9 @@ from typing import Any
 
 from dispatchdbg.analysis.diff import environment
 from dispatchdbg.export import excerpt
+from dispatchdbg.export.history import HistoryCharts
 from dispatchdbg.export.subject import Subject
-from dispatchdbg.export.timeline import Timeline
+from dispatchdbg.export.timeline import FINITE_MASKS, Timeline
 from dispatchdbg.model.events import short_name
 from dispatchdbg.model.findings import Finding, Related
 from dispatchdbg.model.version import VERSION
@@ -19,9 +20,10 @@ from dispatchdbg.report.console import escaped
 from dispatchdbg.store.paths import shown
 
 # In bytes. With the timelines, whose size is fixed, they keep the page under 10 MB.
-_FOR_ROWS, _FOR_FINDINGS, _FOR_EACH_LIST = 6_500_000, 1_000_000, 150_000
+_FOR_ROWS, _FOR_HISTORY, _FOR_FINDINGS, _FOR_EACH_LIST = 4_500_000, 1_850_000, 1_000_000, 150_000
 _LONGEST_TEXT = 1000
 _MOST_CLOSE_UPS = 6
+_MOST_TICKS = 50  # of NaN or Inf, whose ops the table holds
 _WIDEST_CLOSE_UP = 3000  # events
 
 _TEMPLATE = """<!doctype html>
@@ -106,6 +108,11 @@ def _data(subject: Subject) -> dict[str, Any]:
         for run in subject.runs
     ]
     names = {name: None for run in facts for name in run}
+    views, history = _views(subject, timeline), HistoryCharts(subject)
+    series, lines = history.series()
+    drawn = [
+        index for view in views for index in (*view["nonfinite"][:_MOST_TICKS], *(at for at, _ in view["magnitude"]))
+    ]
     closing = str(report).rpartition("\n")[2]
     heading = {
         "version": VERSION,
@@ -115,13 +122,16 @@ def _data(subject: Subject) -> dict[str, Any]:
         "summary": subject.summary,
         "next": closing.removeprefix("next: ") if closing.startswith("next: ") else None,
         "totals": {"findings": len(report.findings), "ops": subject.run.ops.size},
-        "views": _views(subject, timeline),
+        "views": views,
+        "masks": FINITE_MASKS,
     }
     return _as_text(heading) | {  # type: ignore[no-any-return]
         "findings": _within(_FOR_FINDINGS, (_finding(subject, timeline, finding) for finding in report.findings)),
         "notes": _within(_FOR_EACH_LIST, report.notes),
         "environment": _within(_FOR_EACH_LIST, ([name, *(run.get(name) for run in facts)] for name in names)),
-        "rows": sorted(_within(_FOR_ROWS, excerpt.rows(subject)), key=lambda row: row["index"]),
+        "rows": sorted(_within(_FOR_ROWS, excerpt.rows(subject, history.ops, drawn)), key=lambda row: row["index"]),
+        "history": history.heading()
+        | {"series": _within(_FOR_HISTORY, series), "lines": _within(_FOR_EACH_LIST, lines)},
     }
 
 
@@ -133,7 +143,9 @@ def _asset(*names: str) -> tuple[str, str]:
 
 def render(subject: Subject) -> bytes:
     style, style_hash = _asset("page.css")
-    script, script_hash = _asset("dom.js", "findings.js", "timeline.js", "table.js", "page.js")
+    script, script_hash = _asset(
+        "dom.js", "scale.js", "findings.js", "history.js", "timeline.js", "table.js", "page.js"
+    )
     plain = html.escape(str(subject.report)[: _FOR_EACH_LIST // 6])
     policy = f"default-src 'none'; style-src {style_hash}; script-src {script_hash}"
     data = _encoded(_data(subject))

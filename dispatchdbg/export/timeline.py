@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from dispatchdbg.analysis.diff.arrays import Array, Texts, numbers
+from dispatchdbg.analysis.nonfinite import deliberate
 from dispatchdbg.analysis.selection import is_one_of
 from dispatchdbg.export.subject import Subject
 from dispatchdbg.model.events import Kind, Role, Sync
@@ -18,6 +19,7 @@ _MOST_LANES = 12
 _MOST_LINKS = 300
 _LANE_COLUMNS = ("index", "kind", "op", "role", "device", "stream", "direction", "step")
 _HOST = ("cpu", -1)
+FINITE_MASKS = (-65504.0, -1e9, -3.39e38, -3.403e38)  # `finfo.min`, and the usual stand-in. They are no magnitudes
 
 
 class Activity(IntFlag):
@@ -35,13 +37,14 @@ _DIRECTIONS = {"host_to_device": Activity.UPLOAD, "device_to_host": Activity.DOW
 
 def rounded(value: float) -> float | str | None:
     """For strict JSON."""
-    return None if math.isnan(value) else "inf" if math.isinf(value) else float(f"{value:.3g}")
+    short = float(f"{value:.3g}")
+    return None if math.isnan(short) else "inf" if math.isinf(short) else short
 
 
 class Timeline:
     def __init__(self, subject: Subject) -> None:
         self._subject, self._trace = subject, subject.run.trace
-        self._lanes = {_HOST: 0}
+        self._lanes, self._deliberate = {_HOST: 0}, np.array(deliberate.ops_in(self._trace), np.int64)
         parts = [self._activities(batch) for batch in self._trace.batches(_LANE_COLUMNS)]
         self._index, self._lane, self._activity, self._step = (
             np.concatenate([np.zeros(0, np.int64), *(part[n] for part in parts)]) for n in range(4)
@@ -84,7 +87,7 @@ class Timeline:
         view = {"title": title, "first": first, "last": last, "columns": count}
         view |= {"steps": [[int(self._index[at]), int(self._step[at])] for at in steps[:: len(steps) // 12 + 1]]}
         view |= {"lanes": self._lane_rows(inside, column, count), "waits": self._waits(first, last)}
-        run, magnitude, error, nonfinite = self._subject.run, list[Any](), list[Any](), list[int]()
+        run, magnitude, error, ticks = self._subject.run, list[Any](), list[Any](), [list[int](), list[int]()]
         if run.ops.size:
             inside, column = place(run.ops.index)
             error = _largest(run.ops.index[inside], column, self._subject.errors[inside])
@@ -92,11 +95,15 @@ class Timeline:
             inside, column = place(writes.index)
             kept = writes.digested[inside] & ~writes.scratch[inside] & (writes.rounding[inside] > 0)
             inside, column = inside[kept], column[kept]
-            peak = np.maximum(-writes.min[inside], writes.max[inside])
+            ends = np.stack([writes.min[inside], writes.max[inside]], dtype=np.float64)
+            is_mask = np.any([np.isclose(ends, mask, rtol=1e-3) for mask in FINITE_MASKS], axis=0)
+            peak = np.where(is_mask | (ends[0] > ends[1]), 0, abs(ends)).max(0)
             magnitude = _largest(writes.index[inside], column, peak)
-            bad = writes.nonfinite[inside] > 0
-            nonfinite = writes.index[inside[bad]][np.unique(column[bad], return_index=True)[1]].tolist()
-        return view | {"error": error, "magnitude": magnitude, "nonfinite": nonfinite}
+            indices, is_finite = writes.index[inside], writes.nonfinite[inside] == 0
+            is_meant = np.isin(indices, self._deliberate)
+            kinds = (~is_finite & ~is_meant, ~is_finite & is_meant)
+            ticks = [indices[kind][np.unique(column[kind], return_index=True)[1]].tolist() for kind in kinds]
+        return view | {"error": error, "magnitude": magnitude, "nonfinite": ticks[0], "masked": ticks[1]}
 
     def _lane_rows(self, inside: Array, column: Array, count: int) -> list[dict[str, Any]]:
         lane, activity = self._lane[inside], self._activity[inside]

@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from dispatchdbg.model.digest import Digest
-from dispatchdbg.model.names import Name
+from dispatchdbg.model.names import Name, TensorRole
 
 StorageId = int
 StreamId = int
@@ -206,8 +206,14 @@ class TensorRef(_Nameable):
     def is_read(self) -> bool:
         return self.access in (Access.READ, Access.UPDATE)
 
+    @property
+    def label(self) -> str | None:
+        """Its name, for a report. A loss needs none."""
+        return str(name) if (name := self.named) and name.role != TensorRole.LOSS else None
+
     def __str__(self) -> str:
-        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+        text = f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+        return f"{text} ({label})" if (label := self.label) else text
 
 
 def extent(shape: tuple[int, ...], stride: tuple[int, ...], offset: int, itemsize: int) -> tuple[int, int]:

@@ -6,13 +6,14 @@ from typing import NamedTuple
 NAMES = "names"  # in an event's stored `detail`: four numbers for each tensor that had a name just after that event
 RENEWED_EVERY = 100_000  # events, after which the recorder writes every name again. So a reader looks no further
 FROZEN = "frozen"  # the `key` of a parameter that needs no gradient
+OPTIMIZED = "optimized"  # and of one that an optimizer has, once that has taken a step
 
 
 class TensorRole(StrEnum):
     LOSS = "loss"
     PARAMETER = "parameter"
     GRADIENT = "gradient"
-    ACTIVATION = "activation"  # a module's output, which the rows show with no name recorded
+    ACTIVATION = "activation"  # a module's output. The rows show those, so only each root module's class is recorded
     BUFFER = "buffer"
     STATE = "state"  # an optimizer's
 
@@ -33,7 +34,7 @@ class Symbol(NamedTuple):
     role: str
     model: str  # the variable or the class of the root module; empty for a tensor in no module
     path: str  # as in named_parameters()
-    key: str = ""  # of an optimizer's state, or FROZEN
+    key: str = ""  # of an optimizer's state; FROZEN or OPTIMIZED; the children of a root module, with spaces between
 
 
 class Name(NamedTuple):

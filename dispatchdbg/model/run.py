@@ -112,6 +112,7 @@ class RunInfo:
     hang: dict[str, Any] = field(default_factory=dict)  # the `index` of an op that stalled, and for how many `seconds`
     names: list[Any] = field(default_factory=list)  # the fields of each `names.Symbol`, which `store.names` checks
     censuses: dict[str, Census] = field(default_factory=dict)  # by occasion and device
+    step_summaries: str = ""  # if segments were dropped: see `store.step_summaries`
     shadow: Conclusions | None = None
     segments: list[dict[str, int]] = field(default_factory=list)
     rows: int = 0

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 
 from dispatchdbg.analysis import capturing, evidence, faults, muting, ranking, ranks
+from dispatchdbg.analysis.history import notes as history_notes
 from dispatchdbg.analysis.scope import EVERYTHING, Scope, Span
 from dispatchdbg.model.coverage import Coverage, Reason
 from dispatchdbg.model.errors import UsageError
@@ -22,6 +23,7 @@ from dispatchdbg.replay.ipc.pool import Pool
 from dispatchdbg.replay.memcheck import client as memcheck
 from dispatchdbg.replay.narrow import explain
 from dispatchdbg.replay.numerics import client as numerics
+from dispatchdbg.replay.values import rows
 from dispatchdbg.report import early
 from dispatchdbg.report.progress import progress_bar
 from dispatchdbg.report.report import Report
@@ -60,6 +62,7 @@ def bisect(
             explain.add_to(trace, found, worker)
             muting.apply(found, trace.info)  # a finding may have moved to a muted line
             workarounds.add_to(found.findings, worker)
+            rows.add_to(trace, found.findings, worker)
         if not (replayed and replayed.interrupted):  # no single op is at fault in these, so they get no workarounds
             backward.add_to(trace, found, worker, replayed, exhaustive)
             muting.apply(found, trace.info)
@@ -72,6 +75,8 @@ def bisect(
     elif replayed:
         found.notes.append(memcheck.NOT_SEARCHED)
     with trace.on_trust():
+        if not (replayed and replayed.interrupted):
+            history_notes.add_to(trace, found)
         found.notes += muting.unmatched(trace)
         scope.apply(trace, found)
         ranks.place(trace, found)

@@ -8,7 +8,7 @@ from typing import Any
 from dispatchdbg.model.coverage import Coverage
 from dispatchdbg.model.events import GRAPH_REPLAY
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Verdict
-from dispatchdbg.report import console, text
+from dispatchdbg.report import console, names, text
 from dispatchdbg.report.console import Line, labelled, note_line
 from dispatchdbg.store.paths import shown
 from dispatchdbg.store.reader import Trace
@@ -48,6 +48,8 @@ class Report:
         self._replayed, self._just_recorded = replayed, just_recorded
         self._is_last = is_last  # if another report follows, that one gives the next command
         self._divergences: dict[int, float] = {}  # by op, from the replay; `export` plots them
+        for finding in conclusions.findings:
+            names.add_to(finding, trace)
         self._conclude(conclusions)
 
     def _conclude(self, conclusions: Conclusions) -> None:

@@ -17,7 +17,7 @@ def check_journal(path: Path, depth: int = 0) -> None:
                 check_journal(path / name, depth + 1)
         elif not stat.S_ISREG(status.st_mode):
             raise Malformed("it is or holds a link, a pipe or something else that no recording makes")
-        elif path.name.startswith(("facts", "log")):
+        elif path.name.startswith(("facts", "log", "steps")):
             limits.at_most(limits.JOURNAL_FILE_BYTES, status.st_size, "bytes in one of its files")
     except (FileNotFoundError, NotADirectoryError):  # a live recording drops old segments
         pass

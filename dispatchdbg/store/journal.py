@@ -7,6 +7,7 @@
       facts          the run's metadata: JSON lines that add up to the RunInfo
       board-N        device N's marker buffer, with its marks and last digests, once it has left shared memory
       stop           the watcher asks the program to end
+      steps          a summary of each step that was dropped, or soon will be; the file `crowded` asks for them
       000000/        a segment, which needs no other to be read or replayed
         keep         the watcher found something in it, so it is not to be dropped
         log-000000   memory-mapped records, in files of a fixed size

@@ -23,7 +23,7 @@ import numpy as np
 
 from dispatchdbg.model.errors import TraceError
 from dispatchdbg.model.run import RunInfo, State
-from dispatchdbg.store import convert, draft, liveness, schema
+from dispatchdbg.store import convert, draft, liveness, schema, step_summaries
 from dispatchdbg.store.container import is_replaceable, refusing, write_file
 from dispatchdbg.store.draft import Draft
 from dispatchdbg.store.foreign import check_journal
@@ -245,6 +245,8 @@ def write_trace(
     folders = segment_folders(journal)
     if state_if_open == State.LIVE:  # all of these are held in memory, and the others may be dropped meanwhile
         folders = [folder for folder in folders if folder in folders[-2:] or is_kept(folder)]
+    if folders and int(folders[-1].name) >= len(folders):  # some are missing
+        info.step_summaries = step_summaries.as_text(journal, info.options["max_size"])
     logs = begun.logs if begun else Logs(lambda: folders)
     logs.follow(thoroughly=True)
     for number in logs.folders if state_if_open == State.LIVE else ():

@@ -69,6 +69,10 @@ class RowDraft:
     def parts(self) -> list[Part]:
         return [part for segment in self._segments.values() for part in segment.parts]
 
+    @property
+    def whole_segments(self) -> list[int]:
+        return [number for number, segment in self._segments.items() if segment.is_whole]
+
     def describe(self, info: RunInfo) -> None:
         held = {number: segment.parts for number, segment in self._segments.items() if segment.parts}
         info.segments = [{"segment": at, "first": some[0].first, "last": some[-1].last} for at, some in held.items()]

@@ -7,12 +7,13 @@ import pytest
 import torch
 
 import dispatchdbg
-from dispatchdbg.export import bundle, excerpt, page, subject
+from dispatchdbg.export import bundle, excerpt, history, page, subject
 from dispatchdbg.export.writing import export
 from dispatchdbg.model.findings import Finding, Related
 from dispatchdbg.report.console import plain
 from dispatchdbg.store import container, schema
 from tests import browser as browsing
+from tests import training
 from tests.diffing import Fault
 from tests.support import PROGRAMS, ROOT, cli, python
 
@@ -82,6 +83,69 @@ def test_text_from_a_trace_stays_text(browser, tmp_path, path):
     assert browser.texts(".rows td:nth-child(4)")[0].endswith("<script>\\x1b[31m\\u202e")
     assert (browser.texts("img, b"), len(browser.texts("script"))) == ([], 2)
     assert "ran" not in browser.run("document.title").split()
+
+
+def click(browser, selector, share):
+    """On a chart, at a share of its width."""
+    browser.run(f"""new Promise(done => {{
+        addEventListener('hashchange', () => done());
+        const node = document.querySelector({selector!r}), box = node.getBoundingClientRect();
+        for (const kind of ['pointermove', 'click'])
+            node.dispatchEvent(new MouseEvent(kind, {{clientX: box.left + {share} * box.width}}));
+    }})""")
+
+
+def test_the_history_of_a_run_that_blows_up(browser, tmp_path, path):
+    training.assert_sentinel_is_found(path, "cpu")
+    show(browser, tmp_path, path)
+    assert browser.texts(".curve b") == ["Loss", "Gradients", "Parameters", "Module outputs"]
+    assert browser.texts("[data-role=loss] .mark text") == ["first jump", "non-finite"]
+    assert browser.texts(".step h3") == ["Step 8"]
+    # The first jump must show, though later values are 1e30 times as large.
+    heights = browser.run("[...document.querySelector('[data-role=loss] .line').points].map(point => point.y)")
+    assert min(heights[:8]) - heights[8] > 25
+    assert {"1", "1e1"} & set(browser.texts(".chart text"))
+    click(browser, "[data-role=gradient] svg", 0)
+    assert browser.texts(".step h3") == ["Step 0"]
+    browser.run(
+        "{ const box = document.querySelector('.step input'); box.value = '2.bias gradient';"
+        "box.dispatchEvent(new Event('input')); document.querySelector('.tensors td').click() }"
+    )
+    name, _, low, *_, source = browser.texts(".tensors td")
+    assert (name, float(low)) == ("2.bias", pytest.approx(training.rows_of(path)[0, "gradient", name]["min"], 0.01))
+    assert source.endswith("nn.functional.mse_loss(model(x), y).backward()")
+    assert browser.texts("[data-role=gradient] .path") == ["2.bias"]
+    browser.follow(".tensors a")
+    assert any("(2.bias.grad)" in text for text in browser.texts(".pane li"))
+    click(browser, ".chart svg", 1)
+    assert "step 13" in browser.texts(".pane .tag")
+    assert browser.errors == []
+
+
+def test_a_long_history_keeps_its_spike(browser, tmp_path, path, monkeypatch):
+    monkeypatch.setattr(history, "_MOST_STEPS", 16)
+    monkeypatch.setattr(history, "_MOST_CELLS", 120)
+    model = training.mlp()
+    data = ((x, y + 500 * (step == 37)) for step, (x, y) in enumerate(training.batches(60)))
+    with dispatchdbg.trace(path):
+        training.fit(model, torch.optim.Adam(model.parameters(), foreach=True), data)
+    show(browser, tmp_path, path, width=420)
+    assert (browser.texts(".step h3"), browser.texts(".extent")[0].endswith("of 60 steps")) == (["Step 37"], True)
+    assert len(browser.texts(".tensors tbody tr")) == 16
+    assert browser.run("document.documentElement.scrollWidth") == 420
+
+
+@pytest.mark.parametrize("fill", [-torch.inf, torch.finfo().min])
+def test_a_mask_is_no_fault_and_no_magnitude(browser, tmp_path, path, fill):
+    for diagonal in (1, 0):  # the latter masks a whole row
+        with dispatchdbg.trace(path):
+            hidden = torch.ones(4, 4, dtype=torch.bool).triu(diagonal)
+            (torch.rand(4, 4).masked_fill(hidden, fill) + 1).softmax(-1).sum().item()
+        show(browser, tmp_path, path)
+        is_infinite = fill == -torch.inf
+        assert len(browser.texts("rect.masked")) == 2 * is_infinite
+        assert len(browser.texts("rect.nonfinite")) == 2 * (is_infinite and not diagonal)
+        assert "1e39" not in browser.texts(".chart text")
 
 
 def test_a_diff(browser, tmp_path):

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import dispatchdbg
-from tests.support import ROOT
+from tests.replaying import Spoiler
+from tests.support import ROOT, in_process
 
 
 def small():
@@ -133,6 +134,20 @@ def test_names_outlive_dropped_segments(path):
             train(model, torch.optim.SGD(model.parameters(), 0.1), 1)
     assert dispatchdbg.load(path).info.segments[0]["first"] > 0
     assert {tuple(names) for names in names_in(path, "addmm")} == {("bias", None, "weight")}
+
+
+def test_reports_show_and_diff_give_names(tmp_path):
+    a, b = tmp_path / "a.arrow", tmp_path / "b.arrow"
+    for path in (a, b):
+        model, batch = small(), torch.ones(5, 3)
+        with dispatchdbg.trace(path):
+            model(batch)
+    assert "in `self` (0.bias)" in dispatchdbg.diff(a, b).findings[0].message
+    index = next(event.index for event in dispatchdbg.load(a).events() if event.name == "aten.addmm")
+    assert "mat2: float32[3, 4] (0.weight) on cpu" in in_process("show", a, "--op", index)[1]
+    with Spoiler("aten.lerp_.Scalar"), dispatchdbg.trace(a, shadow=True, only="lerp_") as recording:
+        train(model, torch.optim.Adam(model.parameters()), 1)
+    assert "`self` is exp_avg of 0.weight" in recording.report.findings[0].notes
 
 
 def test_an_old_trace_has_no_names():

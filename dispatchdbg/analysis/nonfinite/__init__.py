@@ -2,8 +2,8 @@
 
 `rows` picks the few ops that touch a non-finite value. `sweep` walks them in order, carries each value's `trail`
 through memory, and notes where it arrives. Some arrivals show only afterwards: in `failures`, in an optimizer's
-`state`, and in the `outcomes` of `decisions` such as argmax. `verdicts` decides which arrivals are faults, and
-`reasons` says why.
+`state`, and in the `outcomes` of `decisions` such as argmax. `verdicts` decides which arrivals are faults,
+`reasons` says why, and `start` looks back for the jump that led there.
 """
 
 from dispatchdbg.analysis.nonfinite import failures, outcomes, rows, state, verdicts

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from dispatchdbg.analysis.nonfinite.operators import Traits
 from dispatchdbg.analysis.nonfinite.reasons import has_singularities
 from dispatchdbg.analysis.nonfinite.rows import Ref, Row
-from dispatchdbg.analysis.nonfinite.stored import Layout, StoredValues
+from dispatchdbg.analysis.nonfinite.stored import StoredValues
 from dispatchdbg.analysis.nonfinite.trail import Cause, Memory, Origin, Region, Trail
+from dispatchdbg.analysis.stored_values import Layout
 from dispatchdbg.model.events import COMPILED_REGION, Source, is_floating
 from dispatchdbg.model.indexed import overwrites
 

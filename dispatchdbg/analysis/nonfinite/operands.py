@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from dispatchdbg.analysis import flow
 from dispatchdbg.analysis.nonfinite.operators import element_of, traits_of
-from dispatchdbg.analysis.nonfinite.stored import Contents, Layout, StoredValues
+from dispatchdbg.analysis.nonfinite.stored import Contents, StoredValues
+from dispatchdbg.analysis.stored_values import Layout
 from dispatchdbg.model.events import Event, Source, TensorRef, is_dense
 from dispatchdbg.store.reader import Trace
 

@@ -55,6 +55,7 @@ _CAN_ONLY_OVERFLOW = re.compile(
 _SUMS_OF_PRODUCTS = re.compile(
     r"add|r?sub|mul|addcmul|(add|b|badd|addb)?mm|(add)?mv|v?dot|convolution(_backward)?|(cum)?sum|mean|_to_copy|copy"
 )
+DIVERGED = "if the values grew from step to step, training diverged: lower the learning rate or clip the gradients"
 _AT_ZERO = "add a small epsilon, or clamp the input, before this op"
 _SINGULAR_GRADIENTS = {
     r"sqrt|rsqrt|pow|log\w*|reciprocal": f"its derivative is infinite at 0: {_AT_ZERO}",
@@ -164,9 +165,7 @@ def _overflow(case: Case) -> Reason:
     elif dtype == "float16":
         advice = "compute this in float32 or bfloat16, or scale its inputs down"
     elif case.event.step or case.event.phase == Phase.OPTIMIZER:
-        advice = (
-            "if the values grew from step to step, training diverged: lower the learning rate or clip the gradients"
-        )
+        advice = DIVERGED
     else:
         advice = "scale its inputs down, or work with logarithms"
     return Reason(Why.OVERFLOW, text, advice)

@@ -14,16 +14,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dispatchdbg.analysis.selection import touching
+from dispatchdbg.analysis.stored_values import READABLE, Layout, array_of, widened
 from dispatchdbg.model.errors import TraceError
 from dispatchdbg.model.events import Source, is_dense
 from dispatchdbg.store.reader import Trace
 from dispatchdbg.store.values import ValueSource
 
 _CHUNK = 1 << 20  # elements
-_READABLE = {"bfloat16": "uint16"} | {
-    name: name
-    for name in ("float16", "float32", "float64", "complex64", "complex128", "bool", "uint8", "int8", "int32", "int64")
-}
 
 
 class Contents(NamedTuple):
@@ -42,12 +39,6 @@ class Stored(NamedTuple):
     event: int
     source: str
     contents: Contents | None  # None if the bytes are not to be had
-
-
-class Layout(NamedTuple):
-    dtype: str
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
 
 
 class StoredValues:
@@ -133,25 +124,17 @@ class StoredValues:
             return None
 
     def _read(self, index: int, detail: dict[str, Any], start: int, layout: Layout) -> Contents | None:
-        if self._values is None or layout.dtype not in _READABLE:
+        if self._values is None or layout.dtype not in READABLE:
             return None
-        try:
-            pieces = self._values.pieces(index, detail["stop"] - detail["start"])
-        except TraceError:
-            self._values = None
-            return None
-        if not pieces:
-            return None
-        dtype = np.dtype(_READABLE[layout.dtype])
         dimensions = [pair for pair in zip(layout.shape, layout.stride, strict=True) if pair[0] != 1 and pair[1]]
         dimensions.sort(key=lambda pair: -pair[1])
-        array: npt.NDArray[Any] = np.ndarray(
-            [size for size, _ in dimensions],
-            dtype,
-            pieces[0] if len(pieces) == 1 else b"".join(pieces),
-            start - detail["start"],
-            [step * dtype.itemsize for _, step in dimensions],
-        )
+        distinct = Layout(layout.dtype, tuple(size for size, _ in dimensions), tuple(step for _, step in dimensions))
+        try:
+            array = array_of(self._values, index, detail, start, distinct)
+        except TraceError:
+            self._values = array = None
+        if array is None:
+            return None
         nan, inf, low, high, total, abs_total = 0, 0, math.inf, -math.inf, 0.0, 0.0
         for chunk in _real_chunks(array.ravel()):
             finite, nans = np.isfinite(chunk), int(np.isnan(chunk).sum())
@@ -167,8 +150,5 @@ class StoredValues:
 
 def _real_chunks(flat: npt.NDArray[Any]) -> Iterator[npt.NDArray[Any]]:
     for start in range(0, len(flat), _CHUNK):
-        chunk = flat[start : start + _CHUNK]
-        if chunk.dtype == np.uint16:
-            yield (chunk.astype(np.uint32) << 16).view(np.float32)
-        else:
-            yield chunk.view(chunk.real.dtype) if chunk.dtype.kind in "fc" else chunk.astype(np.float64)
+        chunk = widened(flat[start : start + _CHUNK])
+        yield chunk.view(chunk.real.dtype) if chunk.dtype.kind in "fc" else chunk.astype(np.float64)

@@ -68,6 +68,10 @@ def conclude(trace: Trace, sweep: Sweep, found: Conclusions) -> None:
         elif described < _MOST_SITES or any(Sink.FAILURE in origin.arrivals for origin in origins):
             described += 1
             _add(findings, writer.finding(origins, scaled))
+    if findings:
+        from dispatchdbg.analysis.nonfinite import start  # few runs need its imports
+
+        start.add_to(trace, findings[0])
     found.findings += findings
     if described >= _MOST_SITES:
         found.notes.append(f"only the first {_MOST_SITES} places that made a NaN or Inf were examined")
@@ -207,6 +211,11 @@ class _Writer:
             finding.notes.append("loss scaling skips such a step, but no smaller scale will cure this")
         return finding
 
+    def _label_at(self, place: Place) -> str | None:
+        """Of the first non-finite tensor that an op wrote. A view, such as a new gradient's `detach`, has no digest."""
+        outputs = self._trace.event(place.at).outputs if self._trace.info.names else []
+        return next((ref.label for ref in outputs if (ref.shows_non_finite or not ref.any_digest) and ref.label), None)
+
     def _chain(self, origins: list[Origin]) -> list[Related]:
         origin, chain = origins[0], []
         if mask := origin.mask:
@@ -226,6 +235,8 @@ class _Writer:
             text = text.format(value="NaN" if is_nan else "Inf", op=short_name(place.op))
             if sink is Sink.EXCEPTION and self._trace.info.failure:
                 text += f" {self._trace.info.failure.error.partition(':')[0]}"
+            if sink in (Sink.GRADIENT, Sink.PARAMETER, Sink.STATE) and (label := self._label_at(place)):
+                text += f" ({label})"
             if place.step != origin.place.step:
                 text += f", in step {place.step}"
             chain.append(_related(place, role, text))

@@ -51,7 +51,8 @@ class _Side(NamedTuple):
     @property
     def line(self) -> str:
         view = self.touch.view
-        shown = f"{view.dtype}[{', '.join(map(str, view.shape))}] on {view.device}"
+        label = next((ref.label for ref in (*self.event.inputs, *self.event.outputs) if ref.name == view.name), None)
+        shown = f"{view.dtype}[{', '.join(map(str, view.shape))}]{f' ({label})' if label else ''} on {view.device}"
         return f"{self.name} {self.verb} {shown}, from {self.stream}"
 
 

@@ -29,7 +29,7 @@ const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s
 function figure(value) {
   if (value === null || value === undefined) return "";
   if (typeof value === "string" || value === 0) return String(value);
-  return value >= 1e4 || value < 1e-2 ? value.toExponential(1).replace("+", "") : String(value);
+  return Math.abs(value) >= 1e4 || Math.abs(value) < 1e-2 ? value.toExponential(1).replace("+", "") : String(value);
 }
 
 const ROWS = new Map(DATA.rows.map((row) => [row.index, row]));

@@ -26,16 +26,22 @@ function environmentCard() {
   return card("Environment", null, el("table.facts", heading, el("tbody", rows)));
 }
 
+const charts = historyCard();
 const timeline = timelineCard();
 const ops = opsCard();
 const found = DATA.findings.length > 0;
 document.title = `${DATA.traces.join(" and ")}: ${DATA.verdict} \u00b7 dispatchdbg`;
 document.body.append(masthead(), el("main",
-  findingCards(), !found && coverageCard(), timeline.node, ops.node, found && coverageCard(), environmentCard(),
+  findingCards(), !found && coverageCard(), charts.node, timeline.node, ops.node, found && coverageCard(), environmentCard(),
   el("footer.muted", `dispatchdbg ${DATA.version}`)));
+charts.draw();
 timeline.draw();
 
-const wanted = () => Number(/^#op=(\d+)$/.exec(location.hash)?.[1]);
-addEventListener("hashchange", () => ops.choose(wanted(), true));
-if (ROWS.has(wanted())) ops.choose(wanted(), true);
-else ops.choose(DATA.findings[0]?.index, false);
+const wanted = (name) => Number(new RegExp(`^#${name}=(\\d+)$`).exec(location.hash)?.[1]);
+function follow() {
+  charts.choose(wanted("step"));
+  ops.choose(wanted("op"), true);
+}
+addEventListener("hashchange", follow);
+ops.choose(DATA.findings[0]?.index, false);
+follow();

@@ -11,9 +11,8 @@ for (const row of DATA.rows) {
 const namedLink = (index) => opLink(index, [`op ${index}`, ROWS.get(index)?.op].filter(Boolean).join(" "));
 
 function tensorLine(tensor) {
-  let origin = tensor.values;
-  if ("from" in tensor) origin = tensor.from === null ? "from outside the trace" : ["from ", namedLink(tensor.from)];
-  return el("li", el("span.name", tensor.name), el("code", tensor.type), origin && el("div.muted", origin));
+  const origin = "from" in tensor && (tensor.from === null ? "from outside the trace" : ["from ", namedLink(tensor.from)]);
+  return el("li", el("span.name", tensor.name), el("code", tensor.type), [origin, tensor.values].map((text) => text && el("div.muted", text)));
 }
 
 function opPane(row) {
@@ -41,11 +40,11 @@ function opsCard() {
     const node = el("tr", { "data-index": row.index, class: faulty.has(row.index) && "faulty" },
       el("td.number", opLink(row.index, String(row.index))), el("td.name", row.op), el("td", output), el("td", row.module),
       el("td", row.place), el("td.number", figure(row.error)));
-    const words = [row.index, row.op, output, row.module, row.place, row.source, row.phase, row.device, ...row.remarks];
+    const words = [row.index, row.op, ...[...row.inputs, ...row.outputs].map((tensor) => tensor.type.split(" (")[1]), output, row.module, row.place, row.source, row.phase, row.device, ...row.remarks];
     return [row.index, { node, text: words.join(" ").toLowerCase() }];
   }));
   const count = el("span.muted.count");
-  const search = el("input", { type: "search", placeholder: "Search op, module, line or shape", "aria-label": "Search ops", input: filter });
+  const search = el("input", { type: "search", placeholder: "Search op, module, tensor, line or shape", "aria-label": "Search ops", input: filter });
   const headings = [["op", "number"], ["name"], ["output"], ["module"], ["line"], ["error", "number"]];
   const open = (event) => {
     const index = event.target.closest("tr").dataset.index;
@@ -66,7 +65,7 @@ function opsCard() {
       shown += !line.node.hidden;
     }
     const part = DATA.rows.length < DATA.totals.ops;
-    const all = part ? `${whole(lines.size)} of ${counted(DATA.totals.ops, "op")}: those near a finding or an end` : counted(lines.size, "op");
+    const all = part ? `${whole(lines.size)} of ${counted(DATA.totals.ops, "op")}: those near a finding or an end, or in a chart` : counted(lines.size, "op");
     count.textContent = search.value ? `${whole(shown)} of ${whole(lines.size)} match` : all;
   }
 

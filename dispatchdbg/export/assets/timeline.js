@@ -1,24 +1,15 @@
 // Error, magnitude and the streams' lanes, over one axis of events.
 
-const LEFT = 168, RIGHT = 16, PLOT = 84, GAP = 26, LANE = 32, TOP = 26;
+const LEFT = 168, RIGHT = 16, PLOT = 104, GAP = 26, LANE = 32, TOP = 26;
 const ACTIVITIES = [[1, "compute"], [2, "upload"], [4, "download"], [16, "record"], [8, "wait"]];
 
 function plot(frame, top, title, unit, points, kind, limit) {
-  const logs = points.filter(([, value]) => value !== "inf").map(([, value]) => Math.log10(value));
-  if (limit || !logs.length) logs.push(0);
-  const high = Math.floor(Math.max(...logs)) + 1;
-  const low = Math.max(Math.min(Math.floor(Math.min(...logs)), high - 2), high - 16);
-  const y = (value) => {
-    const share = value === "inf" ? 1 : Math.max(Math.log10(value) - low, 0) / (high - low);
-    return top + PLOT * (1 - share);
-  };
-  const parts = [svg("text", { class: "title", x: 0, y: top + 12 }, title)];
+  const values = points.map(([, value]) => value).filter((value) => value !== "inf");
+  if (limit || !values.length) values.push(1);
+  const scale = logScale(values, limit ? 1 : usualOf(values));
+  const y = (value) => top + PLOT * (1 - scale.share(value));
+  const parts = [svg("text", { class: "title", x: 0, y: top + 12 }, title), gridLines(scale, LEFT, frame.right, top, PLOT)];
   unit.forEach((line, n) => parts.push(svg("text", { x: 0, y: top + 28 + 14 * n }, line)));
-  for (let power = high; power >= low; power -= Math.ceil((high - low) / 4)) {
-    const at = y(10 ** power);
-    parts.push(svg("line", { class: "grid", x1: LEFT, x2: frame.right, y1: at, y2: at }));
-    parts.push(svg("text", { x: LEFT - 8, y: at + 4, "text-anchor": "end" }, power ? `1e${power}` : "1"));
-  }
   if (limit) {
     parts.push(svg("line", { class: "limit", x1: LEFT, x2: frame.right, y1: y(1), y2: y(1) }));
   }
@@ -99,9 +90,11 @@ function chart(view, width) {
     parts.push(plot(frame, top, "Error", unit, view.error, "error", !DATA.shown));
     top += PLOT + GAP;
   }
-  if (view.magnitude.length || view.nonfinite.length) {
+  if (view.magnitude.length || view.nonfinite.length || view.masked.length) {
     parts.push(plot(frame, top, "Magnitude", ["largest element", "of each output"], view.magnitude, "magnitude"));
-    parts.push(view.nonfinite.map((index) => svg("rect", { class: "nonfinite", x: frame.x(index) - 1.5, y: top - 6, width: 3, height: 6 })));
+    for (const kind of ["masked", "nonfinite"]) {
+      parts.push(view[kind].map((index) => svg("rect", { class: kind, x: frame.x(index) - 1.5, y: top - 6, width: 3, height: 6 })));
+    }
     top += PLOT + GAP;
   }
   for (const row of view.lanes) {
@@ -125,7 +118,7 @@ function chart(view, width) {
   return pointable(picture, cursor, frame, view);
 }
 
-/** Pointing reads out the nearest op, and a click opens it in the table. */
+/** Pointing reads out the nearest op, and a click opens it, or the nearest that the table holds. */
 function pointable(picture, cursor, frame, view) {
   const [errors, sizes] = [new Map(view.error), new Map(view.magnitude)];
   const known = [...new Set([...errors.keys(), ...sizes.keys(), ...ROWS.keys()])].filter(frame.holds);
@@ -147,7 +140,8 @@ function pointable(picture, cursor, frame, view) {
     cursor.setAttribute("visibility", "hidden");
   });
   picture.addEventListener("click", () => {
-    if (ROWS.has(nearest)) location.hash = `op=${nearest}`;
+    if (nearest === null || !ROWS.size) return;
+    location.hash = `op=${[...ROWS.keys()].reduce((best, index) => (Math.abs(index - nearest) < Math.abs(best - nearest) ? index : best))}`;
   });
   return [picture, tip];
 }
@@ -157,6 +151,7 @@ function legend(view) {
   const keys = ACTIVITIES.filter(([bit]) => present & bit).map(([, name]) => [name, name === "record" ? "event recorded" : name]);
   if (races().length) keys.push(["all", "race"]);
   if (view.nonfinite.length) keys.push(["nonfinite", "NaN or Inf"]);
+  if (view.masked.length) keys.push(["masked", "a mask, or another deliberate Inf or NaN"]);
   if (view.error.length && !DATA.shown) keys.push(["limit", "the limit of rounding"]);
   const none = DATA.shown ? "No op has a measurable error between the runs." : "No error was measured: that takes a replay or --shadow.";
   return el("div.legend", keys.map(([name, text]) => el(`span.key.${name}`, text)), !view.error.length && el("span", none));

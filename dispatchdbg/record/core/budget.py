@@ -6,7 +6,9 @@ The journal gets half of max_size, since it still stands while the trace is writ
 import errno
 import gc
 import itertools
+import math
 import shutil
+import time
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,11 @@ import torch
 
 from dispatchdbg import torch_compat
 from dispatchdbg.record.session import Session
-from dispatchdbg.store import draft
+from dispatchdbg.store import draft, step_summaries
 from dispatchdbg.store.journal import LOG_BYTES, Segment, drop_segment, is_kept
 
 SEGMENT_BYTES = 16 << 20  # of log, where the model's state is small
+_SUMMARIZING_S, _SUMMARIZING_SHARE = 2.0, 0.01  # of the program's time that summaries of steps may take
 _SMALL = 64 << 10
 _SMALL_INTEGERS = 16 << 20
 _LOOK_AT_STATE = 32 << 20  # of values in a segment
@@ -36,12 +39,15 @@ class Budget:
         self._kept: dict[Path, int] = {}  # those of them that hold a finding
         self._limit = self._room = self._max_size // 2  # for all segments; for those that hold no finding
         self._looked_at = -LOG_BYTES  # the segment's size when the disk was last looked at
+        self._began, self._summarizing_s = time.monotonic(), 0.0
         self._state = 0  # what a new segment has to store again
         self._measured = self._is_over_budget = self._warned = False
 
     def retire(self, segment: Segment) -> None:
         self._past[segment.folder] = segment.size
         self._looked_at, self._measured = -LOG_BYTES, False
+        if sum(self._past.values()) > self._limit // 4:
+            step_summaries.ask_for_summaries(segment.folder.parent)
 
     def is_full(self, segment: Segment, slack: float) -> bool:
         """A new segment stores the model's state again, so a large state makes for long segments."""
@@ -94,8 +100,23 @@ class Budget:
             if not (oldest := next((folder for folder in self._past if folder not in self._kept), None)):
                 break
             del self._past[oldest]
+            self._summarize(oldest)
             drop_segment(oldest)
         return size <= self._room
+
+    def _summarize(self, folder: Path) -> None:
+        """The watcher has mostly done that. It is late when it has only just started, or has no core to run on."""
+        began = time.monotonic()
+        can_afford = self._summarizing_s < _SUMMARIZING_S + _SUMMARIZING_SHARE * (began - self._began)
+        if can_afford and not (self._session.options.light or step_summaries.is_summarized(folder)):
+            from dispatchdbg.analysis.history import summaries
+
+            try:
+                summaries.summarize(folder)
+            except Exception as error:
+                self._summarizing_s = math.inf
+                self._session.go_on_without("summaries of the steps that it drops", error)
+            self._summarizing_s += time.monotonic() - began
 
     def _look_at_disk(self, segment: Segment) -> None:
         self._looked_at = segment.size

@@ -14,7 +14,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from dispatchdbg import torch_compat
-from dispatchdbg.model.names import FROZEN, Symbol, TensorRole
+from dispatchdbg.model.names import FROZEN, OPTIMIZED, Symbol, TensorRole
 from dispatchdbg.record.hooks import variables
 
 
@@ -134,7 +134,8 @@ class Models:
                 name = next(iter(given), self._bare.get((number, group, at))) or f"param_groups[{group}][{at}]"
                 symbol = Symbol(TensorRole.PARAMETER, "", str(name), "" if tensor.requires_grad else FROZEN)
                 found[id(tensor)] = Holder(symbol, partial(_in_group, weakref.ref(optimizer), group, at))
-            state, owner = optimizer.state.get(tensor), found[id(tensor)].symbol
+            state, (owner, fetch) = optimizer.state.get(tensor), found[id(tensor)]
+            found[id(tensor)] = Holder(owner._replace(key=owner.key or OPTIMIZED), fetch)
             for key, value in list(state.items()) if isinstance(state, dict) else ():
                 if isinstance(value, torch.Tensor):
                     fetch = partial(_in_state, weakref.ref(optimizer), group, at, key)

@@ -88,6 +88,8 @@ class NameHooks(Observer):
     def model_called(self, root: torch.nn.Module) -> None:
         if self._may_name():
             with self._naming():
+                children = " ".join(key for key, _ in torch_compat.children_of(root))
+                self._number_of(Symbol(TensorRole.ACTIVATION, "", type(root).__name__, children))
                 if self._models.add_root(root):
                     self._name_all()
 
@@ -192,7 +194,7 @@ class NameHooks(Observer):
                 last = (slot, span := span_of(gradient))
                 if span[0] and slot.gradient >= 0:
                     named += (slot.gradient, *span)
-        self._last_gradient = last
+        self._last_gradient = last or self._last_gradient
         return last is not None
 
     def _name(self, symbol: Symbol, span: _Span) -> None:

@@ -1,5 +1,6 @@
 """The watcher's other work while the program lives: write and analyse the trace, so that little is left for the end."""
 
+import bisect
 import contextlib
 import fcntl
 import os
@@ -11,13 +12,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dispatchdbg.analysis import ahead
+from dispatchdbg.analysis.history import summaries
 from dispatchdbg.model.findings import Conclusions
 from dispatchdbg.record.summary import conclude
-from dispatchdbg.store import lifecycle
+from dispatchdbg.store import lifecycle, step_summaries
 from dispatchdbg.store.draft import Draft, files_in
 from dispatchdbg.store.draft_trace import DraftTrace
 from dispatchdbg.store.journal import segment_folders
 from dispatchdbg.store.paths import TracePaths
+from dispatchdbg.store.row_draft import key_of
 from dispatchdbg.store.tail import Tail
 
 _VALUES_PAUSE_S = 0.02
@@ -35,6 +38,7 @@ class Drafter:
         self.trace = DraftTrace(self._draft, paths)
         self.trace.refresh(tail.info)
         self._is_behind, self._failure = False, list[Exception]()
+        self._summarized = -1  # the latest such segment
         self._advanced = self._due = time.monotonic()
         self._stop, self._descriptors = threading.Event(), _reserve_descriptors()
         # Gigabytes take seconds, nearly all without the GIL, and the rows must not wait for them.
@@ -62,12 +66,23 @@ class Drafter:
         before = self.trace.keys[-1:]
         has_more = self._draft.rows.advance(self._tail.devices)
         self.trace.refresh(self._tail.info)
-        self._is_behind = not ahead.read(self.trace) or has_more
+        self._is_behind = any([not ahead.read(self.trace), self._summarize_a_segment(), has_more])
         # The rows may be waiting for a device that hangs.
         now = time.monotonic()
         self._advanced = now if self.trace.keys[-1:] != before else self._advanced
         self._due = now + min((now - self._advanced) / 8, _LONGEST_WAIT_S)
         return self._is_behind
+
+    def _summarize_a_segment(self) -> bool:
+        """The oldest that needs it. Whether there was one."""
+        whole = [number for number in self._draft.rows.whole_segments if number > self._summarized]
+        if not whole or self.trace.info.options.get("light") or not step_summaries.are_wanted(self._paths.journal):
+            return False
+        self._summarized = number = whole[0]
+        if (folder := self._tail.logs.folders.get(number)) and not step_summaries.is_summarized(folder):
+            first, stop = (bisect.bisect_left(self.trace.keys, key_of(one, 0)) for one in (number, number + 1))
+            summaries.summarize(folder, self.trace, range(first, stop))
+        return True
 
     def finish(self, run: str, held: contextlib.ExitStack) -> bool:
         """Whether it was this call that finished the trace. The journal's memory is freed when `held` closes."""

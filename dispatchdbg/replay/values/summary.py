@@ -50,6 +50,12 @@ def _where(word: str, mask: torch.Tensor) -> list[str]:
     return lines
 
 
+def rows_beyond(tensor: torch.Tensor, limit: float | None) -> list[int]:
+    values = _as_numbers(tensor)
+    beyond = ~values.isfinite() if limit is None else values.abs() > limit
+    return beyond.reshape(len(beyond), -1).any(1).nonzero().flatten().tolist()
+
+
 def brief(tensor: torch.Tensor) -> str:
     values = _as_numbers(tensor)
     finite = values[values.isfinite()]

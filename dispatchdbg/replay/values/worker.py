@@ -28,6 +28,8 @@ from dispatchdbg.replay.values.versions import Flaw
 from dispatchdbg.store.paths import shown
 from dispatchdbg.store.reader import Trace
 
+_MOST_ROWS = 10_000
+
 
 class Rebuilt(NamedTuple):
     """One tensor. `problem` is a doubt about its values or, with no data, why there are none."""
@@ -57,7 +59,17 @@ class ValuesWorker:
                 raise TraceError(f"the replay killed the device ({error}): replay on the device cpu") from None
 
     def serve(self, method: str, **arguments: Any) -> dict[str, Any]:
+        if method == "rows":
+            return self.rows(**arguments)
         return self.write(**arguments) if method == "write" else self.describe(**arguments)
+
+    def rows(self, run: str, index: int, side: str, name: str, limit: float | None) -> dict[str, Any]:
+        """Those of one tensor that hold a NaN, an Inf or a magnitude above the limit, unless all or very many do."""
+        with self._event(run, index) as event:
+            (ref,) = (ref for ref in getattr(event, side) if ref.name == name)
+            data, problem = self._side(event, [ref], side == "outputs").get(name, Rebuilt(None))
+        rows = [] if data is None or problem else summary.rows_beyond(tensor_over(ref, data), limit)
+        return {"rows": rows if len(rows) < min(ref.shape[0], _MOST_ROWS) else []}
 
     def write(self, run: str, index: int, side: str, file: str) -> dict[str, Any]:
         """Writes the bytes of the tensors that could be rebuilt, one after another."""
