@@ -33,7 +33,9 @@ class JobReport(Report):
     def _next_command(self) -> str | None:
         if not self._replayed and not self._info.options.get("light"):
             return text.command("bisect", *self._all(), *self._replay_flags)
-        if self.findings and "collective" in (first := self.findings[0]).evidence:  # it cannot run alone
+        if (
+            self.findings and {"collective", "replicas"} & (first := self.findings[0]).evidence.keys()
+        ):  # it cannot run alone
             return text.command("show", shown(self._path), "--op", first.index)
         return super()._next_command()
 

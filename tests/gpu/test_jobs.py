@@ -106,7 +106,9 @@ def test_threads_and_the_pinning_thread(path):
 def test_collectives_and_their_waits(tmp_path, backend):
     races = ["never_waited", "bucket_reused", "future_waited_late", "raw_functional", "comm_hook"]
     only_nccl = ["every_form", "only_the_last-faulty"] * (backend == "nccl")
-    jobs.record_each("collectives", tmp_path, 2, [*jobs.with_twins(races), *only_nccl], DEV="cuda", BACKEND=backend)
+    jobs.record_each(
+        "tests.jobs.collectives", tmp_path, 2, [*jobs.with_twins(races), *only_nccl], DEV="cuda", BACKEND=backend
+    )
     for name in races:
         jobs.assert_found_and_twin_is_not(tmp_path, "collectives", name, "race")
     for name in ["never_waited", "comm_hook", *only_nccl[:1]]:
@@ -114,3 +116,15 @@ def test_collectives_and_their_waits(tmp_path, backend):
         assert (found.verdict, found.coverage.unchecked_ops) == ("clean", []), (name, found)
     for name in only_nccl[1:]:
         assert not dispatchdbg.bisect(tmp_path / name, replay=False).findings
+
+
+def test_replicas(tmp_path):
+    faulty, healthy = ["bypassed", "skipped", "scheduled"], ["local_sgd", "zero_redundancy", "joined"]
+    jobs.record_each(
+        "tests.jobs.replicas", tmp_path, 2, [*jobs.with_twins(faulty), *healthy], DEV="cuda", BACKEND="nccl"
+    )
+    for name in faulty:
+        jobs.assert_found_and_twin_is_not(tmp_path, "replicas", name, "wrong-result")
+    for name in healthy:
+        report = dispatchdbg.bisect(tmp_path / name, replay=False)
+        assert not report.findings, str(report)

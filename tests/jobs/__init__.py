@@ -1,31 +1,15 @@
 """Programs of several processes, and starting them on loopback."""
 
-import socket
-import sys
 from pathlib import Path
 
 import dispatchdbg
 from dispatchdbg.analysis import ranks
 from tests import support
+from tests.loopback import LOOPBACK
 from tests.replaying import replay_here
 
 HERE = Path(__file__).parent
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
 QUIET = {**LOOPBACK, "OMP_NUM_THREADS": "1"}
-
-
-def torchrun(size):
-    """The words after `python`."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    return [
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={size}",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
 
 
 def run_sharded(folder, size, names, **env):
@@ -36,7 +20,7 @@ def run_sharded(folder, size, names, **env):
 
 def record_each(module, folder, size, names, **env):
     """Gives the folder, in which each name has one of its own with the ranks' traces."""
-    done = support.python("-m", "tests.jobs.ranks", f"tests.jobs.{module}", folder, size, *names, env=QUIET | env)
+    done = support.python("-m", "tests.jobs.ranks", module, folder, size, *names, env=QUIET | env)
     assert done.returncode == 0, done.stderr[-6000:]
     return folder
 
@@ -45,9 +29,10 @@ def with_twins(names):
     return [name + ending for name in names for ending in ("", "-faulty")]
 
 
-def assert_found_and_twin_is_not(folder, module, name, kind):
+def assert_found_and_twin_is_not(folder, module, marker, kind, name=None):
+    name = name or marker
     report = dispatchdbg.bisect(folder / f"{name}-faulty", replay=False)
-    line = support.line_of(HERE / f"{module}.py", name)
+    line = support.line_of(HERE / f"{module}.py", marker)
     assert [(finding.kind, finding.line) for finding in report.findings] == [(kind, line)], str(report)
     healthy = dispatchdbg.bisect(folder / name, replay=False)
     assert (healthy.findings, healthy.notes) == ([], []), str(healthy)

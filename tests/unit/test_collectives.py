@@ -20,7 +20,7 @@ KINDS = {"transposed": "wrong-result", "other_dtype": "bad-input"} | dict.fromke
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     names = [*jobs.with_twins(KINDS), "every_form"]
-    return jobs.record_each("collectives", tmp_path_factory.mktemp("collectives"), 3, names, DEV="cpu")
+    return jobs.record_each("tests.jobs.collectives", tmp_path_factory.mktemp("collectives"), 3, names, DEV="cpu")
 
 
 @pytest.mark.parametrize("name", KINDS)

@@ -10,7 +10,7 @@ import dispatchdbg
 from dispatchdbg.analysis import ranks
 from dispatchdbg.analysis.ranks.members import named
 from dispatchdbg.model.findings import Conclusions, Finding
-from tests import jobs, support
+from tests import jobs, loopback, support
 from tests.replaying import replay_here
 
 HEALTHY = ["ddp", "scaled", "fsdp", "dtensor", "pipeline", "asynchronous"]
@@ -26,7 +26,7 @@ def the_finding(*paths):
 @pytest.mark.parametrize("way", ["command", "module"])
 def test_a_nan_on_one_of_four_ranks_is_traced_to_it(tmp_path, way):
     program, ours = jobs.HERE / "averaging.py", ["-m", "dispatchdbg", "run"]
-    words = [*ours, "--", sys.executable, *jobs.torchrun(4)] if way == "command" else [*jobs.torchrun(4), *ours]
+    words = [*ours, "--", sys.executable, *loopback.torchrun(4)] if way == "command" else [*loopback.torchrun(4), *ours]
     done = support.python(*words, program, cwd=tmp_path, env=jobs.QUIET | {"POISON": "2"})
     assert (done.returncode, done.stdout.count("nan")) == (0, 8), done.stderr
     files = sorted(tmp_path.iterdir())

@@ -58,7 +58,7 @@ class Table:
         return whole
 
 
-class _Tensors:
+class Tensors:
     """The members of a list column, flat."""
 
     def __init__(self, column: pa.Array, wanted: pa.Array | None = None) -> None:
@@ -164,8 +164,8 @@ class Run:
         index, first, count = numbers(batch["index"]), self.ops.size, len(batch)
         names, flags = Texts(batch["op"]), Texts(batch["flags"])
         access = batch["inputs"].flatten().field("access")
-        reads = _Tensors(batch["inputs"], is_one_of(access, Access.READ, Access.UPDATE))
-        outputs = _Tensors(batch["outputs"])
+        reads = Tensors(batch["inputs"], is_one_of(access, Access.READ, Access.UPDATE))
+        outputs = Tensors(batch["outputs"])
         bits = outputs.names.map(operators.output_bit, np.int32)
         scratch = bits & names.map(operators.internal_bits, np.int32)[outputs.row] != 0
         written = self._written(outputs, index, first) | {"scratch": scratch}
@@ -177,7 +177,7 @@ class Run:
             launches.true_count
             and (changed := pc.and_(launches, is_one_of(access, Access.WRITE, Access.UPDATE))).true_count
         ):
-            unseen = self._written(_Tensors(batch["inputs"], changed), index, first)
+            unseen = self._written(Tensors(batch["inputs"], changed), index, first)
             # A compiled region lists what it mutates among its outputs too, with a digest.
             new = ~np.isin(mix(unseen["op"], unseen["name"]), mix(written["op"], written["name"]))
             unseen["scratch"] = np.zeros(len(new), bool)
@@ -232,7 +232,7 @@ class Run:
         )
 
     @staticmethod
-    def _written(tensors: _Tensors, index: Array, first: int) -> dict[str, Array]:
+    def _written(tensors: Tensors, index: Array, first: int) -> dict[str, Array]:
         flat, count = tensors.flat, len(tensors.row)
         digested = flat.type.get_field_index("digest") >= 0
         digest = flat.field("digest") if digested else None

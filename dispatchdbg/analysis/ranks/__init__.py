@@ -3,7 +3,8 @@
 import copy
 from collections.abc import Callable
 
-from dispatchdbg.analysis.ranks import agreement, endings, results, spread
+from dispatchdbg.analysis import muting
+from dispatchdbg.analysis.ranks import agreement, endings, replicas, results, spread
 from dispatchdbg.analysis.ranks.members import Member, jobs_among, named
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind
 from dispatchdbg.store.paths import shown
@@ -25,7 +26,10 @@ def place(trace: Trace, found: Conclusions) -> None:
 
 
 def combine(members: list[Member], *, compare_values: bool = True) -> Conclusions:
-    """Each member's conclusions have been through `place`. They are used up."""
+    """Each member's conclusions have been through `place`. They are used up.
+
+    `compare_values` checks the collectives' results and the replicas, which reads every trace again.
+    """
     found, jobs = Conclusions(), jobs_among(members)
     for job in jobs:
         disagree = False
@@ -39,6 +43,9 @@ def combine(members: list[Member], *, compare_values: bool = True) -> Conclusion
             endings.examine(job, found, disagree=disagree)
         if compare_values and not disagree and job[0].rank is not None:
             results.examine(job, found)
+            replicas.examine(job, found)
+    for member in members:
+        muting.apply(member.found, member.trace.info)
     if (count := sum(job[0].identity.has_peers for job in jobs)) > 1:
         found.notes.append(f"these traces are from {count} jobs or restarts, which were examined apart")
     found.findings = _merge_repeats(jobs)

@@ -5,6 +5,7 @@ must print the same both times, and be `clean`. This exits 1 if one does not. A 
 
     # unchecked: REASON   `inconclusive` is right too, if this is the only reason in `coverage.unchecked_ops`
     # devices: cuda       the job is skipped on other devices
+    # ranks: 2            torchrun starts so many, on loopback. Only rank 0 may print
 """
 
 import argparse
@@ -25,6 +26,8 @@ from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatch
 from itertools import takewhile, zip_longest
 from pathlib import Path
+
+from tests.loopback import LOOPBACK, torchrun
 
 ROOT = Path(__file__).resolve().parents[3]
 JOBS = Path(__file__).resolve().with_name("jobs")
@@ -62,6 +65,7 @@ class Children:
     def __init__(self, device):
         paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         self._env = {**os.environ, "PYTHONPATH": paths, "OMP_NUM_THREADS": "2", "DEV": device, "HF_HUB_OFFLINE": "1"}
+        self._env |= LOOPBACK
         self._running = set()
         self._stopped = False
         self._lock = threading.Lock()
@@ -119,6 +123,12 @@ def runs_on(script, device):
     return all(device in line.split() for line in header(script) if line.startswith("# devices:"))
 
 
+def launch(script):
+    """The words after `python`."""
+    ranks = [line.split()[-1] for line in header(script) if line.startswith("# ranks:")]
+    return [*torchrun(ranks[0]), script] if ranks else [script]
+
+
 def ending(done):
     return [f"exit status {done.returncode}", *done.stderr.strip().splitlines()[-STDERR_LINES:]]
 
@@ -142,25 +152,26 @@ def measure(script, result, children, folder, seconds):
             raise TimeoutError(f"the job's {seconds:g} s ran out in stage `{name}`", *ending(done)[1:])
         return done
 
-    untraced = stage("untraced", script)
+    untraced = stage("untraced", *launch(script))
     if untraced.returncode:
         result.verdict, result.details = "fails untraced", ending(untraced)
         return
 
     trace = folder / "trace.arrow"
-    traced = stage("run", "-m", "dispatchdbg", "run", "-o", trace, script)
+    has_ranks = len(command := launch(script)) > 1
+    traced = stage("run", "-m", "dispatchdbg", "run", "-o", trace, *["--", sys.executable] * has_ranks, *command)
     if traced.returncode:
         result.output, result.details = CHANGED, ending(traced)
     elif traced.stdout == untraced.stdout:
         result.output = SAME
     else:
         result.details += first_difference(untraced, traced, "traced")
-        again = stage("again", script)
+        again = stage("again", *launch(script))
         repeats = (again.returncode, again.stdout) == (0, untraced.stdout)
         result.output = CHANGED if repeats else UNREPEATABLE
         result.details += ending(again) if again.returncode else first_difference(untraced, again, "untraced again")
 
-    bisected = stage("bisect", "-m", "dispatchdbg", "bisect", trace, "--json")
+    bisected = stage("bisect", "-m", "dispatchdbg", "bisect", folder if has_ranks else trace, "--json")
     try:
         result.report = json.loads(bisected.stdout)
     except ValueError:

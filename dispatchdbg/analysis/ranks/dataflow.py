@@ -1,0 +1,140 @@
+"""Where the values of one rank's tensors came from: a collective, or that rank's own backward pass."""
+
+import heapq
+import re
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dispatchdbg.analysis.diff.arrays import Array, Texts, numbers
+from dispatchdbg.analysis.diff.columns import Table, Tensors
+from dispatchdbg.analysis.ranks.members import Call, Member
+from dispatchdbg.analysis.selection import is_one_of
+from dispatchdbg.model import traits
+from dispatchdbg.model.collectives import PASSES_ON
+from dispatchdbg.model.events import Access, Phase, Role
+
+_MOST_STEPS = 4096  # of one search, and writes to one storage that it looks back over
+# What moves, scales and sums gradients on their way to a parameter. An optimizer's step may use any op.
+_CARRIES = re.compile(
+    r"(_foreach_)?(copy|clone|_to_copy|cat|stack|_chunk_cat|split_with_sizes_copy|mul|div|add|r?sub|neg|lerp|sign|sqrt"
+    r"|addc(mul|div)|clamp(_min|_max)?|nan_to_num|mean)|_amp_foreach_non_finite_check_and_unscale|_fused_\w+"
+)
+
+
+class Source(NamedTuple):
+    """Of a tensor's newest ingredient."""
+
+    call: Call | None  # None for a gradient that the rank computed itself
+    offset: int  # of the tensor in what the collective delivered, in elements
+
+
+def _slot_of(name: str) -> int:
+    """A tensor's position in a list argument, or -1."""
+    return int(found[1]) if (found := re.search(r"\[([0-9]{1,9})\]$", name)) else -1
+
+
+@cache
+def _carries(op: str) -> bool:
+    return bool(_CARRIES.fullmatch(traits.base_name(op)))
+
+
+class Dataflow:
+    """`reads` and `writes` have a row for each tensor of each op that computes."""
+
+    def __init__(self, member: Member) -> None:
+        self.member, self.reads, self.writes = member, Table(), Table()
+        self.calls = {call.event.index: call for calls in member.calls.values() for call in calls.values()}
+        for batch in member.trace.batches(["index", "op", "role", "phase", "inputs", "outputs"]):
+            computes = is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE)
+            self._add(batch.filter(pc.and_not(computes, is_one_of(batch["op"], *PASSES_ON))))
+        self._by_storage = np.argsort(self.writes.storage, kind="stable")
+        self._storages = self.writes.storage[self._by_storage]
+
+    def _add(self, batch: pa.RecordBatch) -> None:
+        is_read = is_one_of(batch["inputs"].flatten().field("access"), Access.READ, Access.UPDATE)
+        reads, writes = Tensors(batch["inputs"], is_read), Tensors(batch["outputs"])
+        index, ops, phases = numbers(batch["index"]), Texts(batch["op"]), Texts(batch["phase"])
+        carries = ops.map(_carries, bool) | phases.map(Phase.OPTIMIZER.__eq__, bool)
+        is_over_lists = ops.map(lambda op: "_foreach_" in op or "_fused_" in op, bool)
+        more = {
+            "carries": carries[writes.row],
+            "is_gradient": (phases.map(Phase.BACKWARD.__eq__, bool) & ~carries)[writes.row],
+            "hash": numbers(writes.flat.field("digest").field("hash")),
+        }
+        for table, tensors, columns in ((self.reads, reads, {}), (self.writes, writes, more)):
+            table.add(
+                **columns,
+                **{name: getattr(tensors, name) for name in ("storage", "start", "stop", "itemsize", "numel")},
+                slot=np.where(is_over_lists[tensors.row], tensors.names.map(_slot_of, np.int32), -1),
+                index=index[tensors.row],
+            )
+
+    def write_at(self, index: int, storage: int, start: int) -> int:
+        """The row of an op's write to a byte."""
+        first, stop = np.searchsorted(self.writes.index, [index, index + 1])
+        writes, rows = self.writes, np.arange(first, stop)
+        hits = (writes.storage[rows] == storage) & (writes.start[rows] <= start) & (start < writes.stop[rows])
+        return int(rows[hits.argmax()])
+
+    def reads_at(self, index: int, slot: int = -1) -> Array:
+        """Of an op over lists, only those that go into the output at one position."""
+        rows = np.arange(*np.searchsorted(self.reads.index, [index, index + 1]))
+        return rows if slot < 0 else rows[np.isin(self.reads.slot[rows], (slot, -1), kind="sort")]
+
+    def writers(self, read: int) -> list[int]:
+        """The writes that a read's bytes come from, latest first. None for data from outside."""
+        reads, writes = self.reads, self.writes
+        if not (storage := reads.storage[read]):
+            return []
+        rows = self._by_storage[slice(*np.searchsorted(self._storages, [storage, storage + 1]))]
+        rows = rows[: np.searchsorted(rows, np.searchsorted(writes.index, reads.index[read]))][::-1][:_MOST_STEPS]
+        start, stop = reads.start[read], reads.stop[read]
+        rows = rows[(writes.start[rows] < stop) & (start < writes.stop[rows])]
+        covers = (writes.start[rows] <= start) & (stop <= writes.stop[rows])
+        return list(rows[: covers.argmax() + 1 if covers.any() else None].tolist())
+
+    def _ancestors(self, reads: Array, skipped: int = 0) -> Iterator[tuple[int, int]]:
+        """Latest first, the writes that some reads carry element by element, each with the offset into it."""
+        pending: list[tuple[int, int]] = []
+        seen: set[int] = set()
+
+        def follow(rows: Array, offset: int, numel: float) -> None:
+            for read in rows.tolist():
+                if self.reads.storage[read] != skipped and (self.reads.numel[read] > 1 or numel == 1):  # no factor
+                    for write in set(self.writers(read)) - seen:
+                        seen.add(write)
+                        into = (self.reads.start[read] - self.writes.start[write]) // self.reads.itemsize[read]
+                        heapq.heappush(pending, (-write, offset + int(into)))
+
+        follow(reads, 0, self.reads.numel[reads].max(initial=1))
+        while pending and len(seen) < _MOST_STEPS:
+            negated, offset = heapq.heappop(pending)
+            yield (write := -negated), offset
+            if self.writes.carries[write] and self.writes.index[write] not in self.calls:
+                follow(self.inputs_of(write), offset, self.writes.numel[write])
+
+    def inputs_of(self, write: int) -> Array:
+        return self.reads_at(self.writes.index[write], self.writes.slot[write])
+
+    def source(self, write: int) -> Source | None:
+        """What a write brings into a tensor, apart from that tensor's own earlier value."""
+        if call := self.calls.get(self.writes.index[write]):
+            return Source(call, 0)
+        return self.source_of(self.inputs_of(write), int(self.writes.storage[write]))
+
+    def source_of(self, reads: Array, skipped: int = 0) -> Source | None:
+        for write, offset in self._ancestors(reads, skipped):
+            if (call := self.calls.get(self.writes.index[write])) or self.writes.is_gradient[write]:
+                return Source(call, offset)
+        return None
+
+    def sent_storages(self, call: Call) -> set[int]:
+        """Those whose values a collective is given, whether as they are, or flattened, cast or scaled."""
+        reads = self.reads_at(call.event.index)
+        storages = set(self.reads.storage[reads].tolist())
+        return storages | {int(self.writes.storage[write]) for write, _ in self._ancestors(reads)}

@@ -1,0 +1,210 @@
+"""Data-parallel loops whose replicas part, or seem to. The faulty line of each function ends in its name."""
+
+import contextlib
+import os
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+
+device = os.environ.get("DEV", "cpu")
+
+
+def network():
+    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.BatchNorm1d(16), nn.Linear(16, 4)).to(device)
+
+
+def loss_of(model):
+    return model(torch.randn(8, 8, device=device)).square().mean()
+
+
+def broadcast(model):
+    for parameter in model.parameters():
+        dist.broadcast(parameter.data, 0)
+    return model
+
+
+def average(tensors, group=None):
+    for tensor in tensors:
+        dist.all_reduce(tensor, group=group)
+        tensor /= dist.get_world_size(group)
+
+
+def bypassed(_, faulty):
+    model = DistributedDataParallel(network(), gradient_as_bucket_view=True)
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+    for _ in range(3):
+        loss_of(model.module if faulty else model).backward()
+        optimizer.step()  # bypassed
+        optimizer.zero_grad(set_to_none=False)
+
+
+def accumulated(_, faulty):
+    model = DistributedDataParallel(network(), find_unused_parameters=True, broadcast_buffers=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    for batch in range(5 if faulty else 4):  # an epoch's last group of batches is short
+        with contextlib.nullcontext() if batch % 2 else model.no_sync():
+            loss_of(model).backward()
+        if batch % 2 or batch == 4:
+            optimizer.step()  # accumulated
+            optimizer.zero_grad()
+
+
+def skipped(rank, faulty, at=1):
+    model = DistributedDataParallel(network())
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(3):
+        optimizer.zero_grad()
+        loss_of(model).backward()
+        if step != at or (faulty and rank != 1):
+            optimizer.step()  # skipped
+
+
+def skipped_last(rank, faulty):
+    skipped(rank, faulty, at=2)
+
+
+def scaled(rank, faulty):
+    """One rank's gradient overflows. The scaler looks for that before the reduction, or after it."""
+    model = broadcast(network())
+    optimizer, scaler = torch.optim.Adam(model.parameters(), fused=True), torch.amp.GradScaler(device)
+    for step in range(3):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model) * (1e38 if (rank, step) == (1, 1) else 1)).backward()
+        if faulty:
+            scaler.unscale_(optimizer)
+        average([one.grad.nan_to_num_(0, 0, 0) if faulty else one.grad for one in model.parameters()])
+        scaler.step(optimizer)  # scaled
+        scaler.update()
+
+
+def scheduled(rank, faulty):
+    model = DistributedDataParallel(network())
+    optimizer = torch.optim.Adam(model.parameters(), foreach=True)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for _ in range(3):
+        loss_of(model).backward()
+        optimizer.step()  # scheduled
+        optimizer.zero_grad()
+        if rank == 0 or not faulty:
+            scheduler.step()
+
+
+def clipped(rank, faulty):
+    model = DistributedDataParallel(network())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        loss_of(model).backward()
+        if rank == 0 or not faulty:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)  # clipped
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def clipped_by_own_norm(_, faulty):
+    model = broadcast(network())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        loss_of(model).backward()
+        gradients = [parameter.grad for parameter in model.parameters()]
+        before = nn.utils.get_total_norm(gradients)
+        average(gradients)
+        norm = before if faulty else nn.utils.get_total_norm(gradients)
+        nn.utils.clip_grads_with_norm_(model.parameters(), 0.01, norm)  # clipped_by_own_norm
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def seeded(rank, faulty):
+    """No broadcast, no optimizer, and a loop that leaves a parameter out."""
+    torch.manual_seed(0)
+    model = network()
+    torch.manual_seed(rank)
+    for _ in range(2):
+        model.zero_grad()
+        loss_of(model).backward()
+        average([parameter.grad for parameter in model.parameters()][: -1 if faulty else None])
+        for parameter in model.parameters():
+            parameter.data -= 0.1 * parameter.grad  # seeded
+
+
+def subgroup(rank, faulty):
+    model = broadcast(network())
+    groups = [dist.new_group([0]), dist.new_group(list(range(1, dist.get_world_size())))]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        loss_of(model).backward()
+        average([parameter.grad for parameter in model.parameters()], groups[rank > 0] if faulty else None)
+        optimizer.step()  # subgroup
+        optimizer.zero_grad()
+
+
+def loaded(rank, faulty):
+    checkpoint = {name: torch.full_like(tensor, 0.5) for name, tensor in network().named_parameters()}
+    model = DistributedDataParallel(network())
+    if rank == 0 or not faulty:
+        model.module.load_state_dict(checkpoint, strict=False)  # loaded
+    train(model, torch.optim.SGD(model.parameters(), lr=0.1), 2)
+
+
+def train(model, optimizer, steps, after=lambda step: None):
+    for step in range(steps):
+        optimizer.zero_grad()
+        loss_of(model).backward()
+        optimizer.step()
+        after(step)
+
+
+def local_sgd(*_):
+    model, averager = broadcast(network()), PeriodicModelAverager(period=3)
+    train(
+        model, torch.optim.SGD(model.parameters(), lr=0.1), 6, lambda _: averager.average_parameters(model.parameters())
+    )
+
+
+def outer_steps(*_):
+    """Local SGD that reduces the change, and not the parameter."""
+    model = broadcast(network())
+    anchors = [parameter.detach().clone() for parameter in model.parameters()]
+
+    @torch.no_grad()
+    def outer(step):
+        for anchor, parameter in zip(anchors, model.parameters(), strict=True) if step == 1 else ():
+            average([change := parameter - anchor])
+            parameter.copy_(anchor.add_(change, alpha=0.7))
+
+    train(model, torch.optim.Adam(model.parameters()), 4, outer)
+
+
+def zero_redundancy(*_):
+    model = DistributedDataParallel(network())
+    train(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam), 2)
+
+
+def joined(rank, _):
+    model = DistributedDataParallel(network())
+    with model.join():
+        train(model, torch.optim.SGD(model.parameters(), lr=0.1), 1 + rank)
+
+
+def shards_from_one_seed(rank, _):
+    """Tensor parallelism by hand. Each rank's rows begin as the others' do."""
+    torch.manual_seed(0)
+    model = nn.Linear(8, 16).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        partial = model(torch.randn(8, 8, device=device)) * (rank + 1)
+        dist.all_reduce(total := partial.detach().clone())
+        partial.backward(total)
+        optimizer.step()
+
+
+def best_loaded_by_one(rank, _):
+    model = DistributedDataParallel(network())
+    first = {name: tensor + 1 for name, tensor in model.module.state_dict().items()}
+    train(model, torch.optim.SGD(model.parameters(), lr=0.1), 2)
+    if rank == 0:
+        model.module.load_state_dict(first)

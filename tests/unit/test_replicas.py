@@ -1,0 +1,46 @@
+"""Replicas that part, and parameters that differ across ranks on purpose."""
+
+import pytest
+
+import dispatchdbg
+from tests import jobs
+
+CAUSES = {
+    "bypassed": ("0.weight", 0, "no collective reduced the gradient"),
+    "accumulated": ("0.weight", 2, "no collective reduced the gradient"),
+    "seeded": ("3.bias", 0, "no collective reduced the gradient"),
+    "skipped": ("0.weight", 1, "rank 1 skipped the update that rank 0 made"),
+    "skipped_last": ("0.weight", 2, "rank 1 skipped the update that rank 0 made"),
+    "scheduled": ("0.weight", 1, "their hyperparameters differ"),
+    "clipped": ("0.weight", 0, "runs on rank 0, and not on rank 1"),
+    "clipped_by_own_norm": ("0.weight", 0, "is given another `other`"),
+    "subgroup": ("0.weight", 0, "is reduced apart"),
+    "loaded": ("0.weight", 0, "aten.copy_ runs on rank 0, and not on rank 1"),
+}
+HEALTHY = ["local_sgd", "outer_steps", "zero_redundancy", "joined", "shards_from_one_seed", "best_loaded_by_one"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    names = [*jobs.with_twins([*CAUSES, "scaled"]), *HEALTHY]
+    return jobs.record_each("tests.jobs.replicas", tmp_path_factory.mktemp("replicas"), 2, names, DEV="cpu")
+
+
+@pytest.mark.parametrize("name", CAUSES)
+def test_the_first_parameter_its_step_and_the_cause_are_named(folder, name):
+    parameter, step, cause = CAUSES[name]
+    finding = jobs.assert_found_and_twin_is_not(folder, "replicas", name.removesuffix("_last"), "wrong-result", name)
+    assert (finding.evidence["replicas"]["parameter"], finding.evidence["replicas"]["step"]) == (parameter, step)
+    assert cause in finding.message
+
+
+def test_a_scaler_that_skips_on_one_rank(folder):
+    (finding,) = dispatchdbg.bisect(folder / "scaled-faulty", replay=False).findings
+    assert "part in step 1: rank 1 skipped" in finding.message
+    assert not dispatchdbg.bisect(folder / "scaled", replay=False).findings
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_parameters_that_differ_on_purpose(folder, name):
+    report = dispatchdbg.bisect(folder / name, replay=False)
+    assert not report.findings, str(report)
