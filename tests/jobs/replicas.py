@@ -18,7 +18,7 @@ def network():
 
 
 def loss_of(model):
-    return model(torch.randn(8, 8, device=device)).square().mean()
+    return (model(batch := torch.randn(8, 8, device=device)) - batch[:, :4]).square().mean()
 
 
 def broadcast(model):

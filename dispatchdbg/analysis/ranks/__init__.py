@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 
 from dispatchdbg.analysis import muting
-from dispatchdbg.analysis.ranks import agreement, endings, replicas, results, spread
+from dispatchdbg.analysis.ranks import agreement, dry_runs, endings, replicas, results, spread
 from dispatchdbg.analysis.ranks.members import Member, jobs_among, named
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind
 from dispatchdbg.store.paths import shown
@@ -18,6 +18,8 @@ _MOST_NAMES = 3
 def place(trace: Trace, found: Conclusions) -> None:
     """Say of one trace's findings which rank they are on, and which of them came from another."""
     member = Member(trace, found)
+    if member.identity.has_peers:
+        dry_runs.excuse(member)
     for finding in found.findings:
         finding.rank = member.rank
         if member.identity.has_peers:

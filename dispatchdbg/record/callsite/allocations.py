@@ -11,14 +11,15 @@ from types import CodeType, FrameType
 
 _ALLOCATORS = re.compile(r"(new_)?empty(_like|_strided|_permuted)?|resize_(as_)?|new|\w*Tensor")
 _FORWARDERS = frozenset({"__torch_function__", "__torch_dispatch__", "__call__"})
-_WARMS_UP = "torch.cuda.graphs"  # it runs a backward on unwritten gradients, and drops the results
+# These run a pass on unwritten tensors, to warm up or to learn shapes, and drop the results.
+_DRY_RUNS = ("torch.cuda.graphs", "torch.distributed.pipelining")
 _LOADS_A_NAME = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")
 
 
 def is_direct(frame: FrameType | None) -> bool:
     while frame is not None:
         if _calls_an_allocator(frame.f_code, frame.f_lasti):
-            return frame.f_globals.get("__name__") != _WARMS_UP
+            return not str(frame.f_globals.get("__name__")).startswith(_DRY_RUNS)
         frame = frame.f_back if frame.f_code.co_name in _FORWARDERS else None
     return False
 
