@@ -75,7 +75,7 @@ def measure(folder):
     after, found = cpu_seconds(lambda: combine(True))
     checks, rest = after - before, before + alone * len(paths) / 2
     print(
-        f"{len(paths):3} ranks  {folder.name:<10}  checks {checks:5.2f} s, {1000 * checks / len(paths):3.0f} ms a rank; "
+        f"{len(paths):3} ranks  {folder.name:<10}  {checks:5.2f} s, {1000 * checks / len(paths):3.0f} ms a rank; "
         f"the rest of bisect {rest:5.1f} s; they add {checks / rest:.1%}; findings: {len(found.findings)}",
         flush=True,
     )
