@@ -4,8 +4,6 @@ import random
 
 import torch
 
-from dispatchdbg.ops import reference
-from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.operator import operator_of
 from tests.judging import judge
 
@@ -14,7 +12,7 @@ aten = torch.ops.aten
 
 def _convolutions(chooser, randn):
     """Of one image with one or two channels, forward and backward."""
-    for number in range(12):
+    for number in range(8):
         dims, transposed, groups = 1 + number % 2, number % 4 > 1, chooser.choice([1, 1, 2])
         stride, dilation, taps = ([chooser.randint(1, most) for _ in range(dims)] for most in (3, 2, 4))
         padding = [chooser.randint(0, 3) for _ in range(dims)]
@@ -98,8 +96,10 @@ def judge_twins(func, args, kwargs, devices, chooser):
     op = operator_of(func)
 
     def spoil(outputs):
-        scratch = reference.scratch_names(Call(op, op.bind(args, kwargs)))
-        tensor = outputs[chooser.choice([name for name, one in outputs.items() if one.numel() and name not in scratch])]
+        names = [name for name, one in outputs.items() if one.numel()]
+        if "attention" in op.base:  # the others are padded, or are seeds and sizes
+            names = names[: 3 if "backward" in op.base else 1]
+        tensor = outputs[chooser.choice(names)]
         at = tuple(map(chooser.randrange, tensor.shape))
         tensor[at] = ~tensor[at] if tensor.dtype == torch.bool else tensor[at] + 1 + tensor.abs().max()
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from dispatchdbg.ops import flags, slices
+from dispatchdbg.ops import flags, reference_devices, slices
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.check import Check
 from dispatchdbg.ops.operator import operator_of
@@ -35,7 +35,10 @@ def assert_right(judgement):
 @contextlib.contextmanager
 def sliced_above(elements):
     """Small calls are then checked as large ones are."""
-    with mock.patch.multiple(slices, MOST_WHOLE=elements, PIECE=elements, _FEWEST_SAMPLED=2):
+    with (
+        mock.patch.multiple(slices, MOST_WHOLE=elements, PIECE=elements, _FEWEST_SAMPLED=2),
+        mock.patch.object(reference_devices, "_ALLOWANCE", 0),
+    ):
         yield
 
 

@@ -156,13 +156,14 @@ class Check:
 
     def _judge_with(self, accelerator: Accelerator) -> Judgement:
         assert self._devices
-        if not self._devices.has_seen(signature := self._call.signature()):
-            if (judgement := glance(self._subject)).mismatch or judgement.unchecked:
-                return judgement
-            self._devices.saw(signature)
-            if self._subject.whole:
-                return judgement
         every_element = EveryElement(self._subject, accelerator)
+        if not self._devices.has_seen(signature := self._call.signature()):
+            if (judgement := glance(self._subject)).mismatch:
+                return every_element.first_fault() or self._subject.described(judgement)
+            if not judgement.unchecked:
+                self._devices.saw(signature)
+            if self._subject.whole or judgement.unchecked:
+                return judgement
         try:
             judgement = every_element.judge()
         except GaveUp as why:

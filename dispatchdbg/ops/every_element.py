@@ -1,5 +1,7 @@
 """Going over every element of one call on its accelerator. The CPU stays the judge."""
 
+import contextlib
+
 import torch
 
 from dispatchdbg.model.errors import describe
@@ -24,7 +26,7 @@ def glance(subject: Subject) -> Judgement:
         pieces = [Piece()]
     if rule_for(subject.call.op).condense:  # the CPU judges the partial results of a huge one in any case
         pieces = [piece for piece in pieces if piece.largest(shapes) <= slices.largest_slice()]
-    return subject.described(subject.judge(pieces))
+    return subject.judge(pieces)
 
 
 class EveryElement:
@@ -45,6 +47,13 @@ class EveryElement:
         if subject.splits_for_the_cpu() and (confirmed := subject.judge([suspect])).mismatch:
             return subject.described(confirmed)
         raise GaveUp("the CPU did not confirm what it suspected")
+
+    def first_fault(self) -> Judgement | None:
+        """Of a call that the CPU has found wrong somewhere. It says where the fault begins, which a glance cannot."""
+        with contextlib.suppress(GaveUp):
+            if self._subject.splits_for_the_cpu() and (judgement := self.judge()).mismatch:
+                return judgement
+        return None
 
     def _suspect_within_memory(self) -> Piece | None:
         while True:

@@ -81,7 +81,7 @@ def of_values(
     ]
     spans = (_span(wrong, dim) for dim in range(wrong.dim()))
     box = [[whole.index(dim, first), whole.index(dim, last) + 1] for dim, (first, last) in enumerate(spans)]
-    if region := _region(label, box, whole.shape):
+    if region := _region(label, box, whole):
         details.insert(0, f"where     {'in the slices checked, ' * bool(whole.runs)}{region}")
     evidence = {"output": label, "wrong": count, "elements": total, "region": box, "position": position}
     evidence |= {"actual": _number(actual[at]), "expected": _number(expected[at]), "allowed": _number(limit)}
@@ -105,7 +105,8 @@ def _span(wrong: torch.Tensor, dim: int) -> tuple[int, int]:
     return int(along[0]), int(along[-1])
 
 
-def _region(label: str, box: list[list[int]], shape: tuple[int, ...]) -> str | None:
+def _region(label: str, box: list[list[int]], whole: Positions) -> str | None:
+    shape = whole.shape
     narrowed = [dim for dim, span in enumerate(box) if span != [0, shape[dim]]]
     if not narrowed:
         return None
@@ -118,7 +119,8 @@ def _region(label: str, box: list[list[int]], shape: tuple[int, ...]) -> str | N
 
     dim = narrowed[0]
     start, stop = box[dim]
-    if len(narrowed) > 1 or (start and stop < shape[dim]):
+    saw_the_rest = start > whole.index(dim, 0) if start else dim not in whole.runs or stop < whole.runs[dim][-1].stop
+    if len(narrowed) > 1 or (start and stop < shape[dim]) or not saw_the_rest:
         text = f"only within {sliced(box)}"
     else:
         text = f"{sliced([*box[:dim], [0, start] if start else [stop, shape[dim]]])} agrees, {sliced(box)} differs"

@@ -63,6 +63,8 @@ def snapshot(call: Call, device: torch.device = CPU) -> Call:
 
     own = replace(call, autocast=None).map(copy)
     own = own.map(lambda *_: device, torch.device).map(lambda *_: None, torch.Generator)
+    if own.part and isinstance(own.part.scale, torch.Tensor):
+        own = replace(own, part=replace(own.part, scale=moved(own.part.scale, device)))
     own = own.with_arguments(pin_memory=False) if own.get("pin_memory") else own
     return rule.prepare(own) if rule.prepare else own
 

@@ -14,7 +14,7 @@ from dispatchdbg.ops.registry import Place, is_classified, is_elementwise, rule_
 
 LARGEST_PIECE = 1 << 24  # far below 2**31, where kernels are most often wrong
 SMALLEST_PIECE = 1 << 18
-_BYTES_AN_ELEMENT = 256  # of a piece, for all the float64 tensors that its comparison holds at once
+_BYTES_AN_ELEMENT = 192  # of a piece, for all the float64 tensors that its comparison holds at once
 _ALLOWANCE = 1 << 28  # elements, which is some seconds of one core
 _PRODUCTS_AN_ELEMENT = 256  # multiplications that take as long as comparing one element
 _SLOW = 20  # float64 against float32. Data-centre GPUs are below 10 even against TF32, and the others 32 or 64
@@ -36,10 +36,12 @@ class Accelerator:
         self.device, self.piece = device, piece
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         if self._stream:
-            room = max(torch.cuda.mem_get_info(device)[0] // _BYTES_AN_ELEMENT, SMALLEST_PIECE)
+            room = max(torch.cuda.mem_get_info(device)[0] // 2 // _BYTES_AN_ELEMENT, SMALLEST_PIECE)
             self.piece = min(self.piece, 1 << room.bit_length() - 1)
         side = min(math.isqrt(self.piece), 2048)
         with self.working():
+            # The stream's later blocks are cut from this one. Otherwise each new size would reserve its own.
+            torch.empty(self.piece * _BYTES_AN_ELEMENT * bool(self._stream), dtype=torch.uint8, device=device)
             wide, narrow = (self._seconds_to_multiply(side, dtype) for dtype in (torch.float64, torch.float32))
         self.slowdown, self._multiplications_a_second = wide / narrow, side**3 / wide
 
@@ -92,8 +94,8 @@ def _measured(device: torch.device) -> Accelerator | None:
 class ReferenceDevices:
     """Chooses where a large call is checked. It owns the CPU's allowance, and the calls that it has glanced at."""
 
-    def __init__(self, allowance: float = _ALLOWANCE) -> None:
-        self._allowance = allowance
+    def __init__(self, allowance: float | None = None) -> None:
+        self._allowance = _ALLOWANCE if allowance is None else allowance
         self._seen: set[Hashable] = set()
 
     def accelerator_for(self, call: Call) -> Accelerator | None:

@@ -95,5 +95,8 @@ class Subject:
         """A sample spans the whole output. If it shows a piece's fault too, it says more of where that begins."""
         if not judgement.mismatch or self.whole:
             return judgement
-        spanning = self.judge(self.sample() if self.splits_for_the_cpu() else [Piece()])
-        return spanning if spanning.mismatch else judgement
+        splits = self.splits_for_the_cpu()
+        pieces = list(self.sample()) if splits else [Piece()]
+        if splits and len(pieces) > len(splits):  # they are single places, which say no more than this one
+            return judgement
+        return spanning if (spanning := self.judge(pieces)).mismatch else judgement

@@ -1,11 +1,12 @@
 """Faults past element 2**32, under the shadow: python -m tests.bench.huge [NAME ...]
 
 Each op runs as it is, and then with one element of its result wrong, through a kernel that is planted in the
-dispatcher. It needs a GPU with 60 GB free.
+dispatcher. Some kernels of torch's are wrong at this size as they are. It needs a GPU with 60 GB free.
 """
 
 import contextlib
 import io
+import operator
 import sys
 import tempfile
 import time
@@ -25,11 +26,25 @@ LENGTH = SIDE**2  # 33.6 million more than 2**32
 PLACE = 2**32 + 12_345_678
 
 
-def factory():
+def arange():
     return aten.arange.start_out, (PLACE,), lambda: torch.arange(LENGTH, dtype=torch.float32, device="cuda")
 
 
-def attention():
+def full():
+    return aten.full.default, (PLACE,), lambda: torch.full((LENGTH,), 3.0, dtype=torch.float16, device="cuda")
+
+
+def causal_attention():
+    query, key, value = torch.randn(3, 1, 1, SIDE, 16, dtype=torch.float16, device="cuda")
+
+    def run():
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+
+    return aten._scaled_dot_product_flash_attention.default, (0, 0, PLACE // SIDE, 3), run
+
+
+def masked_attention():
     query, key, value = torch.randn(3, 1, 1, SIDE, 16, dtype=torch.float16, device="cuda")
     mask = torch.randn(SIDE, SIDE, dtype=torch.float16, device="cuda")
 
@@ -59,7 +74,7 @@ def shadowed(run):
         counts = (
             f"{report.coverage.checked} checked, {report.coverage.sampled} on slices, {dict(report.coverage.unchecked)}"
         )
-        print(f"  {time.perf_counter() - began:.1f} s; {counts}", *report.notes, sep="\n    ", flush=True)
+        print(f"  {time.perf_counter() - began:.1f} s; {counts}", *report.notes[1:], sep="\n    ", flush=True)
         for finding in report.findings:
             print("   ", finding.message, *finding.details, sep="\n      ", flush=True)
         return report.findings
@@ -68,14 +83,14 @@ def shadowed(run):
 def main():
     stock.remember()
     missed = []
-    for make in (factory, attention, convolution, scan):
+    for make in (arange, full, causal_attention, masked_attention, convolution, scan):
         if sys.argv[1:] and make.__name__ not in sys.argv[1:]:
             continue
         func, at, run = make()
 
         def spoil(result, *_, at=at):
             tensor = result[0] if isinstance(result, tuple) else result
-            if tensor.dtype != torch.float64:
+            if tensor.dtype != torch.float64 and all(map(operator.lt, at, tensor.shape)):
                 tensor[at] = -6e4
             return result
 

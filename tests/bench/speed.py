@@ -176,7 +176,10 @@ def free_memory():
 
 
 def peak_memory():
-    return torch.cuda.max_memory_reserved() if torch.cuda.is_initialized() else 0
+    """Allocated, and reserved."""
+    return (
+        (torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()) if torch.cuda.is_initialized() else (0, 0)
+    )
 
 
 def recorded(step, seconds, options):
@@ -185,7 +188,8 @@ def recorded(step, seconds, options):
         path, free = Path(folder, "trace.arrow"), free_memory()
         if torch.cuda.is_initialized():
             torch.cuda.reset_peak_memory_stats()
-        peak = timed(step, 0) and peak_memory()
+        timed(step, 0)
+        peak = peak_memory()
         began = time.perf_counter()
         recording = dispatchdbg.trace(path, **options).start()
         timed(step, 0)
@@ -213,7 +217,8 @@ def recorded(step, seconds, options):
             "digests a step": len(digested),
             "GB digested a step": sum(math.prod(one["shape"]) * one["itemsize"] for one in digested) / 1e9,
             "GPU MB": taken / 1e6,
-            "GPU MB at torch's peak": (peak_memory() - peak) / 1e6,
+            "more MB allocated": (peak_memory()[0] - peak[0]) / 1e6,
+            "more MB reserved": (peak_memory()[1] - peak[1]) / 1e6,
             "ops checked": recording.report.coverage.checked,
             "on slices": recording.report.coverage.sampled,
             "findings": len(recording.report.findings),
