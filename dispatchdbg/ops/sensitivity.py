@@ -173,7 +173,8 @@ def by_noise(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]
     worst: Sensitivity = {}
     may_jump = partial(_moves_far_for_its_tensor, max(units.values(), default=0.0))
     blocks = rule.blocks(call) if rule.blocks else []
-    for block in [None] * MOST_DRAWS + blocks * _DRAWS_OF_A_BLOCK:
+    # Each kind of noise comes early, since callers stop at the first estimate that explains the error.
+    for block in [None, *blocks, *[None] * (MOST_DRAWS - 1), *blocks * (_DRAWS_OF_A_BLOCK - 1)]:
         draw = partial(shaken, block, generator.get_state())
         worst = combine(worst, _moved(base, draw, outputs, may_jump), torch.maximum)
         yield {name: _pooled(sensitivity) if name in base else sensitivity for name, sensitivity in worst.items()}

@@ -34,7 +34,7 @@ def splits_of(call: Call) -> list[Split]:
         if not is_elementwise(call.op) or _is_short_list(call):
             return []
         return [Split(elementwise_axes(call), members=len(call.first) if isinstance(call.first, list | tuple) else 0)]
-    except (RuntimeError, IndexError, TypeError, StopIteration):  # empty, or shapes that the op is about to refuse
+    except (RuntimeError, IndexError, TypeError, ArithmeticError, StopIteration):  # empty, or about to be refused
         return []
 
 

@@ -125,5 +125,5 @@ def test_a_replaced_kernel_is_not_its_own_reference():
 
     stock.remember()
     with sliced_above(64), planted(aten.neg.default, spoil):
-        found = judge(aten.neg.default, torch.arange(1000.0), devices=ReferenceDevices())
+        found = judge(aten.neg.default, torch.arange(1000.0), devices=ReferenceDevices(math.inf))
     assert found.mismatch.evidence["position"] == [777]
