@@ -30,12 +30,13 @@ def train(device, steps, dtype=torch.float32, autocast=False):
         optimizer.step()
 
 
-def replayed(path, *, queued=True, mode=None):
+def replayed(path, *, queued=True, mode=None, prepare=lambda checker: None):
     """The Checker after its run, and how many whole checks and waits for a device it made."""
     trace, before, counts = dispatchdbg.load(path), flags.current("cpu") | flags.current("cuda"), Counter()
     setup = Setup(trace.info, None, [])
     checker = Checker(trace, setup, lambda *_: None)
     checker.one_by_one = range(0 if queued else 2**62)
+    prepare(checker)
 
     def counting(owner, name, what):
         real = getattr(owner, name)

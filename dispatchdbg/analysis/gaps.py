@@ -34,6 +34,18 @@ def examine(trace: Trace, found: Conclusions) -> None:
     ]
     if info.options.get("stress"):
         found.notes.append(f"streams were delayed at random, with stress_seed={info.options.get('stress_seed')}")
+    found.inconclusive_reasons += filter(None, [dropped(trace)])
+
+
+def last_dropped_step(trace: Trace) -> int:
+    """The trace has all of each later step, if it has any of it. -1 if no segment was dropped."""
+    segments = trace.info.segments
+    firsts = [segment["first"] for segment in segments[:1] if segment["segment"]] + resumptions(trace)
+    return next((event.step for event in trace.events(firsts[-1])), 2**62) if firsts else -1
+
+
+def dropped(trace: Trace) -> str | None:
+    info = trace.info
     total = max((segment.get("last", 0) for segment in info.segments), default=-1) + 1
     if (
         not trace.truncated
@@ -42,6 +54,5 @@ def examine(trace: Trace, found: Conclusions) -> None:
     ):
         why = "are not read while it runs" if info.state == State.LIVE else "were dropped to stay under max_size"
         remedy = "" if info.state == State.LIVE else ": raise --max-size, or choose --steps"
-        found.inconclusive_reasons.append(
-            f"{missing:,} earlier events of the run's {total:,} {why}, and are not checked{remedy}"
-        )
+        return f"{missing:,} earlier events of the run's {total:,} {why}, and are not checked{remedy}"
+    return None

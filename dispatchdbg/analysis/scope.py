@@ -11,6 +11,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dispatchdbg.analysis import gaps
 from dispatchdbg.analysis.selection import as_mask, is_one_of, matching, mentions
 from dispatchdbg.model import patterns
 from dispatchdbg.model.coverage import Reason
@@ -122,6 +123,10 @@ class Scope:
     def apply(self, trace: Trace, found: Conclusions) -> None:
         """Drop the findings of other steps, and say what was left out."""
         self._describe(trace, found)
+        if self.steps and (reason := gaps.dropped(trace)) in found.inconclusive_reasons:
+            first = min(wanted.start for wanted in patterns.step_ranges(self.steps))
+            if reason and first > gaps.last_dropped_step(trace):
+                found.inconclusive_reasons.remove(reason)
         if others := [finding for finding in found.findings if not self.shows(trace, finding)]:
             found.findings = [finding for finding in found.findings if finding not in others]
             found.notes += [f"`steps` leaves out a finding in step {one.step}: {one.message}" for one in others]
@@ -131,8 +136,9 @@ class Scope:
         found.left_out += [f"all but steps {self.steps}"] * bool(self.steps)
         found.left_out += [f"all but {','.join(self.only)}"] * bool(self.only)
         if self.steps and not self.count_in_steps(trace):
-            ends = pc.min_max(trace.columns("step")["step"]).as_py()
-            held = f": it has steps {ends['min']} to {ends['max']}" if len(trace) else ""
+            table = trace.columns("role", "step")
+            ends = pc.min_max(table["step"].filter(is_one_of(table["role"], Role.COMPUTE, Role.OPAQUE))).as_py()
+            held = f": it has steps {ends['min']} to {ends['max']}" if ends["min"] is not None else ""
             found.inconclusive_reasons.append(f"the trace has no op that computes in steps {self.steps}{held}")
         if not self.only:
             return

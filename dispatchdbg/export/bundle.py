@@ -15,8 +15,10 @@ from dispatchdbg.analysis.diff.columns import Run
 from dispatchdbg.export import excerpt, page
 from dispatchdbg.export.subject import Subject
 from dispatchdbg.model.errors import UsageError
+from dispatchdbg.model.findings import Finding
 from dispatchdbg.replay.repro import folder
-from dispatchdbg.replay.repro.reproduce import reproduce
+from dispatchdbg.replay.repro.outcome import Outcome
+from dispatchdbg.replay.repro.reproduce import confirm, reproduce
 from dispatchdbg.report import console
 
 LARGEST = 24_000_000  # bytes; mail and issue trackers take 25 MB
@@ -89,13 +91,29 @@ class Bundle:
             raise UsageError("there is no finding about one op")
         path = str(self._subject.run.trace.path)
         outcome = reproduce(path, findings[0].index, scratch, _SHRINKING_SECONDS, device, imports, exhaustive=False)
-        self._add(
-            f"repro/{folder.SCRIPT}", scratch / folder.SCRIPT, "the failing call, with the values of small inputs"
-        )
-        for data in sorted(scratch.glob(folder.DATA.format("*"))):
-            self._add(f"repro/{data.name}", data, "TENSOR VALUES: an input of that call, which may be weights or data")
+        self._add_script("repro", scratch, "the failing call, with the values of small inputs", "an input")
         self.notes += [f"the repro {'shows' if outcome.reproduced else 'does not show'} the failure: {outcome.ending}"]
         self.notes += [f"the repro needs {name}, which is not included" for name in imports]
+        on_a_gpu = self._subject.run.trace.event(findings[0].index).device != "cpu"
+        if (on_a_gpu and (outcome.reproduced or "recorded" in findings[0].evidence)) or imports:
+            self._add_confirmation(findings[0], outcome, scratch / "cpu", device)
+
+    def _add_confirmation(self, finding: Finding, outcome: Outcome, scratch: Path, device: str | None) -> None:
+        """Whoever gets the zip may have neither the GPU nor the program's code."""
+        try:
+            ending = confirm(self._subject.run.trace, finding, outcome, scratch, device)
+        except UsageError as error:
+            self.notes.append(f"the finding cannot be confirmed on a CPU alone: {error}")
+        else:
+            self._add_script("cpu", scratch, "the same for any CPU, with what the op gave", "an input or the result")
+            self.notes.append(f"cpu/{folder.SCRIPT} confirms the finding with torch alone, and no GPU: {ending}")
+
+    def _add_script(self, name: str, source: Path, discloses: str, tensor: str) -> None:
+        self._add(f"{name}/{folder.SCRIPT}", source / folder.SCRIPT, discloses)
+        for data in sorted(source.glob(folder.DATA.format("*"))):
+            self._add(
+                f"{name}/{data.name}", data, f"TENSOR VALUES: {tensor} of that call, which may be weights or data"
+            )
 
     def listing(self) -> list[str]:
         width = max(map(len, self.disclosed))
@@ -110,12 +128,12 @@ class Bundle:
             except UsageError as error:
                 self.notes.append(f"there is no repro: {error}")
             # What does not fit is left out, the largest and least needed first.
-            for prefix in ("repro/repro-", "events", "report.json", "report.txt", "environment"):
+            for prefix in ("cpu/", "repro/repro-", "events", "report.json", "report.txt", "environment"):
                 if packed := self._zip():
                     return packed
                 if dropped := [name for name in self._files if name.startswith(prefix)]:
                     self.notes.append(f"left out, to stay under 25 MB: {', '.join(dropped)}")
-                    self.notes += ["the repro needs those files: `dispatchdbg repro` writes them"] * ("/" in prefix)
+                    self.notes += ["the repro needs those files: `dispatchdbg repro` writes them"] * ("-" in prefix)
                 for name in dropped:
                     del self._files[name], self.disclosed[name]
             if packed := self._zip():

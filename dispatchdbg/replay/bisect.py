@@ -10,9 +10,10 @@ from functools import partial
 from dispatchdbg.analysis import capturing, evidence, faults, muting, ranking, ranks
 from dispatchdbg.analysis.history import notes as history_notes
 from dispatchdbg.analysis.scope import EVERYTHING, Scope, Span
+from dispatchdbg.analysis.selection import matching
 from dispatchdbg.model.coverage import Coverage, Reason
 from dispatchdbg.model.errors import UsageError
-from dispatchdbg.model.events import GRAPH
+from dispatchdbg.model.events import GRAPH, Source
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, add_once
 from dispatchdbg.replay import workarounds
 from dispatchdbg.replay.backward import client as backward
@@ -178,7 +179,20 @@ def _merge(trace: Trace, found: Conclusions, replayed: Replayed, total: int) -> 
         found.notes.append(
             f"the CPU stood in for {name}: its kernels were judged by their recorded digests, and not run again"
         )
+    found.notes += _how_far(trace, new.coverage) if replayed.cpu_fallback else []
     found.findings = ranking.cause_first(found.findings, {int(op): cause for op, cause in replayed.causes.items()})
+
+
+def _how_far(trace: Trace, coverage: Coverage) -> list[str]:
+    """Where the CPU stood in for a GPU: the first op that its digest could not clear."""
+    lost = (one.index for one in coverage.unchecked_ops if one.reason == Reason.OTHER_DEVICE and one.index is not None)
+    if (first := min(lost, default=None)) is None:
+        return []
+    event, before = trace.event(first), next(matching(trace, index=first - 1), None)
+    draws = before is not None and before.details.get("source") == Source.GENERATOR
+    why = "draws random numbers as only that GPU does" if draws else "is the first to differ by more than rounding"
+    checked = f"{coverage.checked:,} of the {coverage.total:,} replayed ops could be checked"
+    return [f"the digests led as far as {event.name} (step {event.step}, {event.place}), which {why}; {checked}"]
 
 
 def _explain_ending(trace: Trace, found: Conclusions, replayed: Replayed) -> None:

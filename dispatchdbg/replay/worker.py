@@ -52,7 +52,7 @@ def _serve(requests: Iterable[str], send: Send, config: WorkerConfig) -> None:
     from dispatchdbg.replay.memcheck.worker import MemcheckWorker
     from dispatchdbg.replay.narrow import nonfinite
     from dispatchdbg.replay.numerics.worker import ReplayWorker
-    from dispatchdbg.replay.repro import script
+    from dispatchdbg.replay.repro import confirmation, script
     from dispatchdbg.replay.runtime.setup import Setup
     from dispatchdbg.store.reader import Trace
 
@@ -72,6 +72,7 @@ def _serve(requests: Iterable[str], send: Send, config: WorkerConfig) -> None:
         "load": partial(isolated.load, setup),
         "attempt": isolated.attempt,
         "write": partial(script.write, isolated),
+        "confirm": partial(confirmation.write, isolated, setup),
     }
     regions = _RegionRequests(trace, setup, send, isolated.default_flags)
     handlers |= {"region": regions.serve, "nonfinite": partial(nonfinite.locate, trace, setup)}

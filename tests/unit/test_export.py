@@ -231,6 +231,7 @@ def test_the_zip_holds_a_repro_and_lists_what_it_discloses(tmp_path, path, monke
     assert {"report.txt", "repro/repro.py", "repro/repro-input.bin"} < names
     assert all(name in listed and name in told for name in names - {"DISCLOSED.txt"})
     assert "the repro shows the failure" in listed
+    assert "cpu/repro.py confirms the finding with torch alone, and no GPU: FAILED: 928 of 132000" in listed
     assert finding["index"] in [event["index"] for event in events]
     assert float(next(row["error"] for row in rows if row["index"] == finding["index"])) > 1  # from the replay
 

@@ -45,7 +45,7 @@ def test_a_healthy_run_is_not_accused_and_not_called_clean_on_too_little():
     report = bisect("healthy_training")
     assert (report.findings, report.verdict) == ([], "inconclusive")
     assert set(report.coverage.unchecked) == {"whose recorded inputs only the recorded device can reproduce"}
-    assert report.coverage.checked
+    assert any("led as far as aten.native_dropout" in note and "random numbers" in note for note in report.notes)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dispatchdbg.model.errors import UsageError
-from dispatchdbg.model.findings import FindingKind
+from dispatchdbg.model.findings import Finding, FindingKind
 from dispatchdbg.replay.ipc.client import Worker, WorkerDied, ending
 from dispatchdbg.replay.ipc.messages import Message
 from dispatchdbg.replay.isolate.messages import Axis, LoadedOp, Symptom, Window
@@ -58,6 +58,10 @@ class IsolatedOp(AbstractContextManager["IsolatedOp"]):
         if not self._worker.alive:
             self.load()
         return list(self._ask("write", windows=windows, symptom=asdict(symptom), folder=str(folder), imports=imports))
+
+    def write_confirmation(self, windows: list[Window] | None, finding: Finding, folder: Path) -> None:
+        by_digest = "recorded" in finding.evidence
+        self._ask("confirm", windows=windows, kind=finding.kind, by_digest=by_digest, folder=str(folder))
 
     def _listen(self, message: Message) -> None:
         self._running = message["running"]

@@ -17,7 +17,7 @@ from dispatchdbg.model.digest import Digest
 from dispatchdbg.model.errors import describe
 from dispatchdbg.model.events import GRAPH, NO_GRAPH, Access, Event, Kind, Phase, Progress, Role, Status
 from dispatchdbg.model.findings import Finding, add_once
-from dispatchdbg.ops import domains, flags, reference
+from dispatchdbg.ops import domains, flags, reference, touched
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.check import Check, Judgement, ReferenceDevices
 from dispatchdbg.ops.kernels import launch_of
@@ -28,6 +28,8 @@ from dispatchdbg.replay.numerics.backlog import Backlog, Family, OnBacklog, Queu
 from dispatchdbg.replay.numerics.cuda_graphs import GraphChecker
 from dispatchdbg.replay.numerics.kernels import KernelChecker
 from dispatchdbg.replay.numerics.mismatch import DigestMismatch
+from dispatchdbg.replay.numerics.repeats import Passed, Repeats
+from dispatchdbg.replay.numerics.stand_in import StandIn
 from dispatchdbg.replay.numerics.state import CheckState
 from dispatchdbg.replay.runtime.digests import Digests
 from dispatchdbg.replay.runtime.indexed import IndexedPart
@@ -58,6 +60,7 @@ class Checker(CheckState):
         self.needed: Container[int] | None = None  # the ops that the scope's depend on, if that is not all
         self._reached = self._segment = 0
         self._graphs, self._kernels = GraphChecker(self), KernelChecker(self)
+        self._known, self._stand_in = Repeats(trace, setup, self.memory), StandIn(self)
         self._checked_region = -1  # the last one. Its kernels follow it, and are checked with it
 
     def run(self, start: int = 0, stop: int = 2**62) -> None:
@@ -102,6 +105,7 @@ class Checker(CheckState):
     def _visit(self, event: Event) -> None:
         if event.segment > self._segment:  # each is checked as much as if a worker of its own replayed it
             self._segment, self.setup.reference_devices = event.segment, ReferenceDevices()
+            self._known.passed.clear()
         left_out = self.scope.leaves_out(event)
         if left_out and self.needed is not None and event.index not in self.needed and event.role != Role.OPAQUE:
             return self.conclusions.coverage.skip_many(left_out, 1)
@@ -167,9 +171,10 @@ class Checker(CheckState):
         self.rerun(event, partial(self.replayer.execute, event, call))
         raise Skipped(Reason.FAILED)
 
-    def _check(self, event: Event, call: Call) -> Check:
+    def _check(self, event: Event, call: Call, *, exhaustive: bool = False) -> Check:
         settings, device = self._settings(event, call), self.replayer.device_of(event).type
-        return Check(call, settings, device, exhaustive=self.setup.exhaustive, devices=self.setup.reference_devices)
+        exhaustive |= self.setup.exhaustive
+        return Check(call, settings, device, exhaustive=exhaustive, devices=self.setup.reference_devices)
 
     def _settings(self, event: Event, call: Call) -> dict[str, Any]:
         """The recorded flags set the tolerance, since the recorded digest is judged by it too."""
@@ -177,28 +182,34 @@ class Checker(CheckState):
 
     def _compare(self, event: Event, call: Call) -> None:
         trust, on_fallback = self.replayer.trust_in(event), event.device in self.setup.cpu_fallback
-        check = self._check(event, call)
+        part = IndexedPart.of(call) if any(ref.part for ref in event.outputs) else None
+        unindexed = Unindexed(part) if part and not on_fallback else None
+        make = partial(self._check, event)
+        check = touched.check_of(call, make, partial(make, exhaustive=True), rest_is_guarded=unindexed is not None)
+        key = None if check or on_fallback else self._known.key(event, call)
+        check = check or make(call)
         # FSDP's own ops write arguments that their schemas only read, and its code knows that.
         is_custom = call.op.role == Role.OPAQUE and call.op.name.partition(".")[0] not in FRAMEWORK_OPS
         inconsistency = self._kernels.consistency(event, call) if is_custom and not on_fallback else None
         self._graphs.may_vary |= rule_for(call.op).unrepeatable or call.draws
         may_repeat = trust == Trust.EXACT and not (rule_for(call.op).unrepeatable or on_fallback)
         before = {name: tensor.clone() for name, tensor in call.tensors(Access.UPDATE)} if may_repeat else {}
-        part = IndexedPart.of(call) if any(ref.part for ref in event.outputs) else None
-        unindexed = Unindexed(part) if part and not on_fallback else None
         outputs = self._run_poisoned(event, call)
+        passed = self._known.passed.get(key)
+        if passed and _is_as_recorded(event, digests := self.bind(event, outputs, passed.scratch)):
+            self._conclude(event, trust, passed.judgement, digests)
+            return
         with self.setup.spare_threads():
             judgement = check.judge(outputs)
         judgement = unindexed.judge(judgement) if unindexed else judgement
         if on_fallback and judgement.mismatch:  # a fault of the CPU kernel, which the run did not use
             outputs |= reference.stand_in(call, {name: tensor.dtype for name, tensor in outputs.items()})
             judgement = Judgement(divergence=0.0)
-        digests = self.bind(event, outputs, _scratch(call, outputs, check, judgement), part)
-        if on_fallback and not judgement.unchecked and event.outputs:
-            comparable = trust == Trust.EXACT and not call.draws
-            # A digest of the indexed part cannot clear a GPU's kernel, which may have written elsewhere too.
-            if not (comparable if digests.differing else digests.matching and not part):
-                judgement = Judgement(unchecked=Reason.OTHER_DEVICE)
+        digests = self.bind(event, outputs, scratch := _scratch(call, outputs, check, judgement), part)
+        if on_fallback:
+            judgement = self._stand_in.judge(event, call, check, digests, judgement)
+        if key and _is_as_recorded(event, digests) and not (judgement.mismatch or judgement.unchecked):
+            self._known.add(key, Passed(judgement, scratch))
         repeats = partial(self._repeats, event, call, outputs, before)
         cases = (
             DigestMismatch(event, call.op, ref, digests.replayed[ref.name], check, repeats, part)
@@ -279,6 +290,10 @@ class Checker(CheckState):
             if not all(_same_values(tensor, again[name].to(tensor.device)) for name, tensor in first.items()):
                 return False
         return True
+
+
+def _is_as_recorded(event: Event, digests: Digests) -> bool:
+    return not digests.differing and len(digests.replayed) == len(event.outputs)
 
 
 def _scratch(call: Call, outputs: Outputs, check: Check, judgement: Judgement) -> set[str]:

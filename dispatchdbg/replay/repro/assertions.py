@@ -143,15 +143,34 @@ def _errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     return error.nan_to_num(math.inf, math.inf).masked_fill(alike, 0)
 
 
-def _whole(
-    call: Call, name: str, expected: torch.Tensor, allowed: torch.Tensor, errors: torch.Tensor, data: literals.Data
+def expected_lines(
+    call: Call, name: str, expected: torch.Tensor, allowed: torch.Tensor, data: literals.Data
 ) -> Epilogue:
-    if plain := _has_plain_reference(call, name, expected, allowed):
-        lines = ["wide = {name: widen(value) for name, value in arguments.items()}"]
-        lines += _get(call, "expected", name, "wide", then="")
-    else:
-        lines = ["# What a reference on the CPU gave.", f"expected = {data.tensor('expected', expected)}"]
-    lines += _get(call, "actual", name)
+    if not _has_plain_reference(call, name, expected, allowed):
+        return Epilogue(["# What a reference on the CPU gave.", f"expected = {data.tensor('expected', expected)}"])
+    widening = "wide = {name: widen(value) for name, value in arguments.items()}"
+    return Epilogue([widening, *_get(call, "expected", name, "wide", then="")], (_WIDEN,))
+
+
+def of_stored(
+    call: Call, name: str, actual: torch.Tensor, expected: torch.Tensor, allowed: torch.Tensor, data: literals.Data
+) -> Epilogue:
+    """It compares a result that it holds, and does not run the op in its own dtype."""
+    stored = ["# What the op gave where it went wrong.", f"actual = {data.tensor('actual', actual)}"]
+    return _whole(call, name, expected, allowed, _errors(actual, expected), data, stored)
+
+
+def _whole(
+    call: Call,
+    name: str,
+    expected: torch.Tensor,
+    allowed: torch.Tensor,
+    errors: torch.Tensor,
+    data: literals.Data,
+    actual: list[str] | None = None,
+) -> Epilogue:
+    lines, helpers = expected_lines(call, name, expected, allowed, data)
+    lines += actual or _get(call, "actual", name)
     if is_inexact(expected.dtype):
         lines.append("rounded, actual = expected.to(actual.dtype).to(expected.dtype), actual.to(expected.dtype)")
         right, error = "(actual == rounded) | (actual.isnan() & expected.isnan())", "actual - expected"
@@ -160,7 +179,7 @@ def _whole(
     if bool(allowed.any()):
         lines.append(f"allowed = {_tolerance(errors, allowed, data)}  # what rounding can explain")
         right += f" | (({error}).abs() <= allowed)"
-    return Epilogue([*lines, f"right = {right}", _REPORT, _passed("the result is right")], (_WIDEN,) if plain else ())
+    return Epilogue([*lines, f"right = {right}", _REPORT, _passed("the result is right")], helpers)
 
 
 def _has_plain_reference(call: Call, name: str, expected: torch.Tensor, allowed: torch.Tensor) -> bool:

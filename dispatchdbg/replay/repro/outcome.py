@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dispatchdbg.model.findings import FindingKind
 from dispatchdbg.replay.ipc.client import ending
-from dispatchdbg.replay.isolate.messages import Symptom
+from dispatchdbg.replay.isolate.messages import Symptom, Window
 from dispatchdbg.report.console import Line, labelled, note_line
 from dispatchdbg.store.paths import shown
 
@@ -66,6 +66,7 @@ class Outcome:
     reproduced: bool = False  # by the script, in a fresh process
     ending: str = ""  # of that process
     inputs: list[str] = field(default_factory=list)
+    windows: list[Window] | None = None  # what the inputs were cut to
     notes: list[str] = field(default_factory=list)
 
     def lines(self) -> list[Line]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dispatchdbg.model.errors import UsageError
 from dispatchdbg.model.events import CAPTURE, GRAPH, SOURCE, Event, Kind
-from dispatchdbg.model.findings import FindingKind
+from dispatchdbg.model.findings import Finding, FindingKind
 from dispatchdbg.replay.bisect import investigate
 from dispatchdbg.replay.ipc.client import OutOfTime, Worker
 from dispatchdbg.replay.isolate.client import IsolatedOp
@@ -24,6 +24,7 @@ from dispatchdbg.report.text import counted
 from dispatchdbg.store.paths import shown
 from dispatchdbg.store.reader import Trace
 
+_SHOWN_ON_A_CPU = (FindingKind.WRONG_RESULT, FindingKind.NON_FINITE, FindingKind.BAD_INPUT)
 _REPEATS = 3  # of the recorded call, to tell a steady failure from a flaky one
 
 
@@ -71,6 +72,24 @@ def reproduce(
             "or a kernel that the program replaces (pass that code with --import)"
         )
     return outcome
+
+
+def confirm(trace: Trace, finding: Finding, outcome: Outcome, folder: Path, device: str | None) -> str:
+    """After `reproduce`: write a script that shows the finding on any CPU, and say how it ended. Raises UsageError."""
+    if finding.kind not in _SHOWN_ON_A_CPU or finding.index is None or trace.event(finding.index).kind != Kind.OP:
+        raise UsageError("that takes one op with a wrong or non-finite result, or with a bad input")
+    folder.mkdir()
+    with (
+        trace.on_trust(),
+        Worker(trace.files.trace, device, outcome.imports) as worker,
+        IsolatedOp(worker, finding.index, may_be_fatal=False) as isolated,
+    ):
+        isolated.load()
+        isolated.write_confirmation(outcome.windows, finding, folder)
+    is_shown, ending = run_script(folder / output.SCRIPT, [], Symptom(finding.kind))
+    if not is_shown:
+        raise UsageError(f"the script for that does not show the failure ({ending})")
+    return ending
 
 
 def _reproduce_miscompile(region: IsolatedRegion, budget: int, worker: Worker, outcome: Outcome) -> bool:
@@ -168,6 +187,7 @@ def _write_and_run(isolated: IsolatedOp, worker: Worker, windows: list[Window] |
     with output.replacing(outcome.script.parent) as stage:
         outcome.inputs = isolated.write(windows, outcome.symptom, stage, list(outcome.imports))
     worker.stop()  # the script needs the device's memory
+    outcome.windows = windows
     outcome.reproduced, outcome.ending = run_script(outcome.script, outcome.imports, outcome.symptom)
     if outcome.reproduced and not outcome.symptom.kind:
         outcome.symptom, outcome.flaky = Symptom(FindingKind.UNSTABLE_RESULT, text="fails in a fresh process"), True

@@ -21,7 +21,7 @@ from dispatchdbg.replay.repro.folder import SCRIPT
 from dispatchdbg.replay.repro.outcome import command
 
 # Python reads an encoding from a comment in the first two lines, so those hold no text from the trace.
-_TITLE = '''\
+TITLE = '''\
 """One PyTorch operator, cut out of a recorded run by dispatchdbg. Exits non-zero if the failure shows."""
 '''
 _REGISTER = '''\
@@ -61,13 +61,13 @@ def _source(
     setup = [f"DEVICE = {literals.string(str(case.device))}", *versions(case.device)]
     setup += [REGISTERED] * bool(imports)
     setup += settings.lines_for(case.settings, case.device.type, case.call.op, isolated.default_flags)
-    inputs = _call_lines(case, data)
+    inputs = call_lines(case, data)
     if case.generator is not None:
         state = data.storage("generator", case.generator.untyped_storage(), torch.uint8)
         inputs.append(settings.generator_line(case.device, state))
     epilogue = assertions.epilogue(case, symptom, attempt, data)
     parts = [*epilogue.helpers, "\n\n".join("\n".join(part) for part in (setup, inputs, epilogue.lines))]
-    return assembled(_TITLE, header(isolated.event, isolated.trace.info, symptom, imports), parts, data, imports)
+    return assembled(TITLE, header(isolated.event, isolated.trace.info, symptom, imports), parts, data, imports)
 
 
 def assembled(title: str, comments: list[str], parts: list[str], data: literals.Data, imports: list[str]) -> str:
@@ -105,7 +105,7 @@ def versions(device: torch.device) -> list[str]:
     return [*lines, "sys.stdout.flush()"]
 
 
-def _call_lines(case: Case, data: literals.Data) -> list[str]:
+def call_lines(case: Case, data: literals.Data) -> list[str]:
     call, tensors, op = case.call, Tensors(dict(case.call.tensors()), case.device, data), "torch.ops"
     for part in call.op.name.split("."):
         op = literals.attribute(op, part)

@@ -43,6 +43,12 @@ def beyond_rounding(
         return replayed.finite and bool(allowed.isfinite().all())
     if not expected.numel():
         return False
+    limits = limits_of(expected, allowed, allowed_norm)
+    return any(abs(getattr(recorded, name) - getattr(replayed, name)) > limit for name, limit in limits.items())
+
+
+def limits_of(expected: torch.Tensor, allowed: torch.Tensor, allowed_norm: float = math.inf) -> dict[str, float]:
+    """By field: how far apart the digests of two tensors can be, if both are within rounding of the expected one."""
     size = expected.to(torch.complex128 if expected.is_complex() else torch.float64).abs().nan_to_num(0.0, 0.0)
     slack = 2 * allowed.double() * (2 if expected.is_complex() else 1)
     summed = slack + _SUMMING * size
@@ -52,8 +58,7 @@ def beyond_rounding(
     extreme, total = float(slack.max()), float(summed.sum())
     if norm < math.inf:
         norm = min(norm, 2 * allowed_norm + _SUMMING * float(size.norm()))
-    limits = {"min": extreme, "max": extreme, "sum": total, "abs_sum": total, "probe_a": norm, "probe_b": norm}
-    return any(abs(getattr(recorded, name) - getattr(replayed, name)) > limit for name, limit in limits.items())
+    return {"min": extreme, "max": extreme, "sum": total, "abs_sum": total, "probe_a": norm, "probe_b": norm}
 
 
 def are_close(recorded: Digest, replayed: Digest, count: int, drift: float = _DRIFT) -> bool:

@@ -13,7 +13,7 @@ import torch
 from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import Backend
 from dispatchdbg.devices.host import hash_memory
-from dispatchdbg.devices.layout import layout_of
+from dispatchdbg.devices.layout import Layout, layout_of
 from dispatchdbg.devices.select import open_backend
 from dispatchdbg.model.digest import Digest
 from dispatchdbg.model.errors import UsageError, describe
@@ -86,11 +86,15 @@ class Setup:
 
     def digest(self, tensor: torch.Tensor, likely: Digest | None = None) -> Digest:
         """On the CPU, it takes less time to confirm a `likely` digest than to compute one."""
-        place = (tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
-        layout = layout_of(0, dtype_name(tensor.dtype), tensor.itemsize, *place)
-        if likely and tensor.is_cpu and likely.hash == hash_memory(tensor.untyped_storage().data_ptr(), layout):
+        if likely and tensor.is_cpu and likely.hash == self.hash(tensor):
             return likely
-        return self.backend(tensor.device).digest_now(tensor, layout)
+        return self.backend(tensor.device).digest_now(tensor, _layout(tensor))
+
+    def hash(self, tensor: torch.Tensor) -> int:
+        """That of its digest, unless it is on the CPU and holds a NaN."""
+        if tensor.is_cpu:
+            return hash_memory(tensor.untyped_storage().data_ptr(), _layout(tensor))
+        return self.digest(tensor).hash
 
     @contextlib.contextmanager
     def spare_threads(self) -> Iterator[None]:
@@ -126,6 +130,11 @@ class Setup:
             return None
         func: Any = getattr(getattr(getattr(torch.ops, namespace), base), overload)
         return op if may_run(op := operator_of(func)) else None
+
+
+def _layout(tensor: torch.Tensor) -> Layout:
+    place = (tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+    return layout_of(0, dtype_name(tensor.dtype), tensor.itemsize, *place)
 
 
 def _is_built_in(qualified: str) -> bool:

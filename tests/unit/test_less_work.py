@@ -1,10 +1,11 @@
-"""Queueing and screening small ops makes a replay quicker, and changes none of its conclusions."""
+"""What makes a replay quicker changes none of its conclusions."""
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import dispatchdbg
-from tests import small_ops, support
+from tests import lookups, small_ops, support
 from tests.bench.screen import compare
 
 
@@ -49,3 +50,40 @@ def test_an_op_that_kills_the_replay_is_named_and_those_before_it_are_judged(tmp
     line = support.line_of(program, "fatal")
     assert f"aten.cos (op 13 at program.py:{line}) ran in the recording, but ended the replay" in report.notes[0]
     assert report.coverage.checked == 13
+
+
+def test_a_lookup_is_checked_on_its_rows(path):
+    lookups.assert_only_the_rows_are_widened(path, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "elsewhere"),
+    [("index", False), ("embedding_dense_backward", True), *((one, False) for one in lookups.BACKWARDS)],
+)
+def test_a_wrong_lookup_is_placed(path, name, elsewhere):
+    lookups.assert_faults_are_placed(path, "cpu", name, elsewhere=elsewhere)
+
+
+class Stale(TorchDispatchMode):
+    """A cast that gives its first result again, whatever its input."""
+
+    first = None
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten._to_copy.default and (args[0].dtype, result.dtype) == (torch.float32, torch.float16):
+            self.first = result if self.first is None else self.first
+            return self.first.clone()
+        return result
+
+
+def test_a_repeated_call_is_checked_once_but_not_if_only_its_result_repeats(path):
+    weight = torch.rand(512, 512)
+    with Stale(), dispatchdbg.trace(path, recorder="python"):
+        for _ in range(5):
+            weight.half()
+        weight.add_(1).half()
+    checker, counts = small_ops.replayed(path, mode=Stale())
+    (finding,) = checker.conclusions.findings
+    assert (counts["checks"], checker.conclusions.coverage.checked) == (3, 7)
+    assert finding.index == max(event.index for event in dispatchdbg.load(path).events() if event.computes)

@@ -1,0 +1,57 @@
+"""Lookups in a large table and writes to a few of its rows, on any device."""
+
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import dispatchdbg
+from dispatchdbg.ops import reference, touched
+from tests import small_ops
+
+ROWS = [5, 6, 20_000, 5, 32_767]
+WAYS = {
+    "embedding": lambda table, rows: torch.nn.functional.embedding(rows, table, padding_idx=6),
+    "index_select": lambda table, rows: table.t().index_select(1, rows),
+    "index": lambda table, rows: table[rows - len(table)],
+    "gather": lambda table, rows: table.gather(0, rows[:, None].expand(-1, 32)),
+}
+BACKWARDS = ["embedding_dense_backward", "index_add", "index_put", "scatter_add"]
+
+
+def record(path, device):
+    table, rows = torch.rand(32_768, 32, device=device, requires_grad=True), torch.tensor(ROWS, device=device)
+    with dispatchdbg.trace(path, recorder="python"):
+        for way in WAYS.values():
+            torch.autograd.grad(way(table, rows).square().sum(), table)
+
+
+class Spoils(TorchDispatchMode):
+    """Changes one element of an op's result: the last, or one in a row that nothing indexed."""
+
+    def __init__(self, name, *, elsewhere=False):
+        super().__init__()
+        self.name, self.elsewhere, self.position = name, elsewhere, None
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func._opname.strip("_").removesuffix("_impl") == self.name and result.dtype == torch.float32:
+            self.position = [size // 3 if self.elsewhere else size - 1 for size in result.shape]
+            result[tuple(self.position)] += 0.01
+        return result
+
+
+def assert_only_the_rows_are_widened(path, device):
+    record(path, device)
+    with mock.patch.object(reference, "widen", wraps=reference.widen) as widen:
+        found = small_ops.replayed(path)[0].conclusions
+    assert (found.findings, dict(found.coverage.unchecked), found.coverage.sampled) == ([], {}, 0)
+    indexing = [call.args[0] for call in widen.call_args_list if not call.args[0].op.base.endswith("zeros")]
+    assert max(tensor.numel() for call in indexing for _, tensor in call.tensors()) < touched.LARGE / 100
+
+
+def assert_faults_are_placed(path, device, name, *, elsewhere):
+    record(path, device)
+    mode = Spoils(name, elsewhere=elsewhere)
+    (finding,) = small_ops.replayed(path, mode=mode)[0].conclusions.findings
+    assert name in finding.op and finding.evidence["position"] == mode.position
