@@ -3,6 +3,7 @@
 import copy
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -56,16 +57,29 @@ def test_two_calls_of_one_op_are_told_apart(tmp_path):
     assert finding.message.endswith("A runs aten.cumsum on float32[6] where B runs aten.cumsum on float32[3]")
 
 
+def test_a_thread_pool_may_load_in_any_order(tmp_path):
+    weights = torch.arange(12.0).view(4, 3)
+
+    def work(order):
+        with ThreadPoolExecutor(1) as pool:
+            loaded = dict(pool.map(lambda row: (row, weights[row].clone()), order))
+        torch.stack([loaded[row] for row in range(4)]).sum()
+
+    report = diff_of(tmp_path, work, [0, 1, 2, 3], [1, 0, 3, 2])
+    assert report.verdict == "clean", report
+
+
 class Job:
     def __init__(self, optimizer):
         self.model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 2))
         self.optimizer = optimizer(self.model.parameters())
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: 1 / (1 + step))
 
-    def train(self, steps):
+    def train(self, steps, total):
         for _ in range(steps):
             self.optimizer.zero_grad()
-            self.model(torch.randn(4, 8)).square().mean().backward()
+            (loss := self.model(torch.randn(4, 8)).square().mean()).backward()
+            total += loss.detach()
             self.optimizer.step()
             self.scheduler.step()
 
@@ -87,13 +101,13 @@ class Job:
 
 def resumed(folder, lost, optimizer=torch.optim.AdamW, further=(3, 3)):
     def work(is_resumed):
-        job = Job(optimizer)
+        job, total = Job(optimizer), torch.zeros(())
         if is_resumed:
             job.load(folder / "checkpoint.pt", lost)
         else:
-            job.train(2)
+            job.train(2, total)
             job.save(folder / "checkpoint.pt")
-        job.train(further[is_resumed])
+        job.train(further[is_resumed], total)
 
     return diff_of(folder, work, False, True)
 
@@ -102,7 +116,7 @@ def resumed(folder, lost, optimizer=torch.optim.AdamW, further=(3, 3)):
 def test_a_faithful_resume_is_clean(tmp_path, further):
     report = resumed(tmp_path, None, further=further)
     assert report.verdict == "clean" and report.notes[0].startswith("B resumes A at step 2"), report
-    assert report.coverage.matched == report.coverage.checked > 50
+    assert report.coverage.matched > 50 and "no update depends on it" in report.notes[1]
 
 
 @pytest.mark.parametrize(

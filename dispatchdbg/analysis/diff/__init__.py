@@ -68,9 +68,12 @@ class Differ:
         if not all(run.ops.size and run.writes.size for run in self.runs):
             found.coverage.unchecked["with nothing to compare with"] = sum(run.ops.size for run in self.runs)
             return found
-        pairs, first = self.pairs, self.pairs.first_difference()
-        found.bitwise = bool(pairs.same_setup[: None if first is None else first + 1].all())
         self._note_the_set_up()
+        pairs, first = self.pairs, self.pairs.first_difference()
+        if self._resume and first is not None and (first := self._resume.first_difference(pairs)) is None:
+            event = self.runs[0].event(self._ops(pairs.first_difference() or 0)[0])
+            found.notes.append(f"{event.name} ({event.place} in A) is the first to differ, but no update depends on it")
+        found.bitwise = bool(pairs.same_setup[: None if first is None else first + 1].all())
         if lost := self._resume and self._resume.lost_state(self._causes.words):
             found.findings.append(lost)
         elif (regions := self._regions) and (first is None or pairs.ops[regions.side][first] > regions.ops[0]):

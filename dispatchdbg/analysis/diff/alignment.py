@@ -36,6 +36,7 @@ class Alignment:
         """Only the ops in `windows` are paired."""
         self.a = self.b = np.zeros(0, np.int32)
         rest = [np.arange(window.start, window.stop, dtype=np.int32) for window in windows]
+        shuffled = _shuffled(left, right)
         for keys, evenly in _passes():
             if regions:
                 by_line = keys[0] in ("stack", "line")
@@ -44,20 +45,32 @@ class Alignment:
                 rest = [np.flatnonzero(flags).astype(np.int32) for flags in free]
             gaps = [np.searchsorted(done, rows) for done, rows in zip((self.a, self.b), rest, strict=True)]
             shared = [np.isin(gaps[0], gaps[1]), np.isin(gaps[1], gaps[0])]
+            tried = [
+                kept & ~(own[rows] & ("content" not in keys))
+                for kept, own, rows in zip(shared, shuffled, rest, strict=True)
+            ]
+            if tried[0].any() and tried[1].any():
+                hashes = (
+                    mix(gap[kept], *(getattr(run.ops, key)[rows[kept]] for key in keys))
+                    for run, rows, gap, kept in zip((left, right), rest, gaps, tried, strict=True)
+                )
+                a, b = join(*(_numbered(column, evenly) for column in hashes))
+                rising = _longest_rising(b)
+                a, b = np.flatnonzero(tried[0])[a[rising]], np.flatnonzero(tried[1])[b[rising]]
+                self.a, self.b = np.sort(np.append(self.a, rest[0][a])), np.sort(np.append(self.b, rest[1][b]))
+                shared[0][a] = shared[1][b] = False
             rest = [rows[kept] for rows, kept in zip(rest, shared, strict=True)]
-            if not len(rest[0]):
-                continue
-            hashes = (
-                mix(gap[kept], *(getattr(run.ops, key)[rows] for key in keys))
-                for run, rows, gap, kept in zip((left, right), rest, gaps, shared, strict=True)
-            )
-            a, b = join(*(_numbered(column, evenly) for column in hashes))
-            rising = _longest_rising(b)
-            a, b = a[rising], b[rising]
-            self.a, self.b = np.sort(np.append(self.a, rest[0][a])), np.sort(np.append(self.b, rest[1][b]))
-            rest = [np.delete(rest[0], a), np.delete(rest[1], b)]
         numbers = np.arange(len(self.a))
         self.pair_of = (inverse(self.a, numbers, left.ops.size), inverse(self.b, numbers, right.ops.size))
+
+
+def _shuffled(*runs: Run) -> list[Array]:
+    """The ops of a pool of threads that the other run has with the same result. Only that can tell which is which."""
+    keys = [mix(run.ops.call, run.ops.content) for run in runs]
+    return [
+        run.ops.in_pool & np.isin(keys[side], keys[1 - side][runs[1 - side].ops.in_pool])
+        for side, run in enumerate(runs)
+    ]
 
 
 def _numbered(keys: Array, with_count: bool) -> Array:

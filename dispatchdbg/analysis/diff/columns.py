@@ -22,12 +22,13 @@ from dispatchdbg.store.reader import Trace
 
 _COLUMNS = (
     "index", "kind", "op", "role", "device", "stack", "module", "phase", "step", "flags", "inputs", "outputs",
-    "status", "detail", "forward",
+    "status", "detail", "forward", "thread",
 )  # fmt: skip
 _BITS = {"float64": 53, "complex128": 53, "float32": 24, "complex64": 24, "float16": 11, "complex32": 11, "bfloat16": 8}
 _VALUE = r'"source": "(?P<source>\w+)".*"start": (?P<start>\d{1,18}), "stop": (?P<stop>\d{1,18})'
 _RESULT = re.compile(r'"result": [^,}]*')
 _WRAPPER = re.compile(r"\._orig_mod\b|^_orig_mod\b\.?")  # what torch.compile adds to a module's path
+_POOL = re.compile(r".*_[0-9]+")  # how concurrent.futures names its threads
 _MODES = {"tf32": 2.0**-11, "bf16": 2.0**-8}
 _DIVISORS = ("other", "tensor2", "exp_avg_sq", "state_sums")
 SOURCES: list[str] = list(Source)
@@ -222,7 +223,8 @@ class Run:
             call=call,
             family=mix(family, where, result).astype(np.uint32),
             shapeless=mix(op, where).astype(np.uint32),
-            content=group_sums(written["hash"] * ~scratch, outputs.counts).astype(np.uint32),
+            content=mix(group_sums(written["hash"] * ~scratch, outputs.counts), outcome).astype(np.uint32),
+            in_pool=Texts(batch["thread"]).map(lambda name: bool(_POOL.fullmatch(name)), bool),
             outcome=outcome.astype(np.uint32),
             returned=numbers(pc.equal(batch["status"], Status.RETURNED.value)),
             setup=mix(Texts(batch["device"]).map(self._setup_hash, np.uint64), rounding.view(np.uint32)).astype(

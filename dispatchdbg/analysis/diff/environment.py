@@ -1,5 +1,6 @@
 """What differs between the set-ups of two runs: dtypes, versions, settings, seeds and machines."""
 
+import contextlib
 import json
 import shlex
 import struct
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from dispatchdbg.analysis.diff import operators
 from dispatchdbg.analysis.diff.state import State
 from dispatchdbg.analysis.diff.stored import Stored
+from dispatchdbg.model.errors import TraceError
 from dispatchdbg.model.names import TensorRole
 from dispatchdbg.store.reader import Trace
 
@@ -67,9 +69,10 @@ def _seeds(state: State) -> dict[str, str]:
     """Those that the first random ops drew from. A generator's state begins with its seed."""
     run, seeds = state.run, dict[int, None]()
     stored, indices = Stored(run), run.generator_states if run.ops.size else np.zeros(0, np.int64)
-    for index in indices[:_MOST_DRAWS].tolist():
-        if len(data := stored.generator(index) or b"") >= 8:
-            seeds[struct.unpack_from("<Q", data)[0]] = None
+    with contextlib.suppress(TraceError):  # the digests can be compared without the values file
+        for index in indices[:_MOST_DRAWS].tolist():
+            if len(data := stored.generator(index) or b"") >= 8:
+                seeds[struct.unpack_from("<Q", data)[0]] = None
     return {"seed": ", then ".join(map(str, list(seeds)[:_MOST_SEEDS]))} if seeds else {}
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dispatchdbg.analysis.diff.pairs import Pairs
 from dispatchdbg.analysis.diff.state import State, Value
 from dispatchdbg.analysis.diff.wording import Cause, Wording
 from dispatchdbg.model.findings import Finding
@@ -38,6 +39,22 @@ class Resume:
         finding.evidence["resumed"] = {"run": "ab"[self.side], "step": self.step}
         if "state" not in finding.evidence and finding.kind in _ADVICE:
             finding.help = [_ADVICE[finding.kind]]
+
+    def first_difference(self, pairs: Pairs) -> int | None:
+        """The first pair that differs on the way to an update. A running loss, for one, rightly begins anew."""
+        run, ops = pairs.a, pairs.ops[0]
+        updates = np.flatnonzero(pairs.differs & run.ops.optimizing[ops])
+        if not len(updates):
+            return None
+        first = pairs.first_difference() or 0
+        needed = np.zeros(run.ops.size + 1, bool)  # the last stands for no op
+        needed[ops[updates[0]]] = True
+        for op in range(ops[updates[0]], ops[first], -1):
+            if needed[op]:
+                reads = run.reads_of(op)
+                writes = run.producer[reads.start : reads.stop]
+                needed[run.writes.op[writes[writes >= 0]]] = True
+        return first + int((pairs.differs & needed[ops])[first:].argmax())
 
     def lost_state(self, words: Wording) -> Finding | None:
         """The first tensor that the resumed run does not have as the original left it."""
