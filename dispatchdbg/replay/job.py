@@ -36,6 +36,8 @@ def bisect_each(
     if not parts:
         raise next((outcome for outcome in reversed(outcomes) if isinstance(outcome, TraceError)), KeyboardInterrupt)
     members = [ranks.Member(Trace(part._path), part._conclusions) for part in parts]
+    for member, part in zip(members, parts, strict=True):
+        member.trace.info.options = part._info.options  # with what `ignore` adds to the recording's
     unreadable = [
         str(outcome or f"the bisect was interrupted before {shown(path)}")
         for path, outcome in zip(paths, outcomes, strict=True)

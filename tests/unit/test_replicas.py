@@ -34,6 +34,10 @@ def test_the_first_parameter_its_step_and_the_cause_are_named(folder, name):
     assert cause in finding.message
 
 
+def test_it_can_be_ignored(folder):
+    assert not dispatchdbg.bisect(folder / "bypassed-faulty", replay=False, ignore="wrong-result").findings
+
+
 def test_a_scaler_that_skips_on_one_rank(folder):
     (finding,) = dispatchdbg.bisect(folder / "scaled-faulty", replay=False).findings
     assert "part in step 1: rank 1 skipped" in finding.message

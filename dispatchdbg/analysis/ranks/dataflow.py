@@ -136,5 +136,6 @@ class Dataflow:
     def sent_storages(self, call: Call) -> set[int]:
         """Those whose values a collective is given, whether as they are, or flattened, cast or scaled."""
         reads = self.reads_at(call.event.index)
-        storages = set(self.reads.storage[reads].tolist())
-        return storages | {int(self.writes.storage[write]) for write, _ in self._ancestors(reads)}
+        writes = np.array([write for write, _ in self._ancestors(reads)], np.int64)
+        writes = writes[self.writes.numel[writes] <= self.reads.numel[reads].sum()]  # a mean does not carry its terms
+        return {*self.reads.storage[reads].tolist(), *self.writes.storage[writes].tolist()}

@@ -189,6 +189,9 @@ class _Tracer:
     def _from_collectives(self, writes: list[int]) -> Cause | None:
         sources = [flow.source(write) for flow, write in zip(self._flows, writes, strict=True)]
         left, right = (source and source.call for source in sources)
+        if left and right and left.family == "reduce" and left[:2] == right[:2]:
+            why = f"its gradient is reduced onto rank {left.root} alone, and every rank steps"
+            return Cause(self._parting, why, "use all_reduce", 1, right.event, is_local_gradient=True)
         if not (left and right and left.family == right.family == "all_reduce"):
             return None
         if left.channel != right.channel:

@@ -22,6 +22,7 @@ _ENDS = 4  # how many of a parameter's first and last updates are traced back
 _MOST_VERSIONS = 64  # before the first update
 _MOST_EXPLAINED = 32
 _LARGEST_METRIC = 16  # elements
+_REDUCTIONS = ("all_reduce", "reduce")
 _PLAIN = {"all_reduce", "broadcast", "barrier"}  # the collectives of data parallelism
 _EXPLAINS_IT = (FindingKind.RACE, FindingKind.WRONG_RESULT, FindingKind.UNSTABLE_RESULT, FindingKind.CORRUPTED_TENSOR)
 
@@ -122,13 +123,13 @@ class _Search:
 
     def _first_update(self, parameter: Parameter) -> int:
         sources = self._sources(parameter)
-        return next((old.index for old, (call, _) in sources if not call or call.family == "all_reduce"), 2**62)
+        return next((old.index for old, (call, _) in sources if not call or call.family in _REDUCTIONS), 2**62)
 
     def _is_exchanged(self, parameter: Parameter) -> bool:
         """Whether its value, and not just its gradient, was sent or received once training had begun."""
         began, sent = self._first_update(parameter), self._sent(parameter.member)
         later = (call for version, (call, _) in self._sources(parameter) if version.index > began)
-        return any(call and call.family != "all_reduce" for call in later) or any(
+        return any(call and call.family not in _REDUCTIONS for call in later) or any(
             sent.get(storage, -1) > began for storage, _, _ in parameter.spans
         )
 
