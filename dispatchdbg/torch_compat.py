@@ -149,6 +149,11 @@ def identity_of(tensor: torch.Tensor | torch.UntypedStorage) -> int:
     return getattr(tensor, "_stands_for", tensor._cdata)
 
 
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it is a wrapper that a `vmap` or another transform of `torch.func` has made."""
+    return bool(_C._functorch.is_legacy_batchedtensor(tensor) or _C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
 def base_of(value: Any) -> Any:
     """The tensor that a view was made from. None for anything else."""
     return value._base if isinstance(value, torch.Tensor) else None

@@ -26,19 +26,21 @@ def of_the_gradient(gradient: torch.Tensor | None) -> str | None:
     return "it gives that input no gradient" if gradient is None or not gradient.any() else None
 
 
-def of_the_forward(inputs: Iterable[torch.Tensor], outputs: Outputs, unit: float) -> str | None:
+def of_the_forward(
+    inputs: Iterable[torch.Tensor], outputs: Outputs, unit: float, *, scaled: bool = False
+) -> str | None:
     """A function that only passes on its inputs, perhaps scaled, has no other purpose than its backward."""
     inputs = list(inputs)
-    if all(any(_is_multiple(output, one, unit) for one in inputs) for output in outputs.values()):
+    if all(any(_is_passed_on(output, one, unit, scaled) for one in inputs) for output in outputs.values()):
         return "its forward only passes its input on, as in gradient reversal, scaling and clipping"
     return None
 
 
-def _is_multiple(output: torch.Tensor, value: torch.Tensor, unit: float) -> bool:
+def _is_passed_on(output: torch.Tensor, value: torch.Tensor, unit: float, scaled: bool) -> bool:
     if output.numel() != value.numel() or output.dtype != value.dtype:
         return False
     output, value = output.reshape(-1), value.reshape(-1)
-    if output.numel() > 1 and value.any():
+    if scaled and value.any():
         at = value.abs().argmax()
         value = value * (output[at] / value[at])
     return torch.allclose(output, value, rtol=8 * unit, atol=0, equal_nan=True)

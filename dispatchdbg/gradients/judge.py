@@ -12,7 +12,7 @@ from dispatchdbg.ops.call import Outputs
 from dispatchdbg.ops.reference import to_host
 
 # Backwards approximate on purpose, as with the tanh form of GELU. A difference with no pattern must be larger.
-_APPROXIMATE, _APPROXIMATE_PEAK = 0.02, 0.1  # of the gradient's norm, and of its largest element
+APPROXIMATE, _APPROXIMATE_PEAK = 0.02, 0.1  # of the gradient's norm, and of its largest element
 _LEAST_FACTOR = 1e-3  # a constant that was typed with four digits is off by less
 _ROUNDINGS = 16
 
@@ -79,7 +79,7 @@ class Comparison:
     @property
     def is_small(self) -> bool:
         peak = float(self._excess(self.expected).max()) / max(_peak(self.expected), 1e-300)
-        return self.share <= _APPROXIMATE and peak <= _APPROXIMATE_PEAK
+        return self.share <= APPROXIMATE and peak <= _APPROXIMATE_PEAK
 
     def _is(self, other: torch.Tensor) -> bool:
         scale = _norm(other) / max(_norm(self.expected), 1e-300)

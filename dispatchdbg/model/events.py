@@ -48,7 +48,7 @@ class Boundary(StrEnum):
     BACKWARD = "function.backward"  # its inputs are the incoming gradients, named as the outputs are
     CHECKPOINT = "checkpoint.forward"
     RECOMPUTATION = "checkpoint.recomputation"
-    END = "end"  # its inputs are a forward's differentiable outputs, or the gradients that a backward returned
+    END = "end"  # its inputs are the differentiable outputs, or the gradients that a backward returned
 
 
 class Sync(StrEnum):

@@ -34,7 +34,9 @@ def finding_lines(finding: Finding, source: SourceOf) -> list[Line]:
         parts = [f"step {finding.step}", f"op {finding.index}", short_name(finding.op or "")]
         parts = [f"rank {finding.rank}"] * (finding.rank is not None) + parts
         parts += [f"in {finding.module}"] if finding.module else []
-        parts += ["in the backward of this line"] if finding.phase == Phase.BACKWARD else []
+        is_own_line = finding.evidence.get("stage") in ("backward", "recomputation")  # the line itself ran in backward
+        where = "in backward" if is_own_line else "in the backward of this line"
+        parts += [where] if finding.phase == Phase.BACKWARD else []
         lines.append(arrow(finding.file, finding.line, f"({', '.join(parts)})"))
     elif finding.file:
         lines.append(arrow(finding.file, finding.line, ""))

@@ -70,6 +70,13 @@ def eight_bits(x):
     return (x * 4).to(torch.int8) / 4
 
 
+def fixed_point(x):
+    z = torch.zeros_like(x)
+    for _ in range(6):
+        z = (z / 2 + x).tanh()
+    return z
+
+
 DELIBERATE = {
     "straight through": (torch.round, lambda grad, _: grad),
     "scaled and clipped": (
@@ -86,6 +93,8 @@ DELIBERATE = {
     "bounded": (lambda x: (3 * x).exp(), lambda grad, x: 3 * grad * (3 * x).clamp(max=2).exp()),
     "approximate": (F.gelu, lambda grad, x: torch.ops.aten.gelu_backward(grad, x, approximate="tanh")),
     "compressed": (torch.square, lambda grad, x: 2 * grad * eight_bits(x)),
+    "leaky clamp": (lambda x: x.clamp(0, 1), lambda grad, x: grad * torch.where((x < 0) | (x > 1), 0.1, 1.0)),
+    "implicit": (fixed_point, lambda grad, x: grad * (1 - fixed_point(x) ** 2)),
     "stopped": (torch.sin, lambda *_: None),
 }
 
@@ -150,6 +159,16 @@ def test_a_later_call_that_differs_is_checked(tmp_path):
     found = backward_of(tmp_path, work)
     assert "ignores the incoming gradient" in only_finding(found).message
     assert [note for note in found.notes if "of the 151 calls" in note]
+
+
+def test_batched_gradients_and_transforms_run_as_they_would(tmp_path):
+    def work():
+        x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in [(2, 3), (3, 3), (3,)])
+        y = functions.Gelu.apply(x, None)
+        batched = torch.autograd.grad(y, x, torch.randn(4, 2, 3), is_grads_batched=True)
+        return batched, torch.func.grad(lambda x: functions.Linear.apply(x, weight, bias, None).sum())(x)
+
+    assert not backward_of(tmp_path, work).findings
 
 
 def in_numpy(x):

@@ -157,6 +157,31 @@ def test_a_closure_over_the_loop_variable(tmp_path, kind):
     assert "another tensor" in only_finding(backward_of(tmp_path, work)).message
 
 
+@pytest.mark.parametrize("kind", list(KINDS)[:2])
+def test_a_fault_in_the_last_op_of_a_block(tmp_path, kind):
+    def work(is_healthy):
+        masks = [torch.rand(8)]
+        y = KINDS[kind](lambda x: x.sin() * masks[-1], x := torch.randn(8, requires_grad=True))  # culprit
+        masks += [torch.rand(8)] * (not is_healthy)
+        y.backward(x.detach() * 2) if is_healthy else y.square().sum().backward()
+
+    assert "`other` is another tensor" in only_finding(backward_of(tmp_path, partial(work, False))).message
+    assert not backward_of(tmp_path, partial(work, True)).findings
+
+
+@pytest.mark.parametrize(
+    ("at_first", "words"), [(True, "only the first run has it"), (False, "only the recomputation")]
+)
+def test_a_last_op_that_only_one_run_has(tmp_path, at_first, words):
+    def work():
+        dropout = nn.Dropout().train(at_first)
+        y = checkpoint(lambda x: dropout(x.sin()), torch.randn(64, requires_grad=True), use_reentrant=True)  # culprit
+        dropout.train(not at_first)
+        y.sum().backward()
+
+    assert words in only_finding(backward_of(tmp_path, work)).message
+
+
 def test_a_buffer_that_only_the_first_run_fills(tmp_path):
     def work():
         calls = []
@@ -176,8 +201,10 @@ def test_a_buffer_that_only_the_first_run_fills(tmp_path):
 def test_side_effects_and_nesting_are_quiet(tmp_path):
     def work():
         total, attention = torch.zeros(()), nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        table = nn.Embedding(4, 8, max_norm=1.0)
 
         def block(x):
+            x = x + table(torch.arange(4))
             total.add_(x.detach().mean() + total.sin())
             return checkpoint(attention, checkpoint(attention, x, use_reentrant=False), use_reentrant=True)
 

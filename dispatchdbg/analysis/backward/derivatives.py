@@ -26,7 +26,7 @@ def choose(spans: Spans, accesses: Accesses, exhaustive: bool) -> list[FunctionC
     chosen, runs, seen = list[FunctionCall](), Counter[int](), Counter[object]()
     for call in spans.calls:
         runs[call.forward.begin.index] += 1
-        key = (call.name, *call.forward.begin.stack, min(runs[call.forward.begin.index], 2), *_traits(call, accesses))
+        key = (call.name, call.forward.begin.location, min(runs[call.forward.begin.index], 2), *_traits(call, accesses))
         seen[key] += 1
         is_early = accesses.row_of(call.backward.begin.index) < _EARLY
         # What the first call of its kind costs is mostly the way to it, so a second one is taken only in the same step.

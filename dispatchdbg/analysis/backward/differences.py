@@ -1,18 +1,22 @@
 """Why an op gave another result in a recomputation than in the first run."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from dispatchdbg.analysis import flow
+from dispatchdbg.analysis.backward.accesses import RUNNING_STATISTICS
 from dispatchdbg.analysis.selection import matching
 from dispatchdbg.model import traits
-from dispatchdbg.model.events import Event, Kind, Role, Source, TensorRef, is_floating
+from dispatchdbg.model.events import Access, Event, Kind, Role, Source, TensorRef, is_floating
 from dispatchdbg.model.findings import Related
 from dispatchdbg.store.reader import Trace
 from dispatchdbg.store.values import ValueSource
 
 _FAR = 0.05  # of a tensor's norm. No choice of kernel, order of summing or precision moves a result that much
+_ROUNDING = 1e-5
+CHANGES_BEFORE_BACKWARD = "look for what the block reads that changes before backward: a loop variable, a flag, a cache"
 _DRAWS_AGAIN = "keep preserve_rng_state=True, and save and restore any generator of your own inside the block"
 
 
@@ -23,18 +27,31 @@ class Cause:
     related: list[Related] = field(default_factory=list)
 
 
-def is_far(first: TensorRef, second: TensorRef) -> bool:
+def is_far(first: TensorRef, second: TensorRef, share: float = _FAR) -> bool:
     ours, theirs = first.any_digest, second.any_digest
     if not (ours and theirs):
         return False
-    if first.shape != second.shape or (ours.nan, ours.inf) != (theirs.nan, theirs.inf):
+    if first.numel != second.numel or (ours.nan, ours.inf) != (theirs.nan, theirs.inf):
         return True
     if not is_floating(first.dtype):
         return ours.hash != theirs.hash
     total, largest = max(ours.abs_sum, theirs.abs_sum), max(map(abs, (ours.min, ours.max, theirs.min, theirs.max)))
     norm = math.sqrt(total / math.sqrt(max(first.numel, 1)) * math.sqrt(total * largest))  # between two bounds of it
     moved = max(abs(ours.probe_a - theirs.probe_a), abs(ours.probe_b - theirs.probe_b))
-    return moved > _FAR * norm or abs(ours.abs_sum - theirs.abs_sum) > _FAR * total
+    is_comparable = first.shape == second.shape  # the probes depend on the order of the elements
+    return (is_comparable and moved > share * norm) or abs(ours.abs_sum - theirs.abs_sum) > share * total
+
+
+def results(event: Event) -> list[TensorRef]:
+    names = {str(one) for one in traits.scratch(event.op or "")} | set(RUNNING_STATISTICS)
+    return [ref for ref in event.outputs if ref.any_digest and ref.name not in names]
+
+
+def ends_far(first: Event, again: Event, share: float = _FAR) -> bool:
+    """An index or a mask that an op takes from floats may flip by their rounding, so it proves nothing."""
+    decides = any(is_floating(ref.dtype) for ref in again.inputs if ref.is_read)
+    pairs = zip(results(first), results(again), strict=False)
+    return any(is_far(*pair, share) for pair in pairs if is_floating(pair[0].dtype) or not decides)
 
 
 class Causes:
@@ -69,31 +86,27 @@ class Causes:
         pieces = self._values.pieces(stored.index, stored.details["stop"]) if self._values else None
         return b"".join(pieces) if pieces else None
 
-    def of_the_inputs(self, first: Event, again: Event, *, far: bool) -> Cause | None:
-        """For an op whose inputs no recomputed op has made differently. `far` says that rounding is no explanation."""
-        pairs = [pair for pair in zip(first.inputs, again.inputs, strict=False) if pair[1].is_read]
+    def of_the_inputs(self, first: Event, again: Event, block: Collection[int]) -> Cause | None:
+        """For an op whose inputs no recomputed op has made differently. `block` has the indices of both runs' ops."""
+        if (far := ends_far(first, again)) and (cause := _of_the_arguments(first, again)):
+            return cause
+        updated = [ref for ref in again.inputs if ref.name in RUNNING_STATISTICS and ref.access == Access.UPDATE]
+        pairs = [
+            pair for pair in zip(first.inputs, again.inputs, strict=False) if pair[1].is_read and pair[1] not in updated
+        ]
         sources = [(ref.name, self._source(first, before), self._source(again, ref)) for before, ref in pairs]
         for name, (reader, before), (rereader, after) in sources:
-            if before.storage == after.storage and (write := self._write_between(after, reader, rereader)):
-                how = (
-                    "through memory that numpy or other code shares" if write.kind == Kind.VALUE else f"by {write.name}"
-                )
+            write = self._write_between(after, reader, rereader) if before.storage == after.storage else None
+            # The block's own write may be meant to leave things as they are, as that of `max_norm` is.
+            if write and (write.index not in block or ends_far(first, again, _ROUNDING)):
+                writer = "numpy, or other code that shares its memory," if write.kind == Kind.VALUE else write.name
                 advice = "change it only after backward, or have the block work on a copy"
-                return Cause(
-                    f"its input `{name}` was changed since the first run",
-                    advice,
-                    [Related.at(write, "write", f"it was changed {how}")],
-                )
+                related = [Related.at(write, "write", f"{writer} changed it")]
+                return Cause(f"its input `{name}` was changed since the first run", advice, related)
         if not far:
             return None
-        ours, theirs = first.arguments, again.arguments
-        for name in (name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)):
-            advice = "pass the value to the block as an argument, so that it cannot change before backward"
-            return Cause(
-                f"its argument `{name}` was {ours.get(name)} the first time, and is {theirs.get(name)} now", advice
-            )
         for source in sources:
-            if cause := self._of_another_tensor(*source):
+            if cause := self.of_another_tensor(*source):
                 return cause
         return None if again.role == Role.COMPUTE else Cause("its inputs are the same, so it has state of its own")
 
@@ -121,7 +134,7 @@ class Causes:
         changes = flow.changes(self._trace, ref, event.index)
         return next((one for one in changes if one[1] or one[0].details["source"] == Source.SHARED), None)
 
-    def _of_another_tensor(
+    def of_another_tensor(
         self, name: str, before: tuple[Event, TensorRef], after: tuple[Event, TensorRef]
     ) -> Cause | None:
         if before[1].storage == after[1].storage and before[1].offset == after[1].offset:
@@ -139,5 +152,17 @@ class Causes:
             for when, write in zip(("the first time", "now"), writes, strict=True)
             if write
         ]
-        advice = "look for what the block reads that changes before backward: a loop variable, a flag, a cache"
-        return Cause(f"its input `{name}` is another tensor than in the first run", advice, related)
+        return Cause(f"its input `{name}` is another tensor than in the first run", CHANGES_BEFORE_BACKWARD, related)
+
+
+def _of_the_arguments(first: Event, again: Event) -> Cause | None:
+    if len(first.inputs) != len(again.inputs):
+        return Cause(
+            f"the number of its tensors was {len(first.inputs)} the first time, and is {len(again.inputs)} now",
+            CHANGES_BEFORE_BACKWARD,
+        )
+    ours, theirs = first.arguments, again.arguments
+    for name in (name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)):
+        text = f"its argument `{name}` was {ours.get(name)} the first time, and is {theirs.get(name)} now"
+        return Cause(text, CHANGES_BEFORE_BACKWARD)
+    return None

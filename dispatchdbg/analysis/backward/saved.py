@@ -61,9 +61,9 @@ def replaced(trace: Trace, accesses: Accesses) -> Iterator[Finding]:
     """`p.data = p.data - step` writes nothing. The backward op then reads a tensor that is newer than its forward."""
     rows, writes, seen = accesses.rows, accesses.writes, Counter[object]()
     readers, forwards, last = _late_writes(accesses)
-    is_gradient = rows["backward"][writes["row"][last]]
+    is_gradient = accesses.in_built_in_backward[writes["row"][last]] | accesses.in_custom_backward[writes["row"][last]]
     # Only beside a gradient that the backward pass made, since the program may pass any tensor to `backward`.
-    chosen = ~is_gradient & ~writes["in_place"][last] & np.isin(readers, readers[is_gradient])
+    chosen = ~rows["backward"][writes["row"][last]] & ~writes["in_place"][last] & np.isin(readers, readers[is_gradient])
     for reader, forward, at in zip(readers[chosen], forwards[chosen], last[chosen], strict=True):
         seen[key := (rows["line"][forward], rows["line"][writes["row"][at]])] += 1
         if seen[key] <= _MOST_ALIKE:

@@ -1,7 +1,9 @@
 """Custom autograd functions: whose they are, and where each call was made."""
 
 import inspect
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -61,4 +63,12 @@ def definition_of(function: Any) -> Definition | None:
     code = getattr(inspect.unwrap(backward), "__code__", None)
     if code and frames.is_internal(code.co_filename):
         return None
-    return Definition(name, parameters, bool(code and frames.frame_of(code, None).library))
+    return Definition(name, parameters, bool(code) and _is_installed(inspect.unwrap(backward).__module__ or ""))
+
+
+def _is_installed(module: str) -> bool:
+    """Whether an installer put its package where it lies, be that in `site-packages` or in a folder of choice."""
+    package = module.partition(".")[0]
+    if not (file := getattr(sys.modules.get(package), "__file__", None)):
+        return False
+    return frames.frame_at(file, 0, "").library or any(Path(file).parent.parent.glob(f"{package}-*.dist-info"))

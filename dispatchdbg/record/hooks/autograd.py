@@ -2,9 +2,9 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -44,9 +44,8 @@ class AutogradHooks:
         return locator.position(frame), locator.sites.resumption(frame)
 
     def function_applied(self, original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if function is torch.utils.checkpoint.CheckpointFunction and args:
-            with self._checkpoint(args[0]) as again:
-                return original(_SecondTime(args[0], again), *args[1:], **kwargs)
+        if function is torch.utils.checkpoint.CheckpointFunction and args and not kwargs:
+            return self._checkpoint_reentrant(original, *args)
         if (call := self._begin_forward(function, args, kwargs)) is None:
             return original(*args, **kwargs)
         result = None
@@ -78,9 +77,7 @@ class AutogradHooks:
         if not self._session.recording:
             return
         with self._session.guarded(), torch_compat.no_torch_function():
-            results = _as_tuple(result)
-            outputs = _tensors(list(map(str, range(len(results)))), results)
-            outputs = {name: tensor for name, tensor in outputs.items() if tensor.requires_grad}
+            outputs = _differentiable(result)
             node = next((tensor.grad_fn for tensor in outputs.values()), None)
             if isinstance(node, torch.autograd.function.BackwardCFunction):
                 self._calls[node] = call
@@ -92,11 +89,11 @@ class AutogradHooks:
         self._mark(Boundary.END, Position(site, at.phase, at.forward, at.step), tensors, **{BEGIN: begin})
 
     def backward_called(self, original: Callable[..., Any], node: Any, /, *gradients: Any) -> Any:
-        if (call := self._calls.get(node)) is None or not self._is_recording():
+        if (call := self._calls.get(node)) is None or not self._is_recording() or any(map(_is_stand_in, gradients)):
             return original(node, *gradients)
         at, begin = Position(call.site, BACKWARD, call.begin, self._recorder.step), None
         with self._session.guarded():
-            incoming = _tensors(list(map(str, range(len(gradients)))), gradients)
+            incoming = _tensors(count(), gradients)
             begin = self._mark(Boundary.BACKWARD, at, incoming)
             self._observer.backward_began(node, incoming)
         result = call.resume(original, node, *gradients)
@@ -110,42 +107,43 @@ class AutogradHooks:
 
     def checkpointed(self, original: Callable[..., Iterator[Any]], block: Any, /, *args: Any, **kwargs: Any) -> Any:
         """torch runs the block between this generator's two steps, and gives it the block only to recompute it."""
-        with self._checkpoint(block) as again:
-            yield from original(again, *args, **kwargs)
-
-    @contextmanager
-    def _checkpoint(self, block: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-        """Around a block's first run. Gives what to call for the later ones."""
-        begin = None
-        if torch.is_grad_enabled() and self._is_recording():
-            with self._session.guarded():
-                at, resume = self._here()
-                begin = self._mark(Boundary.CHECKPOINT, at, {})
-        if begin is None:
-            yield block
-            return
+        call = self._begin_checkpoint()
         try:
-            yield partial(self._recompute, Application(begin, (), at.site, resume), block)
+            yield from original(partial(self._recompute, call, block) if call else block, *args, **kwargs)
         finally:
-            self._leave(begin, at.site)
+            self._end_block(call and call.begin, call, None)
+
+    def _checkpoint_reentrant(self, original: Callable[..., Any], block: Any, /, *args: Any) -> Any:
+        call, result = self._begin_checkpoint(), None
+        try:
+            return (
+                result := original(_SecondTime(block, partial(self._recompute, call, block)) if call else block, *args)
+            )
+        finally:
+            self._end_block(call and call.begin, call, result)
+
+    def _begin_checkpoint(self) -> Application | None:
+        with self._session.guarded():
+            if torch.is_grad_enabled() and self._is_recording():
+                at, resume = self._here()
+                return Application(self._mark(Boundary.CHECKPOINT, at, {}), (), at.site, resume)
+        return None
 
     def _recompute(self, call: Application, block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_recording():
             return block(*args, **kwargs)
-        begin = None
+        at, begin, result = Position(call.site, BACKWARD, call.begin, self._recorder.step), None, None
         with self._session.guarded():
-            begin = self._mark(
-                Boundary.RECOMPUTATION, Position(call.site, BACKWARD, call.begin, self._recorder.step), {}
-            )
+            begin = self._mark(Boundary.RECOMPUTATION, at, {})
         try:
-            return call.resume(block, *args, **kwargs)
+            return (result := call.resume(block, *args, **kwargs))
         finally:  # torch stops a recomputation early by an exception
-            self._leave(begin, call.site)
+            self._end_block(begin, call, result)
 
-    def _leave(self, begin: int | None, site: Site) -> None:
-        if begin is not None and self._session.recording:
+    def _end_block(self, begin: int | None, call: Application | None, result: Any) -> None:
+        if call and begin is not None and self._session.recording:
             with self._session.guarded():
-                self._end(begin, site, {})
+                self._end(begin, call.site, _differentiable(result))
 
 
 class _SecondTime:
@@ -163,12 +161,28 @@ def _as_tuple(result: Any) -> Sequence[Any]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _tensors(names: Sequence[str], values: Sequence[Any]) -> Tensors:
-    return {name: value for name, value in zip(names, values, strict=False) if isinstance(value, torch.Tensor)}
+def _tensors(names: Iterable[object], values: Sequence[Any]) -> Tensors:
+    pairs = zip(names, values, strict=False)
+    return {str(name): value for name, value in pairs if isinstance(value, torch.Tensor) and not _is_stand_in(value)}
+
+
+def _is_stand_in(value: Any) -> bool:
+    """Such as a gradient under `is_grads_batched`. It has no memory to describe."""
+    return isinstance(value, torch.Tensor) and torch_compat.is_transformed(value)
+
+
+def _differentiable(result: Any) -> Tensors:
+    with torch_compat.no_torch_function():
+        return {name: one for name, one in _tensors(count(), _as_tuple(result)).items() if one.requires_grad}
 
 
 # Dynamo must leave these alone, and still compile the program's own forward, as it would with no recording.
-for _passing in (AutogradHooks.function_applied, _SecondTime.__call__):
+for _passing in (AutogradHooks.function_applied, AutogradHooks._checkpoint_reentrant, _SecondTime.__call__):
     torch_compat.hide_from_dynamo(_passing, with_callees=False)
-for _own in (AutogradHooks._begin_forward, AutogradHooks._end_forward, AutogradHooks._recompute):
+for _own in (
+    AutogradHooks._begin_forward,
+    AutogradHooks._end_forward,
+    AutogradHooks._begin_checkpoint,
+    AutogradHooks._end_block,
+):
     torch_compat.hide_from_dynamo(_own)

@@ -1,5 +1,6 @@
 """Differentiating one recorded forward in float64, and comparing that with what its backward returned."""
 
+import math
 from collections.abc import Collection
 from functools import cached_property, partial
 
@@ -7,7 +8,7 @@ import torch
 
 from dispatchdbg.analysis.flow import view_of
 from dispatchdbg.gradients import intent
-from dispatchdbg.gradients.judge import Comparison, Pattern, signs, wide
+from dispatchdbg.gradients.judge import APPROXIMATE, Comparison, Pattern, signs, wide
 from dispatchdbg.gradients.slopes import Slopes
 from dispatchdbg.model import traits
 from dispatchdbg.model.derivatives import Agreement, Outcome
@@ -25,6 +26,8 @@ _FLOAT32 = 2.0**-24
 _FAILURES = (RuntimeError, NoReference, TypeError, ValueError, IndexError, AssertionError)
 _SHADOW = "give it a reference and pass --import, or record with --shadow"
 _UNSEEN = "no op that was recorded wrote its output; record with --shadow"
+_RANDOM = intent.ROUNDS | {"native_dropout", "normal"}  # random ops whose derivative is known
+_SCALES = frozenset({"clone", "copy", "_to_copy", "mul", "div", "neg", "add"})
 Gradients = dict[int, torch.Tensor]  # by storage, so that inputs which share memory need no rule
 
 
@@ -177,7 +180,8 @@ class Derivative:
         actual, derive, incoming = view(self._actual[ref.storage], ref), partial(self._derive, ref), self._tape.incoming
         expected = derive(incoming.values)
         allowed = _MARGIN * self._unit * (expected.abs() + derive(self._scrambled).abs()) + 1e-300
-        if (comparison := Comparison(actual, derive, incoming, allowed, self._unit)).fits(expected):
+        comparison = Comparison(actual, derive, incoming, allowed, self._unit)
+        if comparison.fits(expected) or (not comparison.is_small and self._quantizes):
             return comparison
         exact, noisy = (view(one[ref.storage], ref) for one in self._exact)
         moves = [view(gradients[ref.storage], ref) - expected for gradients in self._nearby] + [noisy - exact]
@@ -218,10 +222,17 @@ class Derivative:
         comparison, by_element = self._compare(ref)
         if comparison.fits(comparison.expected):
             return Outcome(ref.name, Agreement.RIGHT) if by_element else Slopes.agreement(ref.name, comparison)
-        if obstacle := self._obstacle(ref):
-            return Outcome(ref.name, Agreement.UNCHECKED, obstacle)
         pattern = comparison.pattern()
-        if reason := self._intent(ref, comparison) or (None if pattern else self._excuse(ref, comparison, by_element)):
+        # That a gradient is the derivative for another incoming one is no accident, and nobody's purpose.
+        is_plain = pattern and pattern.name in ("ignored", "strided") and comparison.actual.any()
+        if not is_plain and (obstacle := self._obstacle(ref)):
+            return Outcome(ref.name, Agreement.UNCHECKED, obstacle)
+        reason = intent.of_the_gradient(self._tape.returned.get(ref.name)) or self._passes_on
+        if not (reason or is_plain) and self._quantizes:
+            reason = intent.QUANTIZES
+        if not (reason or comparison.expected.any()):
+            reason = intent.SURROGATE
+        if reason := reason or (None if pattern else self._excuse(ref, comparison, by_element)):
             return Outcome(ref.name, Agreement.DELIBERATE, reason)
         if not pattern and any(map(tapes.draws, leading_to(self._tape.backward, [self._returned[ref.name]]))):
             pattern = Pattern(
@@ -232,10 +243,12 @@ class Derivative:
     def _obstacle(self, ref: TensorRef) -> str | None:
         """Why the ops that were recorded may not be all that the outputs depend on."""
         tape = self._tape
-        numbers = [step.event for step in self._reached if step.name == "_local_scalar_dense"]
+        last = self._path[-1].event.index if self._path else math.inf  # a number that is read later is for the log
+        numbers = [one.event for one in self._reached if one.name == "_local_scalar_dense" and one.event.index < last]
         for event in (*numbers, *tape.host_reads):
             if any(one.storage in self._moved and is_floating(one.dtype) for one in event.inputs):
-                return f"its forward computes outside torch's ops, from {event.location} on; record with --shadow"
+                advice = "" if event in numbers and self._path else "; record with --shadow"
+                return f"its forward computes outside torch's ops, from {event.location} on{advice}"
         made = {one.storage for step in tape.forward for one in step.event.outputs} | {
             one.storage for one in tape.call.forward.begin.inputs
         }
@@ -257,21 +270,24 @@ class Derivative:
             return f"`{ref.name}` shares its memory with an input that needs no gradient"
         return None
 
-    def _intent(self, ref: TensorRef, comparison: Comparison) -> str | None:
-        """Reasons that hold whatever the difference looks like."""
-        tape = self._tape
-        if reason := intent.of_the_gradient(tape.returned.get(ref.name)):
-            return reason
-        outputs = {one.name: wide(tape.outputs[one.name]) for one in self._outputs}
-        if reason := intent.of_the_forward(
-            (view(self._values[one.storage], one) for one in self._inputs), outputs, self._unit
-        ):
-            return reason
-        if any(map(tapes.rounds, self._path)) or tapes.reinterprets(self._path, self._inputs):
-            return intent.QUANTIZES
-        if not comparison.expected.any():
-            return intent.SURROGATE
-        return None
+    @cached_property
+    def _passes_on(self) -> str | None:
+        """Its ops must say so too, since a gate or an adapter that starts at zero passes its input on for now."""
+        is_opaque = any(map(tapes.is_opaque, self._path))
+        if not is_opaque and any(step.name not in _SCALES or len(step.reads & self._moved) > 1 for step in self._path):
+            return None
+        outputs = {one.name: wide(self._tape.outputs[one.name]) for one in self._outputs}
+        inputs = (view(self._values[one.storage], one) for one in self._inputs)
+        return intent.of_the_forward(inputs, outputs, self._unit, scaled=not is_opaque)
+
+    @cached_property
+    def _quantizes(self) -> bool:
+        return any(map(tapes.rounds, self._path)) or tapes.reinterprets(self._path, self._inputs)
+
+    @cached_property
+    def _has_a_step_output(self) -> bool:
+        """Such as a neuron's spikes, beside its potential."""
+        return any(ref.storage in self._moved and not self._graph[1][ref.name].requires_grad for ref in self._outputs)
 
     def _excuse(self, ref: TensorRef, comparison: Comparison, by_element: bool) -> str | None:
         """Reasons that hold only for a difference with no pattern."""
@@ -281,31 +297,21 @@ class Derivative:
             return intent.STRAIGHT_THROUGH
         if (is_opaque or any(map(tapes.decides, self._path))) and intent.has_few_levels(self._off_ties()):
             return intent.QUANTIZES
-        if any(
-            step.name in intent.CLIPS or tapes.rounds(step)
-            for step in descendants(backward, tape.call.backward.begin.inputs)[0]
-        ):
-            return intent.CLIPS_GRADIENT
-        if any(map(tapes.rounds, leading_to([*self._reached, *backward], returned))):
-            return "it works from tensors that were compressed to save memory"
-        if any(map(tapes.draws, backward)) and not any(map(tapes.draws, tape.forward)):
-            return "it is a random estimate"
         if by_element and any(step.name in intent.CLAMPS for step in backward):
             unclamped = view(self._backward(skipped=intent.CLAMPS)[ref.storage], ref)
             if Comparison(unclamped, comparison.derive, tape.incoming, comparison.allowed, self._unit).is_small:
                 return "it bounds the derivative with a clamp"
         if by_element and _is_damped(comparison):
             return "it is smaller than the derivative only where that explodes"
-        lines = {(step.event.file, step.event.line) for step in tape.forward}
-        is_nested = any((step.event.forward or 0) > tape.call.backward.begin.index for step in backward)
-        if is_nested and any((step.event.file, step.event.line) in lines for step in backward):
-            return "it runs autograd on the forward's own code, as checkpointing and implicit layers do"
+        if by_element and (
+            self._has_a_step_output or (any(map(tapes.has_kink, self._path)) and _fills_flats(comparison))
+        ):
+            return "it gives a surrogate where the forward is flat"
+        if reason := tapes.excuse(tape, self._path, backward):
+            return reason
         if tape.call.forward.begin.details.get("library") and not comparison.is_small:
             return f"it is a library's, and is off by {comparison.share:.0%} of its norm with no pattern"
         return None
-
-
-_RANDOM = intent.ROUNDS | {"native_dropout", "normal"}  # random ops whose derivative is known
 
 
 def _is_damped(comparison: Comparison) -> bool:
@@ -314,4 +320,10 @@ def _is_damped(comparison: Comparison) -> bool:
     typical = size[size > 0].median()
     ordinary = (size < 100 * typical) | (comparison.actual.abs() > size)
     error = (comparison.actual - comparison.expected).abs().nan_to_num(0.0, 0.0)[ordinary]
-    return not bool(ordinary.all()) and bool(error.norm() <= 0.02 * size[ordinary].norm())
+    return not bool(ordinary.all()) and bool(error.norm() <= APPROXIMATE * size[ordinary].norm())
+
+
+def _fills_flats(comparison: Comparison) -> bool:
+    """A wrong mask would also cut off some elements that have a derivative."""
+    is_flat, is_cut = comparison.expected == 0, comparison.actual == 0
+    return bool((is_flat & ~is_cut).any()) and not bool((is_cut & ~is_flat).any())

@@ -2,16 +2,22 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
+
+import torch
 
 from dispatchdbg.analysis.backward.derivatives import ancestors
 from dispatchdbg.analysis.backward.spans import FunctionCall
 from dispatchdbg.gradients import intent
-from dispatchdbg.gradients.judge import Incoming
+from dispatchdbg.gradients.judge import Incoming, wide
 from dispatchdbg.model.events import Event, Role, TensorRef, is_floating
 from dispatchdbg.ops.arguments import DTYPES
 from dispatchdbg.ops.call import Outputs
 from dispatchdbg.ops.precision import Precision, roundoff
 from dispatchdbg.replay.backward.float64 import Step
+
+_KINKS = intent.CLAMPS | {"relu", "threshold", "maximum", "minimum", "gt", "ge", "lt", "le", "topk", "sort"}
+_LEAST_ITERATIONS = 4
 
 
 @dataclass
@@ -79,3 +85,44 @@ def draws(step: Step) -> bool:
 
 def is_opaque(step: Step) -> bool:
     return step.event.role == Role.OPAQUE
+
+
+def has_kink(step: Step) -> bool:
+    return step.name in _KINKS
+
+
+def excuse(tape: Tape, path: list[Step], backward: list[Step]) -> str | None:
+    """What the ops alone show of a backward that differs on purpose. `path` leads from the inputs to the outputs."""
+    call, returned = tape.call, [ref for step in backward[-1:] for ref in step.event.outputs]
+    if any(step.name in intent.CLIPS or rounds(step) for step in descendants(backward, call.backward.begin.inputs)[0]):
+        return intent.CLIPS_GRADIENT
+    if any(map(rounds, leading_to([*descendants(tape.forward, call.differentiable)[0], *backward], returned))):
+        return "it works from tensors that were compressed to save memory"
+    if any(map(draws, backward)) and not any(map(draws, tape.forward)):
+        return "it is a random estimate"
+    unused = {ref.storage for ref in call.forward.begin.inputs if is_floating(ref.dtype)}
+    unused -= {storage for step in leading_to(tape.forward, call.forward.end.inputs) for storage in step.reads}
+    if any(step.reads & unused for step in backward):
+        return "it uses an argument that the forward's result does not depend on, as feedback alignment does"
+    lines = {(step.event.file, step.event.line) for step in tape.forward}
+    is_nested = any((step.event.forward or 0) > call.backward.begin.index for step in backward)
+    if is_nested and any((step.event.file, step.event.line) in lines for step in backward):
+        return "it runs autograd on the forward's own code, as checkpointing and reversible layers do"
+    if _converges(path):
+        return "its forward iterates toward a solution, and it may differentiate that solution and not the steps"
+    return None
+
+
+def _converges(path: list[Step]) -> bool:
+    """Whether the last op of a loop moves less and less."""
+    loops: dict[object, list[torch.Tensor]] = {}
+    for step in path:
+        for tensor in list(step.outputs.values())[:1]:
+            key = (step.event.op, step.event.file, step.event.line, tensor.shape)
+            loops[key] = [*loops.pop(key, ()), tensor]
+    last = next((values for values in reversed(loops.values()) if len(values) >= _LEAST_ITERATIONS), [])
+    for period in (1, 2, 3) if last else ():  # a line may have the same op several times
+        moves = [float((wide(one) - wide(other)).norm()) for one, other in pairwise(last[::-1][::period])]
+        if len(moves) >= _LEAST_ITERATIONS - 1 and 3 * moves[0] < moves[-1] and moves[0] <= min(moves):
+            return True
+    return False
