@@ -66,7 +66,7 @@ class Holding:
         """Its ops and its modules, those with the most bytes first."""
         first = self.births[0]
         ops = _some([short_name(op) for op, _ in bytes_by("op", self.births)])
-        modules = _some([module for module, _ in bytes_by("module", self.births)])
+        modules = _some([f"`{module}`" for module, _ in bytes_by("module", self.births)])
         words = [f"made by {ops}" if first.is_made else "made by no recorded op, and first used here"]
         words += [f"in {modules}"] if modules else []
         return " ".join(words) + _PHASES.get(first.phase, "")
@@ -206,11 +206,11 @@ def _growth(births: list[Birth], moment: int) -> Growth | None:
     grown = []
     for some in calls.values():
         steps, events = len({birth.step for birth in some}), len({birth.event for birth in some})
-        is_recent = 2 * (some[-1].event - some[0].event) >= moment - some[0].event
-        # One line allocates all of a model's layers, and one step of an optimizer all of their state.
-        is_building = some[0].phase != Phase.FORWARD or some[0].op in (None, "aten.empty.memory_format")
-        is_loop = events >= _LEAST_CALLS and not is_building
-        if is_recent and (steps >= _LEAST_STEPS or is_loop):
+        span, idle = some[-1].event - some[0].event, moment - some[-1].event
+        # One line allocates all of a model's layers, so allocations count only if they have not stopped.
+        has_stopped = some[0].op in (None, "aten.empty.memory_format") and idle * events > 2 * span
+        is_loop = events >= _LEAST_CALLS and some[0].phase == Phase.FORWARD and not has_stopped
+        if idle <= span and (steps >= _LEAST_STEPS or is_loop):
             times, unit = (steps, "step") if steps >= _LEAST_STEPS else (events, "call")
             grown.append(Growth(sum(birth.nbytes for birth in some), times, unit, some[0].event))
     if not grown:

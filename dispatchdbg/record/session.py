@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import datetime
+import errno
 import os
 import platform
 import secrets
@@ -16,7 +17,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 
 from dispatchdbg.analysis import capturing, muting
-from dispatchdbg.model.errors import describe
+from dispatchdbg.model.errors import TraceError, describe
 from dispatchdbg.model.findings import Conclusions, Finding
 from dispatchdbg.model.identity import Identity
 from dispatchdbg.model.options import Options
@@ -152,6 +153,13 @@ class Session:
             found = self._watcher.finish(report=report) if self._watcher else None
             lifecycle.finish(self.paths, self.run)  # unless the watcher just did
             return found
+        except (MemoryError, OSError) as error:
+            # A program that ran out of memory still holds it. The watcher finishes once its pipe is closed.
+            if self._watcher and (isinstance(error, MemoryError) or error.errno == errno.ENOMEM):
+                self._watcher.release()
+                self._watcher = None
+                raise TraceError("this process has no memory left, so another one takes over") from error
+            raise
         finally:
             self.journal.alive.close()
             if self._watcher:

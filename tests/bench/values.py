@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
@@ -15,7 +16,7 @@ from torch import nn
 import dispatchdbg
 from dispatchdbg.analysis import footprint
 from dispatchdbg.analysis.selection import matching
-from dispatchdbg.replay.ipc.client import Worker
+from dispatchdbg.record.core.census import CensusTaker
 
 
 def train(steps):
@@ -52,13 +53,30 @@ def measure(path):
         trace.inputs(index), trace.outputs(index)
         seconds = cpu_seconds(trace._client._worker) - start
         print(f"{name:<18} {seconds:7.2f} s  {trace._client.replayed - replayed:,} ops replayed")
-    with Worker(trace.files.trace, None, []) as worker:
-        start = time.process_time()
-        worker.ask("replay", {"start": segment["first"], "stop": segment["last"] + 1}, lambda _: None)
-        print(f"{'a checked replay':<18} {cpu_seconds(worker) - start:7.2f} s  of that segment")
+    start = sum(os.times()[:4])
+    dispatchdbg.bisect(path, steps=range(trace.event(segment["first"]).step, target.step + 1))
+    print(f"{'bisect':<18} {sum(os.times()[:4]) - start:7.2f} s  of that segment's steps")
     start = time.process_time()
     footprint.peaks(dispatchdbg.load(path))
     print(f"{'show --memory':<18} {time.process_time() - start:7.2f} s")
+
+
+def census_share(path, recorder, steps=60):
+    """The part of a recorded job's CPU time that goes into censuses."""
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32), 6, enable_nested_tensor=False)
+    optimizer, spent, sample = torch.optim.Adam(model.parameters()), [], CensusTaker.sample
+
+    def timed(self):
+        start = time.process_time()
+        sample(self)
+        spent.append(time.process_time() - start)
+
+    with mock.patch.object(CensusTaker, "sample", timed), dispatchdbg.trace(path, recorder=recorder):
+        start = time.process_time()
+        for _ in range(steps):
+            model(torch.randn(4, 2, 16)).sum().backward()
+            optimizer.step()
+        print(f"censuses, {recorder}: {len(spent)} take {sum(spent) / (time.process_time() - start):.2%} of the job")
 
 
 if __name__ == "__main__":
@@ -66,3 +84,5 @@ if __name__ == "__main__":
         with dispatchdbg.trace(Path(folder, "trace.arrow")):
             train(int(sys.argv[1]) if sys.argv[1:] else 10_000)
         measure(Path(folder, "trace.arrow"))
+        for recorder in ("native", "python"):
+            census_share(Path(folder, "census.arrow"), recorder)

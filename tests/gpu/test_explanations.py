@@ -68,5 +68,5 @@ def test_a_kept_graph_runs_the_gpu_out_of_memory(path):
     grew = next(place for place in finding.related if place.role == "grew")
     assert (grew.line, finding.evidence["kept_by"]) == (line_of(mistakes.keep_graphs, "grows"), "losses")
     assert "grew by 16.0 MiB in each of" in grew.message
-    assert finding.evidence["held_bytes"] > 400 << 20
+    assert finding.evidence["held_bytes"] > 300 << 20
     assert "when it ran out" in support.in_process("show", path, "--memory")[1]

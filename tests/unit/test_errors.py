@@ -56,7 +56,7 @@ def test_out_of_memory_names_what_grew_and_the_variable_that_kept_it(path, fault
     grows, kept = (line_of(mistakes.keep_graphs, mark) for mark in ("grows", "kept"))
     assert (roles["grew"], roles.get("kept"), len(history)) == ((grows, kept, 12) if faulty else (kept, None, 12))
     if faulty:
-        assert "3.0 MiB in 12 tensors, made by aten.tanh in 1; it grew by 256.0 KiB in each of 12 steps" in str(
+        assert "3.0 MiB in 12 tensors, made by aten.tanh in `1`; it grew by 256.0 KiB in each of 12 steps" in str(
             recording.report
         )
         assert finding.evidence["kept_by"] == "history"
@@ -78,6 +78,20 @@ def test_the_peak_counts_what_was_alive_together_and_nothing_that_had_died(path)
         (torch.ones(2000) + torch.ones(2000)).max()
     (peak,) = footprint.peaks(dispatchdbg.load(path))
     assert (peak.nbytes, dispatchdbg.load(path).event(peak.event).name) == (held.nbytes + 24000, "aten.add.Tensor")
+
+
+def test_a_process_with_no_memory_left_still_gets_its_report(tmp_path):
+    source = """
+        import resource, torch, dispatchdbg
+        with dispatchdbg.trace("trace.arrow"):
+            kept = [torch.ones(1 << 16)]
+            mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (mapped + (20 << 20), -1))
+            while True:
+                kept.append(torch.empty(1 << 15).fill_(1))
+        """
+    done = support.python(support.script(tmp_path, source), cwd=tmp_path, env={"OMP_NUM_THREADS": "1"})
+    assert re.search(r"error\[op-error\]: .* ran out of memory on cpu(?s:.*)it grew by 128", done.stderr), done.stderr
 
 
 def test_the_recorder_keeps_no_loss_alive(path):

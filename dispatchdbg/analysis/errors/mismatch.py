@@ -102,9 +102,10 @@ def _dtypes(refs: list[TensorRef], text: str) -> list[_Odd]:
     if not _ABOUT_DTYPES.search(text):
         return []
     words = set(re.findall(r"\w+", re.sub("tensor|cpu|cuda", " ", text.lower().replace("unsigned char", "byte"))))
-    quoted = [ref for ref in refs if ref.name.partition("[")[0] in words]
+    quoted = [ref for ref in refs if not words.isdisjoint((name := ref.name.partition("[")[0], f"{name}s"))]
     named = [ref for ref in (*quoted, *refs) if words & {ref.dtype, _DTYPE_WORDS.get(ref.dtype)}]
-    if words & {"long", "int64"}:  # it wants indices, and other operands may rightly have the dtype that it refuses
+    # If it wants indices, other operands may rightly have the dtype that it refuses.
+    if words & {"long", "int64"} or "_index" in text:
         named = [ref for ref in refs if ref.name.startswith(_INDICES) and ref.dtype != "int64"] or named
     if any(is_floating(ref.dtype) for ref in named):  # many messages name only one side
         named += [ref for ref in refs if is_floating(ref.dtype) and ref.shape]

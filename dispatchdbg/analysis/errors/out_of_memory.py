@@ -58,7 +58,7 @@ def _told(holding: Holding) -> str:
 
 def _add_totals(finding: Finding, held: Footprint) -> None:
     modules = footprint.bytes_by("module", held.births)
-    if large := [f"{in_units(size)} in {name}" for name, size in modules if size >= _LEAST_SHARE * held.nbytes]:
+    if large := [f"{in_units(size)} in `{name}`" for name, size in modules if size >= _LEAST_SHARE * held.nbytes]:
         finding.details.append(f"by module: {', '.join(large[:_MOST_MODULES])}")
     if held.unattributed:
         finding.details.append(f"{in_units(held.unattributed)} of that was made by ops that the trace no longer holds")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from dispatchdbg.analysis.uses import events_on
 from dispatchdbg.model.events import CAPTURE, GRAPH, Access, Event, Kind, Role, Source, TensorRef, is_dense
+from dispatchdbg.replay.values.plan import is_part_of_another
 from dispatchdbg.store.reader import Trace
 
 _SMALL = 16 << 10  # a result of at most this many bytes may have been stored, which saves the replay
@@ -20,7 +21,7 @@ class Moment(NamedTuple):
     caveat: str | None = None
 
 
-def is_read_by_replay(event: Event, ref: TensorRef) -> bool:
+def _is_read_by_replay(event: Event, ref: TensorRef) -> bool:
     """Then the recorder saw to it that a replay has the input."""
     is_replayed = event.role == Role.COMPUTE or GRAPH in event.details or CAPTURE in event.details
     return is_replayed and ref.is_read and not ref.name.startswith("saved[")
@@ -29,7 +30,7 @@ def is_read_by_replay(event: Event, ref: TensorRef) -> bool:
 def moments_of(trace: Trace, event: Event, ref: TensorRef, *, is_output: bool) -> list[Moment]:
     """The best first. There are none if the trace does not have its values."""
     now = event.index if is_output or event.kind == Kind.VALUE else event.index - 1
-    if not is_output and is_read_by_replay(event, ref):
+    if not is_output and _is_read_by_replay(event, ref):
         return [Moment(now)]
     if is_output and event.computes and ref.access in _WRITES:
         is_worth_a_look = ref.nbytes <= _SMALL or (event.role == Role.OPAQUE and GRAPH not in event.details)
@@ -48,12 +49,10 @@ def moments_of(trace: Trace, event: Event, ref: TensorRef, *, is_output: bool) -
 
 
 def _written(event: Event, ref: TensorRef) -> list[TensorRef]:
-    refs = (
-        event.outputs
-        if event.role == Role.ALLOCATE
-        else [one for one in (*event.inputs, *event.outputs) if one.access in _WRITES]
-    )
-    return [one for one in refs if one.storage == ref.storage and event.role != Role.VIEW]
+    if event.role == Role.VIEW or is_part_of_another(event.detail):
+        return []
+    changed = (one for one in (*event.inputs, *event.outputs) if one.access in _WRITES)
+    return [one for one in (event.outputs if event.role == Role.ALLOCATE else changed) if one.storage == ref.storage]
 
 
 def _stored_next(trace: Trace, ref: TensorRef, now: int) -> list[Event]:

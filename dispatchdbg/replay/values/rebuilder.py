@@ -178,7 +178,7 @@ class Rebuilder:
             )
         if (recorded := ref.any_digest if part else ref.digest) is None:
             return inherited
-        replayed = part.digest() if part else self._setup.digest(self._memory.tensor(ref))
+        replayed = part.digest() if part else self._setup.digest(self._memory.view(ref), recorded)
         if replayed.hash == recorded.hash:
             return None
         is_far = not are_close(recorded, replayed, ref.digested_numel)

@@ -21,7 +21,7 @@ from dispatchdbg.replay.runtime.memory import Trust
 from dispatchdbg.replay.runtime.replayer import DeviceDied
 from dispatchdbg.replay.runtime.setup import Setup
 from dispatchdbg.replay.values import summary
-from dispatchdbg.replay.values.moments import Moment, is_read_by_replay, moments_of
+from dispatchdbg.replay.values.moments import Moment, moments_of
 from dispatchdbg.replay.values.rebuilder import Rebuilder
 from dispatchdbg.replay.values.tensors import tensor_over
 from dispatchdbg.replay.values.versions import Flaw
@@ -107,7 +107,7 @@ class ValuesWorker:
             elif not ref.numel:
                 results[ref.name] = Rebuilt(torch.empty(0, dtype=torch.uint8))
             elif "captured" not in event.details:
-                results[ref.name] = Rebuilt(None, self._never_stored(event, ref))
+                results[ref.name] = Rebuilt(None, self._never_stored(ref))
                 choices[ref] = moments_of(self._trace, event, ref, is_output=is_output)
         if "captured" in event.details:
             results |= self._in_graph(
@@ -128,21 +128,22 @@ class ValuesWorker:
         for index, refs in sorted(together.items()):
             with self._rebuilder.at(index, refs):
                 for ref in refs:
-                    one, caveat = self._take(event, ref, has_digest=True), moments[ref].caveat
+                    caveat = moments[ref].caveat
+                    one = self._take(event, ref, may_be_unwritten=bool(caveat))
                     is_final = one.data is not None and not one.problem
                     results[ref] = (one._replace(problem=caveat) if is_final else one), is_final
         return results
 
-    def _take(self, event: Event, ref: TensorRef, *, has_digest: bool) -> Rebuilt:
+    def _take(self, event: Event, ref: TensorRef, *, may_be_unwritten: bool = False) -> Rebuilt:
         rebuilder = self._rebuilder
         flaw, was_written = rebuilder.flaw_of(ref), rebuilder.has(ref)
         if flaw and flaw.trust == Trust.LOST:
             return Rebuilt(None, self._lost(event, flaw))
-        if not was_written and is_read_by_replay(event, ref):
-            return Rebuilt(None, self._never_stored(event, ref))
+        if not (was_written or may_be_unwritten):
+            return Rebuilt(None, self._never_stored(ref))
         tensor = rebuilder.replayer.memory.tensor(ref)
         data = as_bytes(tensor.untyped_storage())[slice(*ref.extent)].to("cpu", copy=True)
-        if has_digest and ref.digest and was_written:  # it settles the matter, whatever came before
+        if ref.digest and was_written:  # it settles the matter, whatever came before
             is_same = self._setup.digest(tensor).hash == ref.digest.hash
             flaw = None if is_same else flaw or Flaw(Trust.DRIFTED, event, is_far=True)
         return Rebuilt(data if was_written else data.zero_(), flaw and self._drifted(flaw))
@@ -161,7 +162,7 @@ class ValuesWorker:
         )
 
         def take(is_due: bool) -> None:
-            results.update({ref.name: self._take(event, ref, has_digest=False) for ref in refs if is_due})
+            results.update({ref.name: self._take(event, ref) for ref in refs if is_due})
 
         def visit(captured: Event) -> None:
             take(captured.index == event.index and not is_output)
@@ -178,7 +179,7 @@ class ValuesWorker:
         with self._rebuilder.at(event.index, [], lambda _: rows.extend(ops_inside(self._rebuilder.replayer, event))):
             return rows
 
-    def _never_stored(self, event: Event, ref: TensorRef) -> str:
+    def _never_stored(self, ref: TensorRef) -> str:
         if ref.name.startswith("saved["):
             return "the compiled forward saved it, and a replay runs that forward whole: see its ops with show --values"
         return "no recorded op computed or read it, so it was not stored: ask an op that reads it"
