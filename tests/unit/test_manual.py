@@ -37,7 +37,9 @@ def test_commands(clone, block):
         assert re.search("(?s:.*)".join(map(re.escape, shown.split("...\n"))), done.stdout + done.stderr), done
 
 
-@pytest.mark.parametrize("block", blocks("python", [page for page in PAGES if page.stem in ("reference", "format")]))
+@pytest.mark.parametrize(
+    "block", blocks("python", [page for page in PAGES if page.stem in ("reference", "format", "values")])
+)
 def test_python(clone, block, capsys):
     exec(block, {})
     assert "assert" in block or len(capsys.readouterr().out.splitlines()) > 1
