@@ -1,5 +1,6 @@
 """What a history costs to read, and names to record: python -m tests.bench.history [EVENTS]"""
 
+import statistics
 import sys
 import tempfile
 import time
@@ -13,21 +14,22 @@ from dispatchdbg.record.hooks.names import NameHooks
 from tests.bench.files import measure
 from tests.bench.non_finite import Block
 
+HISTORY = "import sys, dispatchdbg; assert dispatchdbg.load(sys.argv[1]).history()"
 HOOKS = ("model_called", "step_began", "step_ended", "time_passed")
 
 
-def train(path, events, make_optimizer):
-    """The CPU time of this thread."""
+def train(path, events, make_optimizer, spent):
+    """The median seconds of a step, and of the names in one."""
     model, x = nn.Sequential(*(Block(-1e9) for _ in range(8))), torch.randn(2, 4, 8)
-    optimizer = make_optimizer(model.parameters())
+    optimizer, steps = make_optimizer(model.parameters()), []
     with dispatchdbg.trace(path) as recording:
-        start, steps = time.thread_time(), 0
         while recording._attachment._recorder.next_index < events:
+            start, spent[0] = time.perf_counter(), 0
             optimizer.zero_grad()
             model(x).square().mean().backward()
             optimizer.step()
-            steps += 1
-        return (time.thread_time() - start) / steps, steps
+            steps.append((time.perf_counter() - start, spent[0]))
+    return len(steps), *map(statistics.median, zip(*steps, strict=True))
 
 
 def timed_hooks(spent):
@@ -35,11 +37,11 @@ def timed_hooks(spent):
 
     def timed(function, sign=1):
         def run(*args, **kwargs):
-            start = time.thread_time()
+            start = time.perf_counter()
             try:
                 return function(*args, **kwargs)
             finally:
-                spent[0] += sign * (time.thread_time() - start)
+                spent[0] += sign * (time.perf_counter() - start)
 
         return run
 
@@ -51,24 +53,18 @@ def timed_hooks(spent):
     )
 
 
-def main(events=1_050_000):
+def main(events=1_020_000):
     timed_hooks(spent := [0.0])
+    optimizers = {"SGD, foreach": lambda given: torch.optim.SGD(given, 1e-3, foreach=True), "Adam": torch.optim.Adam}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trace.arrow")
-        for label, make in {
-            "SGD, foreach": lambda given: torch.optim.SGD(given, 1e-3, foreach=True),
-            "Adam": torch.optim.Adam,
-        }.items():
-            spent[0] = 0
-            step, steps = train(path, events, make)
-            trace = dispatchdbg.load(path)
-            ops = trace.columns("kind")["kind"].to_pylist().count("op")
+        for label, make in optimizers.items():
+            steps, step, names = train(path, events, make, spent)
+            ops = dispatchdbg.load(path).columns("kind")["kind"].to_pylist().count("op")
             print(f"{label}: {ops:,} ops in {steps} steps of {1e3 * step:.1f} ms")
-            print(f"  names: {1e6 * spent[0] / steps:.0f} us a step, {spent[0] / steps / step:.1%}")
-            start = time.process_time()
-            rows = len(dispatchdbg.load(path).history())
-            print(f"  load and history: {rows:,} rows, {time.process_time() - start:.2f} s of CPU")
-            measure("  show --history, with its notes and Python's start", "show", path, "--history")
+            print(f"  names: {1e6 * names:.0f} us a step, {names / step:.1%}")
+            measure("  Trace.history()", path, code=HISTORY)
+            measure("  show --history", "show", path, "--history")
 
 
 if __name__ == "__main__":

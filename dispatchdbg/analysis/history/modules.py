@@ -24,10 +24,10 @@ class ModuleOutputs:
         for root in (symbol for symbol in symbols if symbol.role == TensorRole.ACTIVATION):
             for child in (root.path, *root.key.split()):
                 self._roots.setdefault(child, set()).add(root.path)
-        self._left = functools.cache(self._modules_left)
+        self._left, self._code = functools.cache(self._modules_left), functools.cache(self._new_code)
         self._last, self._last_module = np.empty(0, WRITE), np.empty(0, np.int64)
 
-    def _code(self, path: str) -> int:
+    def _new_code(self, path: str) -> int:
         path = ".".join(part for part in path.split(".") if part not in _WRAPPERS)
         if path not in self._codes:
             self._codes[path] = len(self.paths)

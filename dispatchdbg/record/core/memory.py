@@ -27,7 +27,7 @@ class MemoryTracker:
 
     def __init__(self, storages: Storages, devices: Devices, segments: Segments) -> None:
         self._storages, self._devices, self._segments = storages, devices, segments
-        self.storage_of = storages.ref_of
+        self.storage_of, self.name_gradients = storages.ref_of, storages.name_gradients
         self._in_flight: deque[StorageState] = deque(maxlen=_MOST_IN_FLIGHT)
         self._probe_plans: dict[tuple[Any, ...], Any] = {}
         self._watchers: Counter[int] = Counter()  # by storage

@@ -362,8 +362,8 @@ class Recorder:
         """For `is_in_segment`."""
         return self._segments.writer
 
-    def note_names(self, numbers: list[int]) -> None:
-        """As `model.names.NAMES` has them."""
+    def note_names(self, numbers: str) -> None:
+        """As `model.names.NAMES` has them, each after a comma."""
         self._segments.writer.note_names(numbers)
 
     def is_in_segment(self, writer: object) -> bool:

@@ -234,6 +234,14 @@ class Storages:
     def state_of(self, tensor: torch.Tensor) -> StorageState:
         return self.observe([tensor], [], [], False)[0]
 
+    def name_gradients(self, parameters: list[Any], names: list[int]) -> tuple[str, Sequence[int]]:
+        """A shortcut for what each backward pass does for every parameter. A name is a number, or -1 for none yet.
+
+        Gives four numbers for some gradients, each after a comma, as `model.names.NAMES` has them; and the positions
+        that it leaves to the caller, among which is the first parameter that has a gradient.
+        """
+        return "", range(len(parameters))
+
     def ref_of(self, tensor: torch.Tensor) -> tuple[int, int, int]:
         """Its storage's id, address and size, or zeros. The tensor may be one that no op is ever given."""
         return (0, 0, 0) if unusual(tensor) or torch_compat.is_wrapper(tensor) else self.state_of(tensor).ref

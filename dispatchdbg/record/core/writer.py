@@ -47,7 +47,7 @@ class RecordWriter:
         # The hot path looks these up itself, and calls the matching `define_` method on a miss.
         self.entries: dict[object, int] = {}  # by plan and floats, site, output spec, or values of settings
         self._variants: dict[CallPlan, deque[object]] = {}
-        self._named: tuple[int, list[int]] = (-1, [])  # the latest event that carries names, and those
+        self._named = (-1, "")  # the latest event that carries names, and those
 
     def _define(self, key: object, table: Table, entry: object) -> int:
         number = self.entries[key] = self.segment.define(table, entry)
@@ -139,11 +139,11 @@ class RecordWriter:
         self.segment.value_bytes += len(data)
         return index
 
-    def note_names(self, numbers: list[int]) -> None:
+    def note_names(self, numbers: str) -> None:
         """They ride on the latest event, or on a new segment's first, so that they shift no op's index."""
         index = max(self.counter.next - 1, self.segment.first)
         self._named = (index, self._named[1] + numbers if self._named[0] == index else numbers)
-        self.segment.amend_as_json(b'[%d,{"%b":%r}]' % (index, NAMES.encode(), self._named[1]))
+        self.segment.amend_as_json(f'[{index},{{"{NAMES}":[{self._named[1][1:]}]}}]'.encode())
 
     def store_number(self, index: int, value: complex) -> None:
         """A Python result, as strict JSON."""

@@ -5,14 +5,13 @@
 | a backward pass begins, and ends | its loss; the gradients |
 | a model or an optimizer is new, a tensor has moved, a segment is new, or many events have passed | all the rest |
 
-`.to()` and `.data =` move a tensor with no sign. So each call looks at a few tensors in turn, and at all those
+`.to()` and `.data =` move a tensor with no sign. So each call looks at one tensor in turn, and at all those
 that moved lately. A name also holds for earlier events, so it does no harm that a move is noticed late.
 """
 
 import itertools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +26,6 @@ from dispatchdbg.record.hooks.front_end import FrontEnd
 from dispatchdbg.record.hooks.models import Models, gradient_of
 
 _MOST_SYMBOLS = 200_000
-_IN_TURN = 2  # tensors that one call looks at
 _FIRST_INTERVAL = 1024  # events between two full looks. It doubles
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _LOSS = Symbol(TensorRole.LOSS, "", "loss")
@@ -42,6 +40,10 @@ class _Slot:
     span: _Span
     has_moved: bool = False  # since the last full look
     gradient: int = -1  # the number of its gradient's symbol, once it has had one
+
+    @property
+    def of_gradient(self) -> Symbol:
+        return self.symbol._replace(role=TensorRole.GRADIENT, key="")
 
 
 class NameHooks(Observer):
@@ -61,18 +63,20 @@ class NameHooks(Observer):
         self._sizes: dict[int, int] = {}  # of each optimizer's state
         self._last_gradient: tuple[_Slot, _Span] | None = None  # of this step
         self._has_failed = False  # as with an optimizer that is unlike any other
-        self._named: list[int] = []  # what the running call will write
+        self._named: list[str] = []  # what the running call will write
 
-    @contextmanager
-    def _naming(self) -> Iterator[None]:
-        """The caller holds the lock."""
+    def _naming(self, work: Callable[..., None], *args: object) -> None:
+        """A thread that finds the lock taken goes on, and a later call names what this one would have."""
+        is_wanted = self._session.recording and not self._has_failed and torch_compat.current_backward_pass() < 0
+        if not (is_wanted and self._lock.acquire(blocking=False)):
+            return
         try:
             with torch_compat.no_torch_function():
-                yield
+                work(*args)
             if self._new_symbols:
                 self._session.journal.update_metadata(names=self._new_symbols)
-            if self._named:
-                self._recorder.note_names(self._named)
+            if text := "".join(self._named):
+                self._recorder.note_names(text)
         except Exception as error:
             self._has_failed = True
             self._session.go_on_without("further names of tensors", error)
@@ -80,63 +84,60 @@ class NameHooks(Observer):
             self._new_symbols, self._named = [], []
             self._lock.release()
 
-    def _may_name(self) -> bool:
-        """It takes the lock. A thread that finds it taken goes on, and a later call names what this one would have."""
-        is_wanted = self._session.recording and not self._has_failed
-        return is_wanted and torch_compat.current_backward_pass() < 0 and self._lock.acquire(blocking=False)
-
     def model_called(self, root: torch.nn.Module) -> None:
-        if self._may_name():
-            with self._naming():
-                children = " ".join(key for key, _ in torch_compat.children_of(root))
-                self._number_of(Symbol(TensorRole.ACTIVATION, "", type(root).__name__, children))
-                if self._models.add_root(root):
-                    self._name_all()
+        self._naming(self._add_model, root)
 
     def backward_called(self, original: Callable[..., Any], roots: Any, /, *args: Any, **kwargs: Any) -> Any:
         # `autograd.grad` comes here too, and fills no `.grad`.
         if not (kwargs.get("accumulate_grad") and self._front_end.is_recording_here()):
             return original(roots, *args, **kwargs)
-        if self._may_name():
-            with self._naming():
-                self._name_losses(roots)
+        self._naming(self._name_losses, roots)
         try:
             return original(roots, *args, **kwargs)
         finally:
-            if self._may_name():
-                with self._naming():
-                    self._look()
-                    self._name_gradients()
+            self._naming(self._after_backward)
 
     def step_began(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._may_name():
-            with self._naming():
-                last = self._last_gradient
-                if is_new := self._models.add_optimizer(optimizer):
-                    self._name_all()
-                if (
-                    is_new or last is None or self._span_of(gradient_of(_tensor_of(last[0]))) != last[1]
-                ):  # they were assigned
-                    self._name_gradients()
+        self._naming(self._before_step, optimizer)
 
     def step_ended(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._may_name():
-            with self._naming():
-                self._last_gradient, size = None, len(getattr(optimizer, "state", ()))
-                if self._sizes.get(id(optimizer), 0) < size:
-                    self._due = 0
-                self._sizes[id(optimizer)] = size
-                self._look()
+        self._naming(self._after_step, optimizer)
 
     def time_passed(self) -> None:
-        if self._slots and self._may_name():
-            with self._naming():
-                self._look()
+        if self._slots:
+            self._naming(self._look)
 
     def close(self) -> None:
-        if self._slots and self._may_name():
-            with self._naming():
-                self._name_all()
+        if self._slots:
+            self._naming(self._name_all)
+
+    def _add_model(self, root: torch.nn.Module) -> None:
+        children = " ".join(key for key, _ in torch_compat.children_of(root))
+        self._number_of(Symbol(TensorRole.ACTIVATION, "", type(root).__name__, children))
+        if self._models.add_root(root):
+            self._name_all()
+
+    def _after_backward(self) -> None:
+        if not self._sizes or self._restless or not self._recorder.is_in_segment(self._segment):
+            self._look()  # otherwise the optimizer's step will
+        self._name_gradients()
+
+    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        last = self._last_gradient
+        if self._models.add_optimizer(optimizer):
+            self._name_all()
+            # The others were named as backward left them, and may have been clipped since.
+            self._name_gradients_of([one for one in self._parameters if one.of_gradient not in self._numbers])
+        # With no backward pass, or after one, the program may have assigned them.
+        if last is None or self._span_of(gradient_of(_tensor_of(last[0]))) != last[1]:
+            self._name_gradients()
+
+    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._last_gradient, size = None, len(getattr(optimizer, "state", ()))
+        if self._sizes.get(id(optimizer), 0) < size:
+            self._due = 0
+        self._sizes[id(optimizer)] = size
+        self._look()
 
     def _look(self) -> None:
         recorder = self._recorder
@@ -147,7 +148,7 @@ class NameHooks(Observer):
             if (span := self._span_of(_tensor_of(slot))) != slot.span:
                 slot.span, slot.has_moved = span, True
                 self._name(slot.symbol, span)
-        if any(self._span_of(_tensor_of(slot)) != slot.span for slot in itertools.islice(self._in_turn, _IN_TURN)):
+        if (one := next(self._in_turn, None)) and self._span_of(_tensor_of(one)) != one.span:
             self._name_all()
 
     def _name_all(self) -> None:
@@ -156,6 +157,7 @@ class NameHooks(Observer):
             slot = self._slots[symbol] = _Slot(symbol, fetch, _NOWHERE)
             slot.span = self._span_of(_tensor_of(slot))
             self._name(symbol, slot.span)
+            slot.gradient = earlier.get(symbol, slot).gradient
         slots = list(self._slots.values())
         pairs = ((slot, earlier.get(slot.symbol, slot)) for slot in slots)
         self._restless = [slot for slot, before in pairs if before.has_moved or before.span != slot.span]
@@ -170,12 +172,12 @@ class NameHooks(Observer):
                 self._name(_LOSS, self._span_of(root))
 
     def _name_gradients(self) -> None:
-        if self._name_known_gradients():
+        if self._name_gradients_of(self._parameters):
             return
         held = variables.on_stack()
         if self._models.add_those_with_gradients(held):
             self._name_all()
-            self._name_known_gradients()
+            self._name_gradients_of(self._parameters)
             return
         # A loop may update plain tensors by hand.
         tensors = {id(value): (name, value) for name, value in reversed(held) if isinstance(value, torch.Tensor)}
@@ -184,22 +186,30 @@ class NameHooks(Observer):
                 self._name(Symbol(TensorRole.PARAMETER, "", name), self._span_of(tensor))
                 self._name(Symbol(TensorRole.GRADIENT, "", name), self._span_of(gradient))
 
-    def _name_known_gradients(self) -> bool:
-        """Whether there were any. This runs for each parameter at each step."""
-        named, span_of, last = self._named, self._span_of, None
-        for slot in self._parameters:
-            if (gradient := gradient_of(_tensor_of(slot))) is not None:
+    def _name_gradients_of(self, slots: list[_Slot]) -> bool:
+        """Whether any of these parameters has one."""
+        try:
+            parameters = [slot.fetch() for slot in slots]
+        except LookupError:
+            parameters = list(map(_tensor_of, slots))
+        text, left = self._recorder.memory.name_gradients(parameters, [slot.gradient for slot in slots])
+        self._named.append(text)
+        last = None
+        for at in left:
+            if (gradient := gradient_of(parameters[at])) is not None:
+                last = (slot := slots[at], span := self._span_of(gradient))
                 if slot.gradient < 0:
-                    slot.gradient = self._number_of(slot.symbol._replace(role=TensorRole.GRADIENT, key=""))
-                last = (slot, span := span_of(gradient))
-                if span[0] and slot.gradient >= 0:
-                    named += (slot.gradient, *span)
+                    slot.gradient = self._number_of(slot.of_gradient)
+                self._bind(slot.gradient, span)
         self._last_gradient = last or self._last_gradient
         return last is not None
 
     def _name(self, symbol: Symbol, span: _Span) -> None:
-        if (number := self._number_of(symbol)) >= 0 and span[0]:
-            self._named += (number, *span)
+        self._bind(self._number_of(symbol), span)
+
+    def _bind(self, number: int, span: _Span) -> None:
+        if number >= 0 and span[0]:
+            self._named.append(f",{number},{span[0]},{span[1]},{span[2]}")
 
     def _number_of(self, symbol: Symbol) -> int:
         if symbol not in self._numbers and len(self._numbers) < _MOST_SYMBOLS:

@@ -1,5 +1,6 @@
 """The core's storages, with their state kept where C++ can use it without the GIL."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -68,6 +69,9 @@ class NativeStorages(Storages):
     def watch(self, state: StorageState, is_watched: bool) -> None:
         if isinstance(state, _State):
             state.native.is_watched = is_watched
+
+    def name_gradients(self, parameters: list[Any], names: list[int]) -> tuple[str, Sequence[int]]:
+        return self._recording.name_gradients(parameters, names)  # type: ignore[no-any-return]
 
     def ref_of(self, tensor: torch.Tensor) -> tuple[int, int, int]:
         return super().ref_of(tensor) if (native := self._recording.find(tensor)) is None else native.ref

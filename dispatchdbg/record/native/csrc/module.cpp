@@ -166,6 +166,26 @@ void bind_recording(py::module_& module) {
           },
           WithLock())
       .def(
+          "name_gradients",
+          [](Recording& self, const std::vector<std::optional<at::Tensor>>& parameters,
+             const std::vector<Word>& names) {
+            std::string text;  // as `Storages.name_gradients` in core/storages.py has it
+            std::vector<size_t> left;
+            for (size_t at = 0; at < parameters.size(); at++) {
+              if (!parameters[at] || !parameters[at]->unsafeGetTensorImpl()->grad().defined()) continue;
+              const c10::TensorImpl& gradient = *parameters[at]->unsafeGetTensorImpl()->grad().unsafeGetTensorImpl();
+              auto* state = names.at(at) >= 0 && is_plain(gradient) ? self.storages.find(gradient) : nullptr;
+              if (!state || left.empty()) {
+                left.push_back(at);
+                continue;
+              }
+              Extent extent = extent_of(gradient);
+              for (Word word : {names[at], state->id, extent.start, extent.stop}) (text += ',') += std::to_string(word);
+            }
+            return std::pair(std::move(text), std::move(left));
+          },
+          WithLock())
+      .def(
           "adopt",
           [](Recording& self, const at::Tensor& tensor) {
             auto state = self.storages.find(*tensor.unsafeGetTensorImpl());  // another thread may have been quicker
