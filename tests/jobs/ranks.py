@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
+import torch._dynamo  # or each rank imports it, for its optimizer
 import torch.distributed as dist
 
 import dispatchdbg

@@ -22,6 +22,7 @@ _ENDS = 4  # how many of a parameter's first and last updates are traced back
 _MOST_VERSIONS = 64  # before the first update
 _MOST_EXPLAINED = 32
 _LARGEST_METRIC = 16  # elements
+_TIES = ("broadcast", "all_reduce")
 _REDUCTIONS = ("all_reduce", "reduce")
 _PLAIN = {"all_reduce", "broadcast", "barrier"}  # the collectives of data parallelism
 _EXPLAINS_IT = (FindingKind.RACE, FindingKind.WRONG_RESULT, FindingKind.UNSTABLE_RESULT, FindingKind.CORRUPTED_TENSOR)
@@ -48,7 +49,14 @@ class _Search:
         self._job, self._every, self._found = job, every, found
         self._flow, self._sent = cache(Dataflow), cache(self._last_sent)
         self._sources = cache(self._sources_at_the_ends)
-        self._families = {call.family for member in job for calls in member.calls.values() for call in calls.values()}
+        calls = [call for member in job for calls in member.calls.values() for call in calls.values()]
+        self._families = {call.family for call in calls}
+        # Tracing values back is the costly part, and a sharded job may reduce nothing but its loss.
+        if not self._families <= _PLAIN:
+            largest = max((ref.numel for call in calls if call.family in _TIES for ref in call.event.inputs), default=0)
+            apart = [
+                one for one in apart if largest > 1 and min(stop - start for _, start, stop in one.spans) <= 8 * largest
+            ]
         by_member: dict[Member, list[Parameter]] = defaultdict(list)
         for parameter in apart:
             by_member[parameter.member].append(parameter)
@@ -92,7 +100,8 @@ class _Search:
                 source = found.get(version) or flow.source(flow.write_at(version.index, version.storage, version.start))
                 if source:
                     found[version] = source
-                    if (count := count + 1) == _ENDS:
+                    is_shard = source.call and source.call.family == "reduce_scatter"
+                    if (count := count + 1) == _ENDS or is_shard:
                         break
         return sorted(found.items(), key=lambda item: item[0].index)
 
@@ -100,14 +109,14 @@ class _Search:
         tied: dict[object, dict[Parameter, Call]] = defaultdict(dict)
         for parameter in alike:
             for _, (call, offset) in self._sources(parameter):
-                if call and call.family in ("broadcast", "all_reduce"):
+                if call and call.family in _TIES:
                     tied[call.channel, call.sequence, offset][parameter] = call
         classes: dict[frozenset[Parameter], Call] = {}
         for members in tied.values():
             classes.setdefault(frozenset(members), next(iter(members.values())))
         for members_, call in classes.items():
             yield _Replicas([one for one in alike if one in members_], call)
-        if not tied:
+        if not tied and self._families <= _PLAIN:  # or they may be stages, shards or experts from one seed
             yield _Replicas(alike, None)
 
     def _partings(self, replicas: _Replicas) -> list[Parting]:
@@ -119,7 +128,9 @@ class _Search:
             return []
         usual, *others = sorted(camps.values(), key=lambda camp: (-len(camp), -len(camp[0].versions)))
         found = [parting.between(usual, camp, self._first_update(usual[0])) for camp in others]
-        return [] if any(one and one.met_again for one in found) else [one for one in found if one]
+        if any(one and one.met_again for one in found):
+            return []
+        return [one for one in found if one and (replicas.call or not one.common.is_constant)]
 
     def _first_update(self, parameter: Parameter) -> int:
         sources = self._sources(parameter)
@@ -165,10 +176,8 @@ class _Search:
         if still_reduced or (cause.is_local_gradient and replicas.call):
             # Experts may be broadcast with the rest of a model, and then each learns from its own tokens.
             is_excused = not still_reduced and ("all_to_all" in self._families or cause.is_rounding)
-        elif cause.is_local_gradient and not one.common.is_constant:
+        elif cause.is_local_gradient:
             is_excused = cause.is_rounding or not self._only_reduces_gradients(replicas)
-            if is_excused and not self._families <= _PLAIN:
-                return None  # stages, shards and experts that began from one seed
         else:
             return None
         finding = cause.finding(replicas.call)
@@ -185,8 +194,6 @@ class _Search:
         """Whether this is plain data parallelism, in which a seed stands in for the broadcast."""
         member, ranks = replicas.parameters[0].member, {one.member.rank for one in replicas.parameters}
         flow, reduces = self._flow(member), False
-        if not self._families <= _PLAIN:
-            return False
         for call in self._each_kind_of_call(member):
             is_metric = sum(ref.numel for ref in call.event.inputs) <= _LARGEST_METRIC
             if call.family == "all_reduce" and not (is_metric or flow.source_of(flow.reads_at(call.event.index))):

@@ -117,7 +117,7 @@ PATCHES: dict[Group, list[Patch]] = {
         Patch("torch", "distributed.Work.wait", "waited", _DISTRIBUTED),
         Patch("torch", "distributed.Work.is_completed", "polled", _DISTRIBUTED),
         Patch("torch", "distributed.Work.get_future", "future_taken", _DISTRIBUTED),
-        *_each("torch", "distributed.Work.synchronize distributed.Work.boxed", "handed_over", _DISTRIBUTED),
+        *_each("torch", "distributed.Work.synchronize distributed.Work.boxed", "handed_over", False),
         *_each(
             "torch", "distributed.Work.get_future_result distributed.Work.block_current_stream", "handed_over", False
         ),
