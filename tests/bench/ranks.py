@@ -2,6 +2,7 @@
 
 The checks of collectives and replicas are timed on all traces. `bisect` is timed on two of them, in this process, and
 scaled up. That leaves out the start of its workers, so the checks' share of a real one is smaller.
+Gloo's ranks spin while they wait, so many more ranks than cores take very long to record.
 """
 
 import sys
@@ -36,7 +37,15 @@ def network():
 def train(model, forward):
     optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
     for _ in range(STEPS):
-        (loss := forward(torch.randn(4, 16, 64)).square().mean()).backward()
+        (
+            loss := forward(
+                torch.randn(
+                    4,
+                )
+            )
+            .square()
+            .mean()
+        ).backward()
         logging = dist.all_reduce(loss.detach(), async_op=True)
         optimizer.step()
         optimizer.zero_grad()

@@ -6,6 +6,7 @@ import os
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import pipelining
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
@@ -200,6 +201,22 @@ def shards_from_one_seed(rank, _):
         dist.all_reduce(total := partial.detach().clone())
         partial.backward(total)
         optimizer.step()
+
+
+def slices_of_one_broadcast(rank, _):
+    dist.broadcast(whole := torch.randn(dist.get_world_size(), 4, 8, device=device), 0)
+    model = nn.Linear(8, 4, bias=False, device=device)
+    model.weight.data = whole[rank]
+    train(model, torch.optim.SGD(model.parameters(), lr=0.1), 2)
+
+
+def pipeline_stages(rank, _):
+    """The last stage finds its shapes on unwritten memory, which deterministic mode fills with NaN."""
+    torch.use_deterministic_algorithms(True)
+    stage = pipelining.PipelineStage(nn.LayerNorm(4, device=device), rank, dist.get_world_size(), torch.device(device))
+    batch = torch.randn(2, 4, device=device)
+    pipelining.ScheduleGPipe(stage, 2, loss_fn=nn.functional.mse_loss).step(*[batch] * stage.is_first, target=batch)
+    torch.use_deterministic_algorithms(False)
 
 
 def best_loaded_by_one(rank, _):

@@ -17,7 +17,15 @@ CAUSES = {
     "subgroup": ("0.weight", 0, "is reduced apart"),
     "loaded": ("0.weight", 0, "aten.copy_ runs on rank 0, and not on rank 1"),
 }
-HEALTHY = ["local_sgd", "outer_steps", "zero_redundancy", "joined", "shards_from_one_seed", "best_loaded_by_one"]
+HEALTHY = [
+    "local_sgd",
+    "outer_steps",
+    "zero_redundancy",
+    "joined",
+    "shards_from_one_seed",
+    "best_loaded_by_one",
+    "slices_of_one_broadcast",
+]
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,7 @@ from dispatchdbg.model.overlap import share_bytes
 from dispatchdbg.store.reader import Trace
 
 _MOST_FINDINGS = 10
-_MOST_SUSPECTS = 1024
+_MOST_KEPT = 2048  # collectives in flight, and suspects
 _WAITS = (Sync.WORK_WAIT, Sync.WORK_FUTURE, Sync.DEVICE_SYNCHRONIZE, collectives.WAIT_TENSOR)
 _HAS_HANDLES = selection.mentions(WAITER)
 
@@ -125,6 +125,8 @@ class InFlight(Pass):
             flight = _Flight(index, detail, storages, detail.get(WAITER) == Waiter.PROGRAM)
             if WAITER in detail:
                 flights[index] = flight
+                if len(flights) > _MOST_KEPT:  # a program may send at each step, and never wait
+                    del flights[next(iter(flights))]
             else:  # it is waited for out of sight
                 self._land_those_before(flight)
 
@@ -159,7 +161,7 @@ class InFlight(Pass):
             self.races[flight.index] = _Use(flight.index, event.index, names)
         else:
             self._suspects[flight.index] = _Use(flight.index, event.index, names)
-            if len(self._suspects) > _MOST_SUSPECTS:
+            if len(self._suspects) > _MOST_KEPT:
                 del self._suspects[next(iter(self._suspects))]
 
 

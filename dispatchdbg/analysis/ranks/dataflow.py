@@ -121,10 +121,12 @@ class Dataflow:
     def inputs_of(self, write: int) -> Array:
         return self.reads_at(self.writes.index[write], self.writes.slot[write])
 
-    def source(self, write: int) -> Source | None:
-        """What a write brings into a tensor, apart from that tensor's own earlier value."""
+    def source(self, write: int, start: int | None = None) -> Source | None:
+        """What a write brings into a tensor, apart from its own earlier value. `start` is the tensor's first byte."""
         if call := self.calls.get(self.writes.index[write]):
-            return Source(call, 0)
+            return Source(
+                call, 0 if start is None else int(start - self.writes.start[write]) // self.writes.itemsize[write]
+            )
         return self.source_of(self.inputs_of(write), int(self.writes.storage[write]))
 
     def source_of(self, reads: Array, skipped: int = 0) -> Source | None:

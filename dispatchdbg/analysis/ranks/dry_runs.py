@@ -8,7 +8,7 @@ from dispatchdbg.model.findings import Finding, FindingKind
 
 
 def excuse(member: Member) -> None:
-    """Leftover bytes may be numbers so large that a kernel overflows on them. That is no fault of the run."""
+    """Leftover bytes may be NaN, or so large that a kernel overflows on them. That is no fault of the run."""
     found = member.found
     for finding in [finding for finding in found.findings if _overflows_in_a_dry_run(member, finding)]:
         found.findings.remove(finding)
@@ -18,10 +18,13 @@ def excuse(member: Member) -> None:
 def _overflows_in_a_dry_run(member: Member, finding: Finding) -> bool:
     """Such a run lies between two of the stage's messages."""
     trace, index = member.trace, finding.index
-    if finding.kind != FindingKind.WRONG_RESULT or index is None:
+    if finding.kind not in (FindingKind.WRONG_RESULT, FindingKind.NON_FINITE) or index is None:
         return False
     sent = [call.event.index for channel, calls in member.calls.items() if channel.route for call in calls.values()]
-    if max(sent, default=-1) < index or not any(ref.shows_non_finite for ref in trace.event(index).outputs):
+    stop = min((one for one in sent if one > index), default=-1)
+    if max(index, *(place.index or 0 for place in finding.related), 0) > stop:
+        return False  # it reached the real run, as through a running statistic
+    if not any(ref.shows_non_finite for ref in trace.event(index).outputs):
         return False
     after = max((one for one in sent if one < index), default=-1)
     for value in matching(trace, kind=Kind.VALUE, after=after, before=index):

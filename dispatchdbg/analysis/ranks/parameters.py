@@ -83,7 +83,8 @@ def parameters_of(member: Member) -> list[Parameter]:
             for (first, last), parameter in near.items():
                 is_new = not parameter.versions or parameter.versions[-1].index != index
                 if max(first, start) < min(last, stop) and is_new:
-                    known = value if exact or call else None
+                    # Ranks may keep different slices of what one collective delivered.
+                    known = (value, first - start) if call and value else value if exact else None
                     parameter.versions.append(Version(index, storage, first, known, is_constant and is_digested))
     return [parameter for parameter in by_name.values() if parameter.versions]
 

@@ -97,8 +97,8 @@ class _Search:
         for versions in (written[:_MOST_VERSIONS], written[: -_MOST_VERSIONS - 1 : -1]):
             count = 0
             for version in versions:
-                source = found.get(version) or flow.source(flow.write_at(version.index, version.storage, version.start))
-                if source:
+                write = flow.write_at(version.index, version.storage, version.start)
+                if source := found.get(version) or flow.source(write, version.start):
                     found[version] = source
                     is_shard = source.call and source.call.family == "reduce_scatter"
                     if (count := count + 1) == _ENDS or is_shard:
