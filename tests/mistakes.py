@@ -70,7 +70,7 @@ class Exp(torch.autograd.Function):
 
 @mistake("which ExpBackward had saved")
 def slice_of_a_custom_result(device, faulty):
-    y = Exp.apply(torch.randn(4, 3, device=device, requires_grad=True))
+    y = Exp.apply(torch.randn(4, 3, device=device, requires_grad=True))  # named
     y = y if faulty else y.clone()
     y[:, 0] = 0  # culprit
     y.sum().backward()
@@ -133,6 +133,13 @@ def channels_last_by_permute(device, faulty):
     images = torch.randn(2, 3, 8, 8, device=device)
     images = images.permute(0, 2, 3, 1) if faulty else images  # named
     nn.Conv2d(3, 4, 1, device=device)(images * 2)  # culprit
+
+
+@mistake(r"`input` has the shape \[\] because of aten.squeeze")
+def batch_of_one_squeezed(device, faulty):
+    logits = torch.randn(1, 1, device=device)
+    logits = logits.squeeze() if faulty else logits.squeeze(1)  # named
+    F.binary_cross_entropy_with_logits(logits, torch.ones(1, device=device))  # culprit
 
 
 @mistake(r"`input` is uint8")

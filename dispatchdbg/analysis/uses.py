@@ -27,13 +27,15 @@ class Uses(NamedTuple):
     event: Numbers
     storage: Numbers
     is_output: npt.NDArray[np.bool_]
+    newest: int  # the highest id of a storage
 
     @classmethod
     def of(cls, batch: pa.RecordBatch) -> "Uses":
         inputs, outputs = (pc.list_parent_indices(batch[side]).to_numpy() for side in ("inputs", "outputs"))
         row = np.concatenate([inputs, outputs])
         is_output = np.arange(len(row)) >= len(inputs)
-        return cls(row, batch["index"].to_numpy()[row], field_of(batch, "storage").to_numpy(), is_output)
+        storage = field_of(batch, "storage").to_numpy()
+        return cls(row, batch["index"].to_numpy()[row], storage, is_output, int(storage.max(initial=0)))
 
 
 USES = Summary(["index", "inputs", "outputs"], Uses.of)
@@ -45,7 +47,8 @@ def events_on(
     """The events between two indices that have a storage among their tensors, or among their outputs."""
     numbers = trace.batches_between(after, before)
     for number in reversed(numbers) if backward else numbers:
-        uses = USES.at(trace, number)
+        if (uses := USES.at(trace, number)).newest < storage:
+            continue
         is_wanted = (uses.storage == storage) & (after < uses.event) & (uses.event < before)
         indices = np.unique(uses.event[is_wanted & uses.is_output if outputs else is_wanted]).tolist()
         yield from map(trace.event, reversed(indices) if backward else indices)

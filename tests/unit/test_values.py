@@ -31,6 +31,10 @@ def test_every_tensor_is_the_one_that_the_program_saw(path):
     def work():
         witnessing.training("cpu")
         torch.sparse.mm(torch.eye(3).to_sparse(), torch.randn(3, 2))
+        lent = torch.randn(4, 6)
+        lent.unfold(0, 2, 1).sum(), lent.t()
+        lent.numpy()[:] += 1
+        lent.sum()
         cache = torch.zeros(1 << 12, 1 << 7)
         cache.index_copy_(0, torch.tensor([5]), torch.ones(1, 1 << 7)).sum(0)
 

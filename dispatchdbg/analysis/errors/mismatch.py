@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dispatchdbg.analysis.errors.lineage import LIFT, Hop, follow
-from dispatchdbg.analysis.errors.places import actor, called, point_at
+from dispatchdbg.analysis.errors.places import actor, point_at
 from dispatchdbg.analysis.selection import matching
 from dispatchdbg.model.events import Access, Event, Kind, Role, TensorRef, is_floating
 from dispatchdbg.model.findings import Finding
@@ -23,7 +23,7 @@ _DTYPE_WORDS = {
     "int8": "char", "uint8": "byte", "complex64": "complexfloat", "complex128": "complexdouble",
 }  # fmt: skip
 _PRODUCT = re.compile(r"\(\d+x(\d+) and (\d+)x\d+\)")
-_SHAPE = re.compile(r"[\[(][-\d, ]+[\])]")
+_SHAPE = re.compile(r"\[[-\d, *]*\]|\([-\d, ]+\)")
 _NOT_A_SIZE = re.compile(r"(dimension|dim|number|entry|operand|groups|argument) ?[=#]? ?-?\d+|\d+-?(D|dimensional)\b")
 _INDICES = ("target", "index", "indices")
 _MOST_OPERANDS = 2
@@ -114,7 +114,7 @@ def _dtypes(refs: list[TensorRef], text: str) -> list[_Odd]:
 
 
 def _shapes(refs: list[TensorRef], text: str) -> list[_Odd]:
-    refs = [ref for ref in refs if ref.shape]
+    refs = [ref for ref in refs if ref.shape or "[]" in text]
     if not _ABOUT_SHAPES.search(text):
         return []
     if product := _PRODUCT.search(text):
@@ -122,16 +122,20 @@ def _shapes(refs: list[TensorRef], text: str) -> list[_Odd]:
         return [_Odd(ref, "shape", size) for ref, size in pairs if size in ref.shape]
     quoted = [[int(size) for size in re.findall(r"-?\d+", shape)] for shape in _SHAPE.findall(text)]
     named = [int(size) for size in re.findall(r"\b\d{1,18}\b", _NOT_A_SIZE.sub("", _SHAPE.sub("", text)))]
-    if not named and len(quoted) > 1:
-        named = [size for shape in quoted for size in shape if not all(size in other for other in quoted)]
+    own: dict[tuple[int, ...], list[int]] = {}
+    if not named and len(quoted) > 1:  # it quotes two shapes, so take the last dimension in which they differ
+        aligned = zip(reversed(quoted[0]), reversed(quoted[-1]), strict=False)
+        named = next(([left, right] for left, right in aligned if left != right), [])
+        own = {tuple(quoted[0]): named[:1], tuple(quoted[-1]): named[1:]}
     odd: list[_Odd] = []
     for ref in refs:
         taken = {one.value for one in odd}
-        sizes = [size for size in named if size in ref.shape]
+        sizes = [size for size in own.get(ref.shape, named) if size in ref.shape]
         size = min(sizes, key=lambda size: (size in taken, sum(size in other.shape for other in refs)), default=None)
         if size is not None or list(ref.shape) in quoted:
             odd.append(_Odd(ref, "shape", size))
-    return _one_of_each(odd) or [_Odd(ref, "shape", None) for ref in refs[:1]]
+    mentioned = (ref for ref in refs if ref is refs[0] or re.search(rf"\b{re.escape(ref.name)}\b", text.lower()))
+    return _one_of_each(odd or (_Odd(ref, "shape", None) for ref in mentioned))
 
 
 def _story(odd: _Odd, hops: list[Hop]) -> list[tuple[Hop, str]]:
@@ -162,7 +166,7 @@ def _promoted(hop: Hop) -> TensorRef | None:
 
 def _origin(hop: Hop, odd: _Odd) -> str:
     def shown(ref: TensorRef) -> str:
-        return f"{called(ref)} on {ref.device}" if odd.aspect == "device" else called(ref)
+        return f"{ref} on {ref.device}" if odd.aspect == "device" else str(ref)
 
     if not hop.is_made:
         return f"a tensor that no recorded op made, {shown(hop.result)}; it was first used here"

@@ -1,6 +1,6 @@
 """Pointing at an event's line, and at the user's own if that one is a library's."""
 
-from dispatchdbg.model.events import Event, TensorRef, project_frame
+from dispatchdbg.model.events import Event, project_frame
 from dispatchdbg.model.findings import Finding, Related
 
 
@@ -11,11 +11,6 @@ def point_at(finding: Finding, event: Event, role: str, message: str) -> None:
         finding.related.append(
             Related("caller", "called from your code", event.index, event.op, caller.file, caller.line)
         )
-
-
-def called(ref: TensorRef) -> str:
-    """With the program's name for it, if it has one."""
-    return f"{ref.named} ({ref})" if ref.named else str(ref)
 
 
 def actor(event: Event) -> str:

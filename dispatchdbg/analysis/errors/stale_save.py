@@ -37,14 +37,14 @@ def explain(trace: Trace, failure: Failure) -> Finding | None:
         return None
     first, ref = writes[0]
     what = f"{saved.tensor.dtype}{saved.tensor.shape}" if saved else f"{ref.dtype}{shape}"
-    what = f"{ref.named} ({what})" if ref.named else what
+    what = f"{what} ({ref.label})" if ref.label else what
     by = saved.node if saved else "autograd"
     finding = Finding.at(
         first, FindingKind.OP_ERROR, f"{first.name} overwrote {what}, which {by} had saved for backward"
     )
     finding.evidence = {"error": failure.error, "version": int(said[2]), "saved_version": int(said[3])}
     if saver:
-        point_at(finding, saver, "saved", f"it was saved here, by {actor(saver)} (step {saver.step}, op {saver.index})")
+        _add_saver(finding, saver, is_custom=bool(saved and not saved.node[-1:].isdigit()))
     others = {
         (event.file, event.line): event for event, _ in writes if (event.file, event.line) != (first.file, first.line)
     }
@@ -55,6 +55,17 @@ def explain(trace: Trace, failure: Failure) -> Finding | None:
         finding.related.append(Related("surfaced", message, file=frame.file, line=frame.line))
     finding.help.append(_remedy(first))
     return finding
+
+
+def _add_saver(finding: Finding, saver: Event, *, is_custom: bool) -> None:
+    """A custom function's node is linked to the first op of its `forward`, and the frame beyond that applied it."""
+    callers = [outer for inner, outer in itertools.pairwise(saver.stack) if inner.function == "forward"]
+    if is_custom and saver.kind == Kind.OP and callers:
+        message = "it was saved by the custom function that is applied here"
+        finding.related.append(Related("saved", message, saver.index, saver.op, *callers[0][:2]))
+        point_at(finding, saver, "function", "its forward begins here")
+    else:
+        point_at(finding, saver, "saved", f"it was saved here, by {actor(saver)} (step {saver.step}, op {saver.index})")
 
 
 def _written(event: Event, storage: int | None = None) -> TensorRef | None:

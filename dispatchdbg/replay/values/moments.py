@@ -40,6 +40,8 @@ def moments_of(trace: Trace, event: Event, ref: TensorRef, *, is_output: bool) -
     if not stored or not (_spans(stored, ref) or (past and not stored[0].details["first"])):
         return [past] if past else []
     value, caveat = stored[0], None
+    if past and value.details["source"] == Source.SHARED and "shared" not in ref.traits:  # it was lent out later
+        return [past]
     if value.details["source"] == Source.UNWRITTEN:
         caveat = "no op had written all of it"
     elif value.details["source"] == Source.SHARED and (value.details.get("changed") or value.step != event.step):
@@ -65,7 +67,8 @@ def _stored_next(trace: Trace, ref: TensorRef, now: int) -> list[Event]:
             if stored and (event.details["first"] or event.details.get("changed")):
                 break
             stored.append(event)
-        is_read = any(one.is_read and _covers(one, ref) for one in event.inputs) and event.role == Role.COMPUTE
+        read = [one.extent for one in event.inputs if one.is_read and one.storage == ref.storage]
+        is_read = event.role == Role.COMPUTE and _fill(read, ref)  # the recorder stores whole extents
         if is_read or _written(event, ref) or _spans(stored, ref):
             break
     return stored
