@@ -110,7 +110,7 @@ class Attachment:
         self._install(Group.THREADS, threads)
         self._install(Group.NAMES, self._names)
         front_end.locator.sites.root_called = self._names.model_called
-        if backward_shadow := BackwardShadow(recorder) if options.shadow else None:
+        if backward_shadow := BackwardShadow(recorder) if options.shadow and not options.only else None:
             recorder.add_observer(backward_shadow)
         self._install(Group.AUTOGRAD, AutogradHooks(front_end, backward_shadow))
         if isinstance(front_end, RecordingMode):

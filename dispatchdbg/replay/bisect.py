@@ -65,7 +65,7 @@ def bisect(
             workarounds.add_to(found.findings, worker)
             rows.add_to(trace, found.findings, worker)
         if not (replayed and replayed.interrupted):  # no single op is at fault in these, so they get no workarounds
-            backward.add_to(trace, found, worker, replayed, exhaustive)
+            backward.add_to(trace, found, worker, replayed, exhaustive, scope)
             muting.apply(found, trace.info)
     if memory and replayed and not replayed.interrupted:
         with trace.on_trust(), Worker(trace.files.trace, device, imports, guarded=True) as worker:

@@ -10,12 +10,22 @@ import pyarrow.compute as pc
 
 from dispatchdbg.analysis.backward.spans import Span, Spans
 from dispatchdbg.analysis.selection import as_mask, is_one_of
-from dispatchdbg.model.events import Access, Boundary, Kind, Phase, Role, Source, TensorRef
+from dispatchdbg.model.events import (
+    COMPILED_REGION,
+    GRAPH_REPLAY,
+    Access,
+    Boundary,
+    Kind,
+    Phase,
+    Role,
+    Source,
+    TensorRef,
+)
 from dispatchdbg.store.reader import Trace
 
 Array = npt.NDArray[Any]
 Columns = dict[str, Array]
-_COLUMNS = ["index", "kind", "role", "phase", "forward", "line", "thread", "inputs", "outputs", "detail"]
+_COLUMNS = ["index", "kind", "op", "role", "phase", "forward", "line", "thread", "inputs", "outputs", "detail"]
 # Batch norm's backward takes these, and in training ignores them. Each forward updates them.
 RUNNING_STATISTICS = ("running_mean", "running_var")
 
@@ -39,14 +49,17 @@ class Accesses:
         rows = {name: batch[name].fill_null(-1).to_numpy() for name in ("index", "forward", "line")}
         rows["thread"] = np.array(numbers)[threads.indices.to_numpy()]
         rows["backward"] = as_mask(is_one_of(batch["phase"], Phase.BACKWARD))
+        rows["is_view"] = as_mask(is_one_of(batch["role"], Role.VIEW))
+        rows["is_graph"] = as_mask(is_one_of(batch["op"], COMPILED_REGION, GRAPH_REPLAY))
         computes = as_mask(is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE))
         inputs, outputs = batch["inputs"].flatten(), batch["outputs"].flatten()
         readers, writers = (pc.list_parent_indices(batch[name]).to_numpy() for name in ("inputs", "outputs"))
         read, written = inputs.field("storage").to_numpy(), outputs.field("storage").to_numpy()
 
         is_read = as_mask(is_one_of(inputs.field("access"), Access.READ, Access.UPDATE)) & computes[readers]
-        is_read &= ~as_mask(is_one_of(inputs.field("name"), *RUNNING_STATISTICS)) & (read > 0)
-        reads = {"row": readers[is_read] + self._count, "storage": read[is_read]}
+        is_statistic = as_mask(is_one_of(inputs.field("name"), *RUNNING_STATISTICS))
+        reads = {"row": readers + self._count, "storage": read, "is_statistic": is_statistic}
+        reads = {name: column[is_read & (read > 0)] for name, column in reads.items()}
 
         digests = outputs.field("digest")
         writes = {name: pc.struct_field(digests, name).fill_null(0).to_numpy() for name in ("hash", "min", "max")}
@@ -89,6 +102,32 @@ class Accesses:
         bounds = self.row_of([begin, end])
         positions = np.arange(*np.searchsorted(table["row"], bounds))
         return np.asarray(positions[self.rows["thread"][table["row"][positions]] == self.rows["thread"][bounds[0]]])
+
+    def needed_for(self, spans: list[Span], others: list[int], start: int) -> list[int]:
+        """The indices of the events in some spans, of some others, and of the ops since `start` that they need."""
+        rows, reads, writes = self.rows, self.reads, self.writes
+        needed = self._covered([(begin.index, end.index) for begin, end in spans])
+        needed[self.row_of([*others, *(end.index for _, end in spans)])] = True
+        first, last = self.row_of(start), int(np.flatnonzero(needed)[-1]) + 1
+        if rows["is_graph"][first:last].any():  # a graph reads more than its row lists
+            needed[first:last] = True
+        else:
+            wanted = {ref.storage for span in spans for boundary in span for ref in boundary.inputs}
+            # Latest first, and a row's writes before its reads.
+            times = np.concatenate([2 * reads["row"], 2 * writes["row"] + 1])
+            order = np.flatnonzero((times >= 2 * first) & (times < 2 * last))
+            order = order[np.argsort(-times[order], kind="stable")]
+            storages, chosen = (
+                np.concatenate([reads["storage"], writes["storage"]]),
+                set(np.flatnonzero(needed).tolist()),
+            )
+            for time, storage in zip(times[order].tolist(), storages[order].tolist(), strict=True):
+                if time % 2 and storage in wanted:
+                    chosen.add(time // 2)
+                elif not time % 2 and time // 2 in chosen:
+                    wanted.add(storage)
+            needed[list(chosen)] = True
+        return list(rows["index"][needed & ~rows["is_view"]].tolist())
 
     def nested_backward(self, span: Span) -> int | None:
         """The index at which a custom backward begins to run autograd on ops of its own."""

@@ -16,24 +16,24 @@ from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Relate
 from dispatchdbg.store.reader import Trace
 
 Results = Iterable[tuple[FunctionCall, Outcome]]
-_MOST_ALIKE = 2
 _MOST_LINES = 6
-_EARLY = 1000  # each call among this many events is checked, however alike they are
+_EARLY, _MOST_EARLY = 1000, 4  # within this many events, so many calls that are alike are checked
 
 
-def choose(spans: Spans, accesses: Accesses, exhaustive: bool) -> list[FunctionCall]:
-    """The replay must run every op before a call, so later calls are left out unless they differ from earlier ones."""
+def choose(calls: list[FunctionCall], accesses: Accesses) -> list[FunctionCall]:
+    """The replay must run what leads to a call, so later calls are left out unless they differ from earlier ones."""
     chosen, runs, seen = list[FunctionCall](), Counter[int](), Counter[object]()
-    for call in spans.calls:
-        runs[call.forward.begin.index] += 1
-        key = (call.name, call.forward.begin.location, min(runs[call.forward.begin.index], 2), *_traits(call, accesses))
-        seen[key] += 1
-        is_early = accesses.row_of(call.backward.begin.index) < _EARLY
-        # What the first call of its kind costs is mostly the way to it, so a second one is taken only in the same step.
-        is_near = seen[key] <= _MOST_ALIKE and (
-            seen[key] == 1 or chosen[-1].backward.end.step == call.backward.end.step
-        )
-        if exhaustive or is_early or is_near:
+    for call in calls:
+        begin = call.forward.begin
+        runs[begin.index] += 1
+        seen[key := (call.name, begin.location, runs[begin.index] > 1, *_traits(call, accesses))] += 1
+        # A second call in one step costs little, and shows what the calls share by mistake.
+        is_second = seen[key] == 2 and chosen[-1].backward.end.step == call.backward.end.step
+        if (
+            seen[key] == 1
+            or is_second
+            or (seen[key] <= _MOST_EARLY and accesses.row_of(call.backward.end.index) < _EARLY)
+        ):
             chosen.append(call)
     return chosen
 

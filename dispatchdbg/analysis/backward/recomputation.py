@@ -73,13 +73,14 @@ class _Search:
         rows, reads, writes = accesses.rows, accesses.reads, accesses.writes
         self._sources = accesses.last_writes(reads["storage"], reads["row"])
         by_backward = (rows["backward"] & ~(accesses.in_recomputation | accesses.in_hook))[reads["row"]]
+        by_backward &= ~reads["is_statistic"]
         # A write matters if a backward op reads it, or is the backward of the op that made it.
         self._matters = np.isin(rows["index"][writes["row"]], rows["forward"])
         self._matters[self._sources[by_backward & (self._sources >= 0)]] = True
         is_old = (
             (self._sources < 0) | ~rows["backward"][writes["row"][self._sources]] if len(writes["row"]) else by_backward
         )
-        old = np.flatnonzero(is_old & accesses.in_built_in_backward[reads["row"]])
+        old = np.flatnonzero(is_old & by_backward & accesses.in_built_in_backward[reads["row"]])
         self._old = old[np.argsort(rows["forward"][reads["row"][old]], kind="stable")]
         self._forwards = rows["forward"][reads["row"][self._old]]
 

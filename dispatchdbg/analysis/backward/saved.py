@@ -33,7 +33,7 @@ def _touches(accesses: Accesses, storages: Array, rows: Array) -> Array:
 def _late_writes(accesses: Accesses) -> tuple[Array, Array, Array]:
     """Reads by built-in backward ops of what was written after their forward: rows, forwards' rows, and writes."""
     rows, reads, writes = accesses.rows, accesses.reads, accesses.writes
-    chosen = accesses.in_built_in_backward[reads["row"]]
+    chosen = accesses.in_built_in_backward[reads["row"]] & ~reads["is_statistic"]
     readers, last = reads["row"][chosen], accesses.last_writes(reads["storage"][chosen], reads["row"][chosen])
     readers, last = readers[last >= 0], last[last >= 0]
     forwards = accesses.row_of(rows["forward"][readers])

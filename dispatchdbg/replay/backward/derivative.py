@@ -83,10 +83,9 @@ class Derivative:
         leaves, outputs = graph[0], {name: one for name, one in graph[1].items() if one.requires_grad}
         if not outputs:
             return {storage: torch.zeros_like(leaf) for storage, leaf in leaves.items()}
-        weights = [incoming[name] for name in outputs]
-        found = torch.autograd.grad(
-            [*outputs.values()], [*leaves.values()], weights, retain_graph=True, materialize_grads=True
-        )
+        # One number, since autograd imports sympy to check the shapes of gradients that it is given.
+        total = torch.stack([(incoming[name].conj() * one).real.sum() for name, one in outputs.items()]).sum()
+        found = torch.autograd.grad(total, [*leaves.values()], retain_graph=True, materialize_grads=True)
         return dict(zip(leaves, (one.detach() for one in found), strict=True))
 
     def _derive(self, ref: TensorRef, incoming: Outputs) -> torch.Tensor:
@@ -179,9 +178,14 @@ class Derivative:
     def _by_element(self, ref: TensorRef) -> Comparison:
         actual, derive, incoming = view(self._actual[ref.storage], ref), partial(self._derive, ref), self._tape.incoming
         expected = derive(incoming.values)
-        allowed = _MARGIN * self._unit * (expected.abs() + derive(self._scrambled).abs()) + 1e-300
+        allowed = _MARGIN * self._unit * expected.abs() + 1e-300
+        if (comparison := Comparison(actual, derive, incoming, allowed, self._unit)).fits(expected):
+            return comparison
+        allowed = allowed + _MARGIN * self._unit * derive(self._scrambled).abs()
         comparison = Comparison(actual, derive, incoming, allowed, self._unit)
-        if comparison.fits(expected) or (not comparison.is_small and self._quantizes):
+        if comparison.fits(expected) or (
+            not comparison.is_small and (self._quantizes or tapes.reruns_forward(self._tape))
+        ):
             return comparison
         exact, noisy = (view(one[ref.storage], ref) for one in self._exact)
         moves = [view(gradients[ref.storage], ref) - expected for gradients in self._nearby] + [noisy - exact]

@@ -39,7 +39,8 @@ class Tape:
         events = [step.event for step in (*self.forward, *self.backward)] + [*self.call.forward, *self.call.backward]
         dtypes = {ref.dtype for event in events for ref in (*event.inputs, *event.outputs) if ref.dtype in DTYPES}
         coarsest = max((roundoff(DTYPES[name]) for name in dtypes if not name.startswith("float8")), default=0.0)
-        return max(coarsest, Precision().float32, *(Precision.of_any_op(event.settings).float32 for event in events))
+        settings = {event.flags: event for event in events}.values()
+        return max(coarsest, Precision().float32, *(Precision.of_any_op(event.settings).float32 for event in settings))
 
 
 def descendants(steps: list[Step], refs: Iterable[TensorRef]) -> tuple[list[Step], set[int]]:
@@ -91,6 +92,16 @@ def has_kink(step: Step) -> bool:
     return step.name in _KINKS
 
 
+def reruns_forward(tape: Tape) -> bool:
+    """Whether its backward runs some of the forward's lines again, and then autograd on them."""
+    lines, events = (
+        {(step.event.file, step.event.line) for step in tape.forward},
+        [step.event for step in tape.backward],
+    )
+    is_nested = any((event.forward or 0) > tape.call.backward.begin.index for event in events)
+    return is_nested and any((event.file, event.line) in lines for event in events)
+
+
 def excuse(tape: Tape, path: list[Step], backward: list[Step]) -> str | None:
     """What the ops alone show of a backward that differs on purpose. `path` leads from the inputs to the outputs."""
     call, returned = tape.call, [ref for step in backward[-1:] for ref in step.event.outputs]
@@ -104,9 +115,7 @@ def excuse(tape: Tape, path: list[Step], backward: list[Step]) -> str | None:
     unused -= {storage for step in leading_to(tape.forward, call.forward.end.inputs) for storage in step.reads}
     if any(step.reads & unused for step in backward):
         return "it uses an argument that the forward's result does not depend on, as feedback alignment does"
-    lines = {(step.event.file, step.event.line) for step in tape.forward}
-    is_nested = any((step.event.forward or 0) > call.backward.begin.index for step in backward)
-    if is_nested and any((step.event.file, step.event.line) in lines for step in backward):
+    if reruns_forward(tape):
         return "it runs autograd on the forward's own code, as checkpointing and reversible layers do"
     if _converges(path):
         return "its forward iterates toward a solution, and it may differentiate that solution and not the steps"

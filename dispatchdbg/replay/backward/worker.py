@@ -1,14 +1,18 @@
 """The worker's side: one replay with no checks, which keeps what the chosen calls and suspects need."""
 
 import os
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from dispatchdbg.analysis import flow
 from dispatchdbg.analysis.backward.saved import Suspect
 from dispatchdbg.analysis.backward.spans import FunctionCall, Span
+from dispatchdbg.analysis.selection import is_one_of
 from dispatchdbg.devices.base import as_bytes
 from dispatchdbg.gradients.judge import Incoming
 from dispatchdbg.model.coverage import Reason
@@ -30,13 +34,16 @@ _MOST_ELEMENTS = 1 << 27  # of the tensors of one call. Each is held in float64 
 _TOO_LARGE = "its tensors are too large to differentiate in float64; --exhaustive takes 8 times as much"
 
 
-def check(trace: Trace, setup: Setup, calls: list[list[int]], suspects: list[list[int]]) -> dict[str, Any]:
+def check(
+    trace: Trace, setup: Setup, calls: list[list[int]], suspects: list[list[int]], start: int, needed: list[int]
+) -> dict[str, Any]:
     """A call is the indices of its four boundaries. Gives each call's outcomes, and the suspects that matter."""
-    events = {index: trace.event(index) for index in sorted({index for call in calls for index in call})}
+    boundaries = [index for call in calls for index in call]
+    events = {event.index: event for event in _events(trace, boundaries, start)} if calls else {}
     spans = [(Span(events[one], events[two]), Span(events[three], events[four])) for one, two, three, four in calls]
     replay = _Pass(trace, setup, [FunctionCall(*pair) for pair in spans], [Suspect(*one) for one in suspects])
     try:
-        replay.run()
+        replay.run(_events(trace, needed, start, Kind.VALUE))
     except DispatchdbgError:
         raise
     except Exception as error:
@@ -44,6 +51,16 @@ def check(trace: Trace, setup: Setup, calls: list[list[int]], suspects: list[lis
             raise
         return {"failure": describe(error)}
     return {"outcomes": replay.outcomes, "confirmed": replay.confirmed}
+
+
+def _events(trace: Trace, indices: list[int], start: int, *kinds: Kind) -> Iterator[Event]:
+    """Those with the indices, and up to the last of them, those of some kinds."""
+    wanted = pa.array(indices, pa.int64())
+
+    def test(batch: pa.RecordBatch) -> pa.Array:
+        return pc.or_(pc.is_in(batch["index"], wanted), is_one_of(batch["kind"], *kinds))
+
+    return trace.where(["kind"], test, after=start - 1, before=max(indices) + 1)
 
 
 class _Pass:
@@ -64,12 +81,11 @@ class _Pass:
         self.outcomes: dict[int, list[dict[str, Any]]] = {}  # by the index at which a backward begins
         self.confirmed: list[Suspect] = []
 
-    def run(self) -> None:
-        wanted, replayer = [*self._tapes, *self._suspects], self._replayer
-        last_uses, stop = flow.last_uses(self._trace), max(wanted)
-        for event in self._trace.events(self._trace.info.segment_start(min(wanted))):
-            if event.index > stop:
-                return
+    def run(self, events: Iterable[Event]) -> None:
+        replayer, last_uses = self._replayer, sorted(flow.last_uses(self._trace).items(), reverse=True)
+        for event in events:
+            while last_uses and last_uses[-1][0] < event.index:
+                replayer.free(last_uses.pop()[1])
             if event.kind == Kind.BOUNDARY:
                 self._boundary(event)
             elif event.kind == Kind.VALUE:
@@ -84,7 +100,6 @@ class _Pass:
             elif event.computes:
                 self._unwritten.difference_update(ref.storage for ref in event.outputs)
                 replayer.step(event, self._visit, lambda _, skipped: self._keep(Step(skipped, None, {})))
-            replayer.free(last_uses.pop(event.index, []))
 
     def _taking(self, event: Event) -> list[tuple[Event, Tape]]:
         """The tapes that an event belongs to, each with the boundary that began that part of it."""

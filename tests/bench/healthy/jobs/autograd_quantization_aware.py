@@ -1,4 +1,5 @@
 """Quantization-aware training: torch's fake quantizers, learned step sizes, and I-BERT's integer arithmetic."""
+# unchecked: refused
 
 import os
 
