@@ -9,12 +9,14 @@ import torch
 from dispatchdbg.model.derivatives import Agreement, Outcome
 from dispatchdbg.ops import mismatch
 from dispatchdbg.ops.call import Outputs
+from dispatchdbg.ops.precision import roundoff
 from dispatchdbg.ops.reference import to_host
 
 # Backwards approximate on purpose, as with the tanh form of GELU. A difference with no pattern must be larger.
 APPROXIMATE, _APPROXIMATE_PEAK = 0.02, 0.1  # of the gradient's norm, and of its largest element
 _LEAST_FACTOR = 1e-3  # a constant that was typed with four digits is off by less
 _ROUNDINGS = 16
+FLOAT32 = roundoff(torch.float32)
 
 
 @dataclass
@@ -37,6 +39,11 @@ class Incoming:
 def wide(tensor: torch.Tensor) -> torch.Tensor:
     """A copy on the CPU, in float64."""
     return to_host(tensor).to(torch.complex128 if tensor.is_complex() else torch.float64, copy=True)
+
+
+def smallest(dtype: torch.dtype) -> float:
+    """The error of an underflow, which gradients in float16 often meet."""
+    return max(torch.finfo(dtype).tiny * torch.finfo(dtype).eps, 1e-300)
 
 
 def signs(like: torch.Tensor, seed: int) -> torch.Tensor:

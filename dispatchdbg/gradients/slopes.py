@@ -4,13 +4,12 @@ from collections.abc import Callable
 
 import torch
 
-from dispatchdbg.gradients.judge import Comparison, Incoming
+from dispatchdbg.gradients.judge import FLOAT32, Comparison, Incoming
 from dispatchdbg.model.derivatives import Agreement, Outcome
 from dispatchdbg.ops.call import Outputs
 
 _DIRECTIONS = 6
 _STEP = 2.0**-9  # of each element's own size, so that none crosses zero, where most kinks and domains end
-_FLOAT32 = 2.0**-24
 _MOST_NOISE = 0.25
 
 
@@ -44,14 +43,15 @@ class Slopes:
     def derive(self, incoming: Outputs) -> torch.Tensor:
         return self._weighted(incoming, lambda up, _, down: (up - down) / 2)
 
-    def compare(self, gradient: torch.Tensor, incoming: Incoming, unit: float) -> Comparison:
+    def compare(self, gradient: torch.Tensor, incoming: Incoming, unit: float, underflow: float = 0.0) -> Comparison:
         """The slopes on the two sides differ by the curvature, by any kink between them, and by the forward's noise."""
         values = incoming.values
         bend = self._weighted(values, lambda up, middle, down: up + down - 2 * middle)
         terms = torch.stack(
             [(values[name] * self.middle[name]).abs().nan_to_num(0.0, 0.0).norm() for name in values]
         ).norm()
-        noise = 4 * _FLOAT32 * terms / _STEP + 8 * unit * (gradient * self.directions[0]).abs().norm()
+        noise = 4 * FLOAT32 * terms / _STEP + 8 * unit * (gradient * self.directions[0]).abs().norm()
+        noise = noise + 4 * underflow * self.directions[0].abs().norm()
         allowed = (bend.square().mean().sqrt() + noise).expand(_DIRECTIONS)
         return Comparison(self.along(gradient), self.derive, incoming, allowed, unit)
 

@@ -17,7 +17,7 @@ import torch
 from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import own_work
 from dispatchdbg.gradients import intent
-from dispatchdbg.gradients.judge import Incoming, wide
+from dispatchdbg.gradients.judge import FLOAT32, Incoming, smallest, wide
 from dispatchdbg.gradients.slopes import Slopes
 from dispatchdbg.model import traits
 from dispatchdbg.model.derivatives import DERIVATIVES, Agreement, Outcome
@@ -33,7 +33,6 @@ from dispatchdbg.regions.region import Region
 
 _MOST_ELEMENTS = 1 << 24  # of an input or the outputs. A score of copies are held in float64
 _MOST_CHECKS = 3  # of the calls from one line that are alike
-_FLOAT32 = 2.0**-24
 
 
 @dataclass(eq=False)
@@ -143,6 +142,8 @@ class BackwardShadow(Observer, FunctionObserver):
                 ]
         except Exception as error:  # it is the program's code
             outcomes = [Outcome("", Agreement.UNCHECKED, f"its forward raised on float32 copies ({describe(error)})")]
+        if any(outcome.agreement == Agreement.WRONG for outcome in outcomes):
+            self._recorder.keep_segment()
         return {DERIVATIVES: list(map(asdict, outcomes))}
 
     @contextlib.contextmanager
@@ -181,7 +182,7 @@ def _check(forward: _Forward, position: int, returned: torch.Tensor | None) -> O
     if not (incoming and incoming.values):
         return Outcome(name, Agreement.RIGHT)
     tensors = [value for value in forward.args if isinstance(value, torch.Tensor)]
-    unit = max(_FLOAT32, *(roundoff(dtype) for dtype in (forward.autocast, *(one.dtype for one in tensors)) if dtype))
+    unit = max(FLOAT32, *(roundoff(dtype) for dtype in (forward.autocast, *(one.dtype for one in tensors)) if dtype))
     slopes = Slopes(lambda shift: _run(forward, position, shift), point)
     for output, recorded in forward.outputs.items():
         difference, size = (
@@ -190,7 +191,7 @@ def _check(forward: _Forward, position: int, returned: torch.Tensor | None) -> O
         if difference > max(16 * unit, 1e-3) * size:
             return Outcome(name, Agreement.UNCHECKED, "its forward gives another result when it runs again on copies")
     gradient = torch.zeros_like(point) if returned is None else wide(returned).sum_to_size(point.shape)
-    comparison = slopes.compare(gradient, incoming, unit)
+    comparison = slopes.compare(gradient, incoming, unit, smallest(forward.args[position].dtype))
     if comparison.fits(comparison.expected):
         return slopes.agreement(name, comparison)
     reason = intent.of_the_gradient(gradient) or intent.of_the_forward(map(wide, tensors), forward.outputs, unit)

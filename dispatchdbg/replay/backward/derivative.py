@@ -1,20 +1,14 @@
 """Differentiating one recorded forward in float64, and comparing that with what its backward returned."""
 
-import math
 from collections.abc import Collection
 from functools import cached_property, partial
 
 import torch
 
-from dispatchdbg.analysis.flow import view_of
-from dispatchdbg.gradients import intent
-from dispatchdbg.gradients.judge import APPROXIMATE, Comparison, Pattern, signs, wide
+from dispatchdbg.gradients.judge import FLOAT32, Comparison, signs, smallest, wide
 from dispatchdbg.gradients.slopes import Slopes
-from dispatchdbg.model import traits
-from dispatchdbg.model.derivatives import Agreement, Outcome
-from dispatchdbg.model.errors import describe
 from dispatchdbg.model.events import TensorRef, is_floating
-from dispatchdbg.model.overlap import share_bytes
+from dispatchdbg.ops.arguments import DTYPES
 from dispatchdbg.ops.call import Outputs
 from dispatchdbg.ops.registry import NoReference
 from dispatchdbg.replay.backward import tape as tapes
@@ -22,17 +16,14 @@ from dispatchdbg.replay.backward.float64 import Evaluation, NotDifferentiable, S
 from dispatchdbg.replay.backward.tape import Tape, descendants, leading_to
 
 _MARGIN = 4  # over an error that was estimated from one sample
-_FLOAT32 = 2.0**-24
-_FAILURES = (RuntimeError, NoReference, TypeError, ValueError, IndexError, AssertionError)
+FAILURES = (RuntimeError, NoReference, TypeError, ValueError, IndexError, AssertionError)
 _SHADOW = "give it a reference and pass --import, or record with --shadow"
-_UNSEEN = "no op that was recorded wrote its output; record with --shadow"
-_RANDOM = intent.ROUNDS | {"native_dropout", "normal"}  # random ops whose derivative is known
-_SCALES = frozenset({"clone", "copy", "_to_copy", "mul", "div", "neg", "add"})
+UNSEEN = "no op that was recorded wrote its output; record with --shadow"
 Gradients = dict[int, torch.Tensor]  # by storage, so that inputs which share memory need no rule
 
 
 class Derivative:
-    """The check of one call. Work that only a difference calls for is done when one is met."""
+    """Both sides of one call's comparison. What only a difference calls for waits until one is met."""
 
     def __init__(self, tape: Tape) -> None:
         self._tape, self._unit = tape, tape.unit
@@ -43,21 +34,6 @@ class Derivative:
         self._path = leading_to(self._reached, self._outputs)
         self._derived: dict[int, tuple[Outputs, Gradients]] = {}
 
-    def outcomes(self) -> list[Outcome]:
-        """None at all for a function that communicates, since its derivative spans other processes."""
-        tape = self._tape
-        if any(traits.is_collective(step.event.op or "") for step in (*tape.forward, *tape.backward)):
-            return []
-        try:
-            if tape.obstacle:
-                raise NotDifferentiable(tape.obstacle)
-            with torch.enable_grad():
-                return [self._outcome(ref) for ref in self._inputs]
-        except NotDifferentiable as error:
-            return [Outcome("", Agreement.UNCHECKED, str(error))]
-        except _FAILURES as error:
-            return [Outcome("", Agreement.UNCHECKED, f"its forward does not run in float64 ({describe(error)})")]
-
     # The forward
     def _zeros(self) -> Gradients:
         return {ref.storage: torch.zeros(slots(ref), dtype=torch.float64) for ref in self._inputs}
@@ -66,7 +42,7 @@ class Derivative:
         if unrun := next((step for step in self._path if step.call is None), None):
             raise NotDifferentiable(f"the replay cannot run {unrun.event.name} in its forward; {_SHADOW}")
         if any(ref.name not in self._tape.outputs for ref in self._outputs):
-            raise NotDifferentiable(_UNSEEN)
+            raise NotDifferentiable(UNSEEN)
         evaluation = Evaluation(shifts)
         evaluation.run(steps)
         return evaluation, {ref.name: evaluation.read(ref, self._tape.outputs[ref.name]) for ref in self._outputs}
@@ -167,18 +143,20 @@ class Derivative:
                 return self._stored(
                     {name: evaluation.read(self._returned[name], one) for name, one in tape.returned.items()}
                 )
-        except _FAILURES:
+        except FAILURES:
             return self._actual
 
     @cached_property
     def _exact(self) -> tuple[Gradients, Gradients]:
         return self._backward(), self._backward(self._unit)
 
-    # Judging
+    # Comparing
     def _by_element(self, ref: TensorRef) -> Comparison:
         actual, derive, incoming = view(self._actual[ref.storage], ref), partial(self._derive, ref), self._tape.incoming
         expected = derive(incoming.values)
-        allowed = _MARGIN * self._unit * expected.abs() + 1e-300
+        allowed = _MARGIN * self._unit * expected.abs() + _MARGIN * smallest(
+            DTYPES[self._returned.get(ref.name, ref).dtype]
+        )
         if (comparison := Comparison(actual, derive, incoming, allowed, self._unit)).fits(expected):
             return comparison
         allowed = allowed + _MARGIN * self._unit * derive(self._scrambled).abs()
@@ -211,123 +189,15 @@ class Derivative:
             comparison = self._by_element(ref)
             if comparison.fits(comparison.expected):
                 return comparison, True
-        except _FAILURES:
+        except FAILURES:
             comparison = None
         slopes, incoming = self._slopes(ref), self._tape.incoming
         if comparison:
-            confirmation = slopes.compare(self._derived[id(incoming.values)][1][ref.storage], incoming, _FLOAT32)
+            confirmation = slopes.compare(self._derived[id(incoming.values)][1][ref.storage], incoming, FLOAT32)
             if confirmation.fits(confirmation.expected):
                 return comparison, True
-        return slopes.compare(self._actual[ref.storage], incoming, self._unit), False
-
-    def _outcome(self, ref: TensorRef) -> Outcome:
-        if ref.name in self._returned and ref.name not in self._tape.returned:
-            return Outcome(ref.name, Agreement.UNCHECKED, "no op that was recorded wrote its gradient")
-        comparison, by_element = self._compare(ref)
-        if comparison.fits(comparison.expected):
-            return Outcome(ref.name, Agreement.RIGHT) if by_element else Slopes.agreement(ref.name, comparison)
-        pattern = comparison.pattern()
-        # That a gradient is the derivative for another incoming one is no accident, and nobody's purpose.
-        is_plain = pattern and pattern.name in ("ignored", "strided") and comparison.actual.any()
-        if not is_plain and (obstacle := self._obstacle(ref)):
-            return Outcome(ref.name, Agreement.UNCHECKED, obstacle)
-        reason = intent.of_the_gradient(self._tape.returned.get(ref.name)) or self._passes_on
-        if not (reason or is_plain) and self._quantizes:
-            reason = intent.QUANTIZES
-        if not (reason or comparison.expected.any()):
-            reason = intent.SURROGATE
-        if reason := reason or (None if pattern else self._excuse(ref, comparison, by_element)):
-            return Outcome(ref.name, Agreement.DELIBERATE, reason)
-        if not pattern and any(map(tapes.draws, leading_to(self._tape.backward, [self._returned[ref.name]]))):
-            pattern = Pattern(
-                "random", "uses other random numbers than the forward did", "save the mask, or the generator's state"
-            )
-        return comparison.outcome(ref.name, pattern, by_element=by_element)
-
-    def _obstacle(self, ref: TensorRef) -> str | None:
-        """Why the ops that were recorded may not be all that the outputs depend on."""
-        tape = self._tape
-        last = self._path[-1].event.index if self._path else math.inf  # a number that is read later is for the log
-        numbers = [one.event for one in self._reached if one.name == "_local_scalar_dense" and one.event.index < last]
-        for event in (*numbers, *tape.host_reads):
-            if any(one.storage in self._moved and is_floating(one.dtype) for one in event.inputs):
-                advice = "" if event in numbers and self._path else "; record with --shadow"
-                return f"its forward computes outside torch's ops, from {event.location} on{advice}"
-        made = {one.storage for step in tape.forward for one in step.event.outputs} | {
-            one.storage for one in tape.call.forward.begin.inputs
-        }
-        if any(one.storage not in made for one in self._outputs):
-            return _UNSEEN
-        if drawn := next(
-            (
-                step
-                for step in self._path
-                if tapes.draws(step) and step.reads & self._moved and step.name not in _RANDOM
-            ),
-            None,
-        ):
-            return f"{drawn.event.name} in its forward keeps its random numbers to itself"
-        constants = [
-            one for one in tape.call.forward.begin.inputs if one not in self._inputs and one.storage == ref.storage
-        ]
-        if any(share_bytes(view_of(one), view_of(ref)) for one in constants):
-            return f"`{ref.name}` shares its memory with an input that needs no gradient"
-        return None
-
-    @cached_property
-    def _passes_on(self) -> str | None:
-        """Its ops must say so too, since a gate or an adapter that starts at zero passes its input on for now."""
-        is_opaque = any(map(tapes.is_opaque, self._path))
-        if not is_opaque and any(step.name not in _SCALES or len(step.reads & self._moved) > 1 for step in self._path):
-            return None
-        outputs = {one.name: wide(self._tape.outputs[one.name]) for one in self._outputs}
-        inputs = (view(self._values[one.storage], one) for one in self._inputs)
-        return intent.of_the_forward(inputs, outputs, self._unit, scaled=not is_opaque)
+        return slopes.compare(self._actual[ref.storage], incoming, self._unit, smallest(DTYPES[ref.dtype])), False
 
     @cached_property
     def _quantizes(self) -> bool:
         return any(map(tapes.rounds, self._path)) or tapes.reinterprets(self._path, self._inputs)
-
-    @cached_property
-    def _has_a_step_output(self) -> bool:
-        """Such as a neuron's spikes, beside its potential."""
-        return any(ref.storage in self._moved and not self._graph[1][ref.name].requires_grad for ref in self._outputs)
-
-    def _excuse(self, ref: TensorRef, comparison: Comparison, by_element: bool) -> str | None:
-        """Reasons that hold only for a difference with no pattern."""
-        tape, returned = self._tape, [self._returned[ref.name]]
-        backward, is_opaque = leading_to(tape.backward, returned), any(map(tapes.is_opaque, self._path))
-        if intent.is_straight_through(wide(tape.returned[ref.name]), tape.incoming.values, masked=is_opaque):
-            return intent.STRAIGHT_THROUGH
-        if (is_opaque or any(map(tapes.decides, self._path))) and intent.has_few_levels(self._off_ties()):
-            return intent.QUANTIZES
-        if by_element and any(step.name in intent.CLAMPS for step in backward):
-            unclamped = view(self._backward(skipped=intent.CLAMPS)[ref.storage], ref)
-            if Comparison(unclamped, comparison.derive, tape.incoming, comparison.allowed, self._unit).is_small:
-                return "it bounds the derivative with a clamp"
-        if by_element and _is_damped(comparison):
-            return "it is smaller than the derivative only where that explodes"
-        if by_element and (
-            self._has_a_step_output or (any(map(tapes.has_kink, self._path)) and _fills_flats(comparison))
-        ):
-            return "it gives a surrogate where the forward is flat"
-        if reason := tapes.excuse(tape, self._path, backward):
-            return reason
-        if tape.call.forward.begin.details.get("library") and not comparison.is_small:
-            return f"it is a library's, and is off by {comparison.share:.0%} of its norm with no pattern"
-        return None
-
-
-def _is_damped(comparison: Comparison) -> bool:
-    """As by an epsilon in a denominator."""
-    size = comparison.expected.abs().nan_to_num(0.0, 0.0)
-    typical = size[size > 0].median()
-    ordinary = (size < 100 * typical) | (comparison.actual.abs() > size)
-    error = (comparison.actual - comparison.expected).abs().nan_to_num(0.0, 0.0)[ordinary]
-    return not bool(ordinary.all()) and bool(error.norm() <= APPROXIMATE * size[ordinary].norm())
-
-
-def _fills_flats(comparison: Comparison) -> bool:
-    """A wrong mask would also cut off some elements that have a derivative."""
-    is_flat, is_cut = comparison.expected == 0, comparison.actual == 0
-    return bool((is_flat & ~is_cut).any()) and not bool((is_cut & ~is_flat).any())

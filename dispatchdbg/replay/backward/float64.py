@@ -20,7 +20,7 @@ from dispatchdbg.ops.precision import is_inexact
 from dispatchdbg.ops.registry import rule_for
 
 
-@dataclass
+@dataclass(eq=False)
 class Step:
     """One op as the replay ran it, on the CPU. `call` is None if the replay could not run it."""
 

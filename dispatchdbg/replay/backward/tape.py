@@ -9,7 +9,7 @@ import torch
 from dispatchdbg.analysis.backward.derivatives import ancestors
 from dispatchdbg.analysis.backward.spans import FunctionCall
 from dispatchdbg.gradients import intent
-from dispatchdbg.gradients.judge import Incoming, wide
+from dispatchdbg.gradients.judge import FLOAT32, Incoming, wide
 from dispatchdbg.model.events import Event, Role, TensorRef, is_floating
 from dispatchdbg.ops.arguments import DTYPES
 from dispatchdbg.ops.call import Outputs
@@ -40,7 +40,7 @@ class Tape:
         dtypes = {ref.dtype for event in events for ref in (*event.inputs, *event.outputs) if ref.dtype in DTYPES}
         coarsest = max((roundoff(DTYPES[name]) for name in dtypes if not name.startswith("float8")), default=0.0)
         settings = {event.flags: event for event in events}.values()
-        return max(coarsest, Precision().float32, *(Precision.of_any_op(event.settings).float32 for event in settings))
+        return max(coarsest, FLOAT32, *(Precision.of_any_op(event.settings).float32 for event in settings))
 
 
 def descendants(steps: list[Step], refs: Iterable[TensorRef]) -> tuple[list[Step], set[int]]:

@@ -21,9 +21,9 @@ from dispatchdbg.model.errors import DispatchdbgError, describe
 from dispatchdbg.model.events import BEGIN, GRAPH, Boundary, Event, Kind, Progress, Role, Source, Status, TensorRef
 from dispatchdbg.ops import domains, reference
 from dispatchdbg.ops.call import Call, Outputs
-from dispatchdbg.replay.backward.derivative import Derivative
 from dispatchdbg.replay.backward.float64 import Step, slots
 from dispatchdbg.replay.backward.tape import Tape
+from dispatchdbg.replay.backward.verdict import Verdict
 from dispatchdbg.replay.runtime.digests import are_close
 from dispatchdbg.replay.runtime.memory import Trust
 from dispatchdbg.replay.runtime.replayer import Replayer, Skipped
@@ -195,7 +195,7 @@ class _Pass:
                 self.outcomes[tape.call.backward.begin.index] = [asdict(one) for one in self._judge(tape)]
 
     def _judge(self, tape: Tape) -> list[Outcome]:
-        outcomes = Derivative(tape).outcomes()
+        outcomes = Verdict(tape).outcomes()
         if any(one.agreement == Agreement.WRONG for one in outcomes) and not self._is_as_recorded(tape):
             return [Outcome("", Agreement.UNCHECKED, "the replay does not reproduce its recorded results")]
         return outcomes

@@ -9,6 +9,7 @@ from pathlib import Path
 from dispatchdbg.model.errors import UsageError
 from dispatchdbg.model.events import CAPTURE, GRAPH, SOURCE, Event, Kind
 from dispatchdbg.model.findings import Finding, FindingKind
+from dispatchdbg.replay.backward import client as backward
 from dispatchdbg.replay.bisect import investigate
 from dispatchdbg.replay.ipc.client import OutOfTime, Worker
 from dispatchdbg.replay.isolate.client import IsolatedOp
@@ -128,9 +129,11 @@ def _first_finding(trace: Trace, worker: Worker) -> Event:
     found, replayed = investigate(trace, worker)
     if replayed and replayed.interrupted:
         raise KeyboardInterrupt
+    backward.add_to(trace, found, worker, replayed, exhaustive=False)
     if not found.findings:
         raise UsageError(f"bisect finds nothing in {shown(trace.path)} ({found.verdict}): name an op with --op")
-    if (index := found.findings[0].index) is None:
+    spans_ops = found.findings[0].evidence.get("stage") in ("backward", "recomputation")
+    if (index := found.findings[0].index) is None or spans_ops:
         raise UsageError(f"the first finding is not about one op ({found.findings[0].message}): name one with --op")
     return trace.event(index)
 
