@@ -99,7 +99,7 @@ class Footprint:
 
     @property
     def unattributed(self) -> int:
-        """The bytes of storages whose events have all been dropped."""
+        """The bytes of storages that have no event: those were dropped, or no op used the storage."""
         return self.nbytes - sum(holding.nbytes for holding in self.holdings)
 
 

@@ -38,7 +38,7 @@ def _device(trace: Trace, held: Footprint) -> list[Line]:
     if rest := held.holdings[_MOST_LINES:]:
         result.append(_row(sum(one.nbytes for one in rest), f"from {text.counted(len(rest), 'other line')}"))
     if held.unattributed:
-        result.append(_row(held.unattributed, "made by ops that the trace no longer holds"))
+        result.append(_row(held.unattributed, "in tensors that no op of this trace has, as when segments were dropped"))
     if modules := footprint.bytes_by("module", held.births):
         result += [[("by module", "bold")], *(_row(size, name) for name, size in modules[:_MOST_MODULES])]
     if growing := [one for one in held.holdings if one.growth]:

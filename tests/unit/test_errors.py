@@ -45,6 +45,12 @@ def test_the_programs_own_exception_is_blamed_on_no_line(path):
     assert (recording.report.verdict, recording.report.findings) == ("inconclusive", [])
 
 
+def test_a_refused_value_is_no_mismatch_though_its_message_has_a_shape(path):
+    with pytest.raises(ValueError, match="of shape"), dispatchdbg.trace(path) as recording:
+        torch.distributions.Normal(torch.zeros(3), -torch.ones(3))
+    assert (recording.report.verdict, recording.report.findings) == ("inconclusive", [])
+
+
 @pytest.mark.parametrize("faulty", [True, False])
 def test_out_of_memory_names_what_grew_and_the_variable_that_kept_it(path, faulty):
     with pytest.raises(RuntimeError, match="allocate"), dispatchdbg.trace(path) as recording:

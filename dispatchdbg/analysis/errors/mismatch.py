@@ -17,7 +17,7 @@ from dispatchdbg.store.reader import Trace
 _ABOUT_DEVICES = re.compile(r"device|\bcuda\b|\bmeta\b", re.IGNORECASE)
 _ABOUT_DTYPES = re.compile(r"type|not implemented for '")
 _ABOUT_SHAPES = re.compile(r"size|shape|dimension|\bdim\b|channels|elements|broadcast|\b\d-?D\b|length", re.IGNORECASE)
-_ABOUT_VALUES = re.compile(r"out of bounds|index out of range|\bnan\b|\binf\b", re.IGNORECASE)
+_ABOUT_VALUES = re.compile(r"out of bounds|index out of range|invalid values|\bnan\b|\binf\b", re.IGNORECASE)
 _DTYPE_WORDS = {
     "float32": "float", "float64": "double", "float16": "half", "int64": "long", "int32": "int", "int16": "short",
     "int8": "char", "uint8": "byte", "complex64": "complexfloat", "complex128": "complexdouble",

@@ -61,7 +61,7 @@ def _add_totals(finding: Finding, held: Footprint) -> None:
     if large := [f"{in_units(size)} in `{name}`" for name, size in modules if size >= _LEAST_SHARE * held.nbytes]:
         finding.details.append(f"by module: {', '.join(large[:_MOST_MODULES])}")
     if held.unattributed:
-        finding.details.append(f"{in_units(held.unattributed)} of that was made by ops that the trace no longer holds")
+        finding.details.append(f"{in_units(held.unattributed)} of that is in tensors that no op of this trace has")
 
 
 def _kept_graph(failure: Failure, growing: list[Holding]) -> KeptGraph | None:
