@@ -117,6 +117,8 @@ class Scope:
         """A cause in another step is shown with its symptom. As with `run`, `only` hides no finding."""
         if finding.step is None or self.has_step(finding.step):
             return True
+        if finding.count > 1 and any(finding.step < wanted.stop for wanted in patterns.step_ranges(self.steps or "")):
+            return True  # only its first occurrence is known
         places = (matching(trace, index=place.index) for place in finding.related if place.index is not None)
         return any(self.has_step(event.step) for events in places for event in events)
 

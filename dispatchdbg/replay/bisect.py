@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 
 from dispatchdbg.analysis import capturing, evidence, faults, muting, ranking, ranks
@@ -116,7 +117,7 @@ def investigate(
     replayed = Replayed(interrupted=True)  # in case Ctrl-C comes before the replay returns
     with contextlib.suppress(KeyboardInterrupt), progress_bar("replaying", total) as progress, _or_own(pool) as pool:
         replayed = numerics.replay(trace, worker, pool, scope, spans, partial(_listen, trace, found, scope, progress))
-    replayed.wanted_before = wanted[-1].stop if scope.steps else replayed.wanted_before
+    replayed.wanted_before = Scope(scope.steps).spans(trace)[-1].stop if scope.steps else replayed.wanted_before
     _merge(trace, found, replayed, total)
     if (elsewhere := everything - found.coverage.total) > 0:
         in_steps = scope.count_in_steps(trace) - scope.count_in_steps(trace, spans)
@@ -142,7 +143,7 @@ def _listen(
     progress(news.done)
     passed = (one for one in found.findings if one.index is not None and one.index < news.reached)
     if first := min(_heard(trace, [*news.findings, *passed], scope), key=lambda one: one.index or 0, default=None):
-        early.offer(first, trace.info.source)
+        early.offer(replace(first, rank=ranks.Member(trace, found).rank), trace.info.source)
 
 
 def _spans_of_interest(trace: Trace, found: Conclusions, scope: Scope, spans: list[Span]) -> list[Span]:

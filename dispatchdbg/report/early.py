@@ -41,13 +41,18 @@ class Announcement:
         """Say what became of it, if the report does not list it."""
         self.close()
         shown = self._shown
-        if shown is None or any((one.kind, one.index) == (shown.kind, shown.index) for one in findings):
+        if shown is None or any(_is_same(one, shown) for one in findings):
             return
         if any(shown.index in (one.index, *(place.index for place in one.related)) for one in findings):
             fate = "is part of a finding below, which gives its cause"
         else:
             fate = "is withdrawn: the report below takes its place"
         console.show([console.note_line(f"the {shown.kind} at op {shown.index} that was shown above {fate}")])
+
+
+def _is_same(one: Finding, other: Finding) -> bool:
+    """The report shows a fault of several ranks once, and a region's fault on the line that was found inside it."""
+    return one.kind == other.kind and (one.index == other.index or (one.op, one.line) == (other.op, other.line))
 
 
 _current: Announcement | None = None

@@ -89,8 +89,8 @@ class Peers:
         self._file: int | None = None
         self._own: int | None = None
         with contextlib.suppress(OSError):
-            path = Path(tempfile.gettempdir(), f"dispatchdbg-{os.getuid()}.cores")
-            self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+            self._path = Path(tempfile.gettempdir(), f"dispatchdbg-{os.getuid()}.cores")
+            self._file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
             self._own = next(filter(self._lock, range(_MOST_PEERS)), None)
 
     def _lock(self, byte: int) -> bool:
@@ -115,4 +115,7 @@ class Peers:
 
     def close(self) -> None:
         if self._file is not None:
+            if self.count() == 1:
+                with contextlib.suppress(OSError):
+                    self._path.unlink()
             os.close(self._file)
