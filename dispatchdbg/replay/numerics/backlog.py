@@ -306,6 +306,7 @@ class Backlog(Replayer):
 
     def free(self, storages: list[int]) -> None:
         if self._queue:
+            self.memory.release([storage for storage in storages if storage not in self._captures.storages])
             self._queue.append(partial(super().free, storages))
         else:
             super().free(storages)

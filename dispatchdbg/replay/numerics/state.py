@@ -31,13 +31,15 @@ class CheckState:
         self.memory = self.replayer.memory
         self.classifier = MismatchClassifier(trace, setup, self.memory)
         self.scope = EVERYTHING
-        self._drift_noted = False
+        self._drift_noted = self._has_causes = False
 
     def note(self, event: Event, text: str) -> None:
         if not any(note.startswith(f"{event.name} {text}") for note in self.conclusions.notes):
             self.conclusions.notes.append(f"{event.name} {text} ({event.place})")
 
     def _cause_of(self, event: Event) -> int | None:
+        if not self._has_causes:
+            return None
         causes = (self.memory.slot(ref).cause for ref in event.inputs if ref.is_read)
         return min((cause for cause in causes if cause is not None), default=None)
 
@@ -89,11 +91,12 @@ class CheckState:
     def propagate(self, event: Event, digests: Digests, trust: Trust, finding: Finding | None) -> None:
         """Set the trust and the cause of an op's outputs, for the ops that read them."""
         cause = self._cause_of(event)
-        if finding or any(ref.shows_non_finite for ref in event.outputs):
+        if cause is not None and (finding or any(ref.shows_non_finite for ref in event.outputs)):
             self.note_cause(event)
-        matching, differing = ({ref.name for ref in refs} for refs in (digests.matching, digests.differing))
+        self._has_causes |= finding is not None
+        matching, differing = {ref.name for ref in digests.matching}, {ref.name for ref in digests.differing}
         for ref in event.outputs:
-            slot, whole = self.memory.slot(ref), (ref.fills_storage or ref.name[0].isdigit()) and not ref.part
+            slot, whole = self.memory.slot(ref), (ref.name[0].isdigit() or ref.fills_storage) and not ref.part
             if ref.part or (whole and ref.name in matching):
                 slot.written_in_part = event if ref.part else None
             # With no digest to compare (scratch, a converted download), an output is as good as its inputs.

@@ -86,6 +86,11 @@ class Memory:
     def lose(self, storage: int) -> None:
         self._slots.setdefault(storage, Slot(None, Trust.LOST)).trust = Trust.LOST
 
+    def release(self, storages: list[int]) -> None:
+        """Give back their memory, and keep what is known of them until `free`."""
+        for slot in filter(None, map(self._slots.get, storages)):
+            slot.storage, slot.views = None, {}
+
     def free(self, storages: list[int]) -> None:
         for storage in storages:
             self._slots.pop(storage, None)

@@ -1,7 +1,7 @@
 """What stays the same when a small op is called again: its arguments but for the tensors, and each tensor's form."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from dispatchdbg.devices.layout import Layout, layout_of
-from dispatchdbg.model.events import Access, Event, TensorRef, extent, is_dense
+from dispatchdbg.model.events import Access, Event, TensorRef, extent
 from dispatchdbg.ops.arguments import DTYPES
-from dispatchdbg.ops.call import Call
-from dispatchdbg.ops.operator import leaves
+from dispatchdbg.ops.call import Call, Outputs
 
-_WRITTEN = (Access.WRITE, Access.UPDATE)
 _PLAIN_DTYPES = frozenset(
     ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
 )
@@ -29,7 +27,6 @@ class Form(NamedTuple):
     span: int  # elements from its first to its last
     size: int  # the larger of that and its number of elements
     is_contiguous: bool
-    is_dense: bool
     layout: Layout  # for a digest from its first byte
 
 
@@ -40,7 +37,7 @@ def _form(dtype: str, itemsize: int, shape: tuple[int, ...], stride: tuple[int, 
     span, layout = extent(shape, stride, 0, 1)[1], layout_of(0, dtype, itemsize, shape, stride, 0)
     is_contiguous = stride == tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
     size = max(span, math.prod(shape))
-    return Form(DTYPES[dtype], shape, stride, span, size, is_contiguous, is_dense(shape, stride), layout)
+    return Form(DTYPES[dtype], shape, stride, span, size, is_contiguous, layout)
 
 
 def form_of(ref: TensorRef) -> Form | None:
@@ -58,10 +55,13 @@ class _Filled(Call):
 
     written: tuple[str, ...] = ()
 
-    def tensors(self, *accesses: Access) -> Iterator[tuple[str, torch.Tensor]]:
-        if accesses != _WRITTEN:
-            return super().tensors(*accesses)
-        return (leaf for name in self.written for leaf in leaves(name, self.arguments[name]))
+    def outputs(self, result: Any) -> Outputs:
+        if type(result) is not torch.Tensor or len(self.op.fresh) != 1:
+            return super().outputs(result)
+        outputs = {name: self.arguments[name] for name in self.written}
+        if self.op.fresh[0]:
+            outputs["0"] = result
+        return outputs
 
 
 class Template:
@@ -76,14 +76,15 @@ class Template:
                 self._holes.append((name, hole))
                 constants[name] = None
         self.constants = Call(call.op, constants)
-        self._written = tuple(name for name, _ in self._holes if call.access(name) in _WRITTEN)
+        written = [(name, hole) for name, hole in self._holes if call.access(name) in (Access.WRITE, Access.UPDATE)]
+        self._written = None if any(isinstance(hole, list) for _, hole in written) else tuple(dict(written))
 
     def fill(self, tensors: Sequence[torch.Tensor], constants: Call | None = None) -> Call:
         """`tensors` are in the order of the event's inputs. `constants` take the place of the template's own."""
         arguments = (constants or self.constants).arguments.copy()
         for name, hole in self._holes:
             arguments[name] = tensors[hole] if type(hole) is _Position else _filled(hole, tensors)
-        return _Filled(self.op, arguments, written=self._written)
+        return Call(self.op, arguments) if self._written is None else _Filled(self.op, arguments, written=self._written)
 
 
 def _with_positions(value: Any, recorded: Any) -> Any:
