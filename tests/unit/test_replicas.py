@@ -25,6 +25,7 @@ HEALTHY = [
     "shards_from_one_seed",
     "best_loaded_by_one",
     "slices_of_one_broadcast",
+    "pipeline_stages",
 ]
 
 
