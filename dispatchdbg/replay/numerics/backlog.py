@@ -42,7 +42,7 @@ _READ, _WRITTEN = (Access.READ, Access.UPDATE), (Access.WRITE, Access.UPDATE)
 _OF_NO_STORAGE = (Source.GENERATOR, Source.GRAPH)
 _T = TypeVar("_T")
 
-OnBacklog = Callable[[int | None], None]  # gets the first op that is not yet judged, or None once all are
+OnBacklog = Callable[[int, bool], None]  # gets the first op to be queued and False, then the last one and True
 
 
 @dataclass
@@ -147,7 +147,7 @@ class Backlog(Replayer):
         self._plans: dict[tuple[str | None, ...], Plan | None] = {}
         self._families: dict[tuple[object, ...], Family] = {}
         self._applied: dict[str, Any] = {}  # the settings in force, as far as they are known
-        self._used, self._is_queueing = 0, False
+        self._used, self._latest, self._is_queueing = 0, 0, False
 
     def admit(self, event: Event) -> tuple[Plan, list[Form]] | None:
         """For a small, ordinary op: its plan, and the forms of its inputs and outputs. Raises Skipped."""
@@ -199,7 +199,8 @@ class Backlog(Replayer):
         ]
         queued = Queued(event, plan, inputs, self._generators.get(event.thread), is_wanted)
         if not self._queue:
-            self._on_backlog(event.index)
+            self._on_backlog(event.index, False)
+        self._latest = event.index
         self._queue.append(_nothing)  # if the op raises, settling must still say that nothing is left
         self._is_queueing = not (plan.is_asynchronous or _spans_host_and_device(event))
         try:
@@ -254,7 +255,7 @@ class Backlog(Replayer):
                     item()
         for arena in arenas:
             arena.used = 0
-        self._on_backlog(None)
+        self._on_backlog(self._latest, True)
 
     def _judge(self, queued: Queued) -> None:
         event = queued.event

@@ -52,7 +52,7 @@ class Checker(CheckState):
     """Replays a trace and checks each op. It hands regions, CUDA graphs and kernels to their own checkers."""
 
     def __init__(
-        self, trace: Trace, setup: Setup, on_progress: OnProgress, on_backlog: OnBacklog = lambda _: None
+        self, trace: Trace, setup: Setup, on_progress: OnProgress, on_backlog: OnBacklog = lambda *_: None
     ) -> None:
         self._backlog = Backlog(trace, setup, on_progress, self._conclude_queued, on_backlog)
         super().__init__(trace, setup, self._backlog)

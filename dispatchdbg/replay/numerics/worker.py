@@ -97,8 +97,8 @@ class ReplayWorker:
             self._alarm.start()
         self._send_news(at=event.index, running=running)
 
-    def _on_backlog(self, first: int | None) -> None:
-        self._send_news(unjudged=first, **({} if first is None else {"at": first, "running": False}))
+    def _on_backlog(self, index: int, is_settled: bool) -> None:
+        self._send_news(at=index, running=False, unjudged=None if is_settled else index)
 
 
 def _joined(spans: list[list[int]]) -> list[Span]:
