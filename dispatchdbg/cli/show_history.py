@@ -21,6 +21,7 @@ from dispatchdbg.store.reader import Trace
 _BLOCKS, _ASCII = "▁▂▃▄▅▆▇█", "_.-:=+*#"
 _WIDEST, _NARROWEST = 48, 12
 _LOGARITHMIC = 30  # times from the least value to the largest
+_LEAST_SPAN = 0.2  # of the largest value, that the full height stands for. Noise then stays flat
 _NUMBER = 9  # characters
 _HEADINGS = {
     TensorRole.LOSS: "loss",
@@ -60,7 +61,7 @@ def _matches(pattern: str, curve: Curve) -> bool:
 
 def _remarks(history: History) -> Iterator[str]:
     if history.counts_backward_passes:
-        yield "no optimizer took a step, so each backward pass counts as one here"
+        yield "the trace has no optimizer step, so each backward pass counts as one here"
     if len(history.dropped):
         yield f"events were dropped up to step {history.dropped['step'].max()}; of those, the loss and {ALL} remain"
     if len(history.named.losses) and not history.trace.names.all:
@@ -76,7 +77,8 @@ def _sparkline(curve: Curve, steps: Array, width: int, marks: str) -> Line:
         tops = np.log(np.maximum(tops, positive.min()))
         known = tops[np.isfinite(tops)]
     low, high = (known.min() / 2, known.max() / 2) if len(known) else (0, 0)  # halved, so their distance is finite
-    levels = np.nan_to_num((tops / 2 - low) / (high - low or 1) * len(marks)).clip(0, len(marks) - 1).astype(int)
+    span = max(high - low, _LEAST_SPAN * abs(high))
+    levels = np.nan_to_num((tops / 2 - low) / (span or 1) * len(marks)).clip(0, len(marks) - 1).astype(int)
     faulty = np.isin(np.arange(width), cells[curve.is_faulty])
     return [
         ("!", "bold red") if is_faulty else (" " if np.isnan(top) else marks[level], "cyan")

@@ -4,6 +4,7 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import torch
@@ -14,7 +15,6 @@ from dispatchdbg.record.hooks.names import NameHooks
 from tests.bench.files import measure
 from tests.bench.non_finite import Block
 
-HISTORY = "import sys, dispatchdbg; assert dispatchdbg.load(sys.argv[1]).history()"
 HOOKS = ("model_called", "step_began", "step_ended", "time_passed")
 
 
@@ -63,7 +63,8 @@ def main(events=1_020_000):
             ops = dispatchdbg.load(path).columns("kind")["kind"].to_pylist().count("op")
             print(f"{label}: {ops:,} ops in {steps} steps of {1e3 * step:.1f} ms")
             print(f"  names: {1e6 * names:.0f} us a step, {names / step:.1%}")
-            measure("  Trace.history()", path, code=HISTORY)
+            times = timeit.repeat(lambda: dispatchdbg.load(path).history(), timer=time.process_time, number=1, repeat=3)
+            print(f"  load(path).history(): {', '.join(f'{one:.1f}' for one in times)} s of CPU")
             measure("  show --history", "show", path, "--history")
 
 

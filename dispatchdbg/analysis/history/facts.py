@@ -26,7 +26,7 @@ def listed(names: list[str]) -> str:
 def _by_code(items: Array, codes: Array) -> dict[int, Array]:
     order = np.argsort(codes, kind="stable")
     starts = firsts(codes[order])
-    return dict(zip(codes[order][starts].tolist(), np.split(items[order], starts[1:]), strict=False))
+    return dict(zip(codes[order][starts].tolist(), np.split(items.take(order, axis=0), starts[1:]), strict=False))
 
 
 class _Parameters:

@@ -15,7 +15,7 @@ from dispatchdbg.store.step_summaries import ROLES
 _WINDOW = 20  # steps that show the usual range
 LEAST_STEPS = 3  # of those
 FACTOR = 10  # over the largest of them, for a tensor
-_RANGES = 5  # how far a loss must be above them, in widths of their range. It must be twice the largest, too
+_MOVES, _LOSS_FACTOR = 5, 1.5  # a loss is above them by that many times its largest move, and by that factor
 _SURE_STEPS, _SURE_FACTOR = 10, 50  # with no failure to explain, a spike needs that many steps or that factor
 _WHAT = {
     TensorRole.PARAMETER: "the largest parameter",
@@ -45,10 +45,10 @@ def _jumps(rows: Array, role: TensorRole, name: str = "loss") -> list[Jump]:
     if len(values := _values(rows, role)) <= LEAST_STEPS:
         return []
     windows = sliding_window_view(np.append(np.full(_WINDOW, values[0]), values[:-1]), _WINDOW)
-    low, high = windows.min(1), windows.max(1)
+    high = windows.max(1)
     with np.errstate(over="ignore", invalid="ignore"):
         if role == TensorRole.LOSS:
-            is_jump = (values - high > _RANGES * (high - low)) & (values > 2 * abs(high))
+            is_jump = (values - high > _MOVES * abs(np.diff(windows)).max(1)) & (values > _LOSS_FACTOR * abs(high))
         else:
             is_jump = (values > FACTOR * high) & (high > 0)
     # After a stretch that was not recorded, the steps before it say little.
@@ -70,6 +70,16 @@ def spikes(history: History) -> Iterator[Jump]:
                 if jump.steps_before >= last + _WINDOW:
                     yield jump
                 last = jump.steps_before
+
+
+def just_before(history: History, spike: Jump) -> Jump | None:
+    """An update that was too large shows in the parameters, and in the loss only one step later."""
+    found = []
+    for role in _WHAT:
+        rows = history.overall(role)
+        found += _jumps(rows[rows["step"] <= spike.step][-2 * _WINDOW :], role)
+    near = (one for one in found if one.step >= spike.step - 1 and 0 <= one.at < spike.at)
+    return min(near, key=lambda one: one.at, default=None)
 
 
 def lasting_until(history: History, step: int, index: int) -> Jump | None:

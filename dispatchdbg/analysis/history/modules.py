@@ -60,7 +60,7 @@ class ModuleOutputs:
         chosen = floats[np.lexsort((~writes["is_result"][floats], rows))[firsts(rows)]]
         modules = Texts(batch["module"]).map(self._code, np.int64)[writes["row"][chosen]]
         modules = np.concatenate([self._last_module, np.where(writes["phase"][chosen] == FORWARD, modules, 0)])
-        results = joined([self._last, writes[chosen]])
+        results = joined([self._last, writes.take(chosen)])
         self._last, self._last_module = results[-1:], modules[-1:]
         return self._outputs(results, modules[:-1], modules[1:])
 
@@ -74,4 +74,4 @@ class ModuleOutputs:
         sizes = np.array(list(map(len, left)), np.int64)
         codes, counts = np.array([code for some in left for code in some], np.int64), sizes[which]
         starts = (np.cumsum(sizes) - sizes)[which]
-        return results[np.repeat(moves, counts)], codes[np.repeat(starts, counts) + positions(counts)]
+        return results.take(np.repeat(moves, counts)), codes[np.repeat(starts, counts) + positions(counts)]

@@ -59,7 +59,7 @@ class NamedWrites:
 
     def add(self, writes: Array) -> None:
         may_be_loss = (writes["numel"] == 1) & (writes["phase"] == FORWARD) & writes["is_float"]  # before its scaling
-        self._parts.append(writes[may_be_loss | (find(self._storages, writes["storage"]) >= 0)])
+        self._parts.append(writes.compress(may_be_loss | (find(self._storages, writes["storage"]) >= 0)))
         self._is_scaled = self._is_scaled or bool(np.isin(writes["op"], _SCALER_OPS).any())
 
     def finish(self) -> None:
@@ -92,7 +92,7 @@ class NamedWrites:
     def gradient_values(self, scales: Array) -> tuple[Array, Array, Array]:
         """As each backward pass left them, less the scale: the writes, their parameters, and when each was named."""
         made = self._made(self.gradients)
-        bindings, values = self.gradients[made >= 0], self.writes[made[made >= 0]]
+        bindings, values = self.gradients[made >= 0], self.writes.take(made[made >= 0])
         scale = np.append(scales, 1)[self.losses[:, INDEX].searchsorted(values["index"]) - 1]
         for name in ("min", "max", "abs_sum"):
             values[name] /= np.where(values["phase"] == FORWARD, 1, scale)  # the scaler has unscaled those
@@ -135,17 +135,17 @@ class NamedWrites:
         meets = (writes["start"][others] < bindings[spans, STOP]) & (bindings[spans, START] < writes["stop"][others])
         partial = writes[others[meets]]
         partial["is_known"] = False
-        found = joined([writes[exact], partial, more])
+        found = joined([writes.take(exact), partial, more])
         codes = np.concatenate([self.codes_of(bindings[owners]), self.codes_of(bindings[spans[meets]]), their_codes])
         order = np.lexsort((found["index"], codes))
-        return found[order], codes[order]
+        return found.take(order), codes[order]
 
 
 def last_of_each_step(values: Array, codes: Array, steps: Array) -> tuple[Array, Array]:
     """Within one parameter, the values are in their order."""
     order = np.lexsort((steps, codes))
     order = order[lasts(codes[order], steps[order])]
-    values = values[order]
+    values = values.take(order)
     values["step"] = steps[order]
     return values, codes[order]
 

@@ -27,7 +27,8 @@ def notes_on(history: History) -> list[str]:
 def _spike(history: History, jump: jumps.Jump) -> str:
     if jump.at < 0:
         return f"{jump}; the events of that step were dropped"
-    origin = sources.origin_of(history, jump.step, history.trace.event(jump.at))
+    first = jumps.just_before(history, jump) or jump
+    origin = sources.origin_of(history, first.step, history.trace.event(first.at))
     if origin is None:
         return str(jump)
     start = origin.places(history.trace)[0]

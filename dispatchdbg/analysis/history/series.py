@@ -59,6 +59,8 @@ class History:
         gradients, codes, named_at = self.named.gradient_values(scales)
         activations = joined([*outputs, _rows(*modules.finish())], ROW)
         activations["step"] = self.step_of(activations["index"])
+        met, first, which = np.unique(activations["series"], return_index=True, return_inverse=True)
+        order, activations["series"] = met[np.argsort(first)], np.argsort(np.argsort(first))[which]  # as they return
         parts = [
             self._add(TensorRole.LOSS, *self._losses(losses)),
             self._add(TensorRole.PARAMETER, self.named.parameters, self._parameters()),
@@ -67,7 +69,7 @@ class History:
                 self.named.parameters,
                 _rows(*last_of_each_step(gradients, codes, self._step_of_update(named_at))),
             ),
-            self._add(TensorRole.ACTIVATION, modules.paths, merged(activations)),
+            self._add(TensorRole.ACTIVATION, [modules.paths[code] for code in order.tolist()], merged(activations)),
         ]
         self.rows = joined(parts, ROW)
 
@@ -134,7 +136,7 @@ class History:
         gaps = np.append(np.flatnonzero(np.diff(steps) > 1) + 1, len(steps))
         counts = (np.minimum(until, gaps[gaps[:-1].searchsorted(at, "right")]) - at) * writes["is_known"]
         counts = counts if counts.sum() <= _MOST_REPEATED else np.minimum(counts, 1)
-        rows = _rows(writes, codes)[np.repeat(np.arange(len(counts)), counts)]
+        rows = _rows(writes, codes).repeat(counts)
         rows["step"] = steps[np.repeat(at, counts) + positions(counts)]
         return rows
 
@@ -210,7 +212,7 @@ def merged(rows: Array) -> Array:
     """One row for each series and step, as if its tensors were one."""
     if not len(rows):
         return rows
-    rows = rows[np.lexsort((rows["step"], rows["series"]))]
+    rows = rows.take(np.lexsort((rows["step"], rows["series"])))
     starts = firsts(rows["series"], rows["step"])
     if len(starts) == len(rows):
         return rows

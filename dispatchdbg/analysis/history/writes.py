@@ -1,4 +1,7 @@
-"""The tensors that ops wrote, with their digests, as one array. No row becomes a Python object."""
+"""The tensors that ops wrote, with their digests, as one array. No row becomes a Python object.
+
+`take` and `compress` pick from an array of records several times faster than indexing does.
+"""
 
 import numpy as np
 import pyarrow as pa
@@ -54,7 +57,7 @@ def writes_of(batch: pa.RecordBatch) -> Array:
     of_rows["op"] = Texts(batch["op"]).hashes()
     of_rows["phase"] = Texts(batch["phase"]).map(lambda phase: _PHASES.get(phase, FORWARD), np.int8)
     for name, column in of_rows.items():
-        writes[name] = column[rows[kept]]
+        writes[name] = column[writes["row"]]
     return writes
 
 

@@ -38,13 +38,13 @@ function opsCard() {
   const lines = new Map(DATA.rows.map((row) => {
     const output = (row.outputs.find((tensor) => /^\d/.test(tensor.name)) ?? row.outputs[0])?.type;
     const node = el("tr", { "data-index": row.index, class: faulty.has(row.index) && "faulty" },
-      el("td.number", opLink(row.index, String(row.index))), el("td.name", row.op), el("td", output), el("td", row.module),
+      el("td.number", opLink(row.index, String(row.index))), el("td.name", row.op), el("td", { title: output }, output), el("td", { title: row.module }, row.module),
       el("td", row.place), el("td.number", figure(row.error)));
     const words = [row.index, row.op, ...[...row.inputs, ...row.outputs].map((tensor) => tensor.type.split(" (")[1]), output, row.module, row.place, row.source, row.phase, row.device, ...row.remarks];
     return [row.index, { node, text: words.join(" ").toLowerCase() }];
   }));
   const count = el("span.muted.count");
-  const search = el("input", { type: "search", placeholder: "Search op, module, tensor, line or shape", "aria-label": "Search ops", input: filter });
+  const search = el("input", { type: "search", placeholder: "Search op, name, line or shape", "aria-label": "Search ops", input: filter });
   const headings = [["op", "number"], ["name"], ["output"], ["module"], ["line"], ["error", "number"]];
   const open = (event) => {
     const index = event.target.closest("tr").dataset.index;
