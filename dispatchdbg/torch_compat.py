@@ -192,6 +192,9 @@ next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 sequence_number_of: Callable[[Any], int] = operator.methodcaller("_sequence_nr")  # of an autograd node
 PARAMETERS, BUFFERS = "_parameters", "_buffers"  # a module's tables of its own tensors
 WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")  # the one child of a wrapper
+# The class through which each call of an autograd function reaches C++. Before 2.14 that is a base of `Function`.
+APPLYING_CLASS = "Function" if RELEASE >= (2, 14) else "_SingleLevelFunction"
+CHECKPOINT_GENERATOR = "_checkpoint_without_reentrant_generator" + "_impl" * (RELEASE >= (2, 14))
 RecomputationEnds: type[Exception] = torch.utils.checkpoint._StopRecomputationError
 
 

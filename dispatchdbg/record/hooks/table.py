@@ -17,7 +17,13 @@ import torch
 
 from dispatchdbg.record.hooks.imports import when_imported
 from dispatchdbg.record.hooks.patching import replaced
-from dispatchdbg.torch_compat import COMPILES_UNDER_A_MODE, GUARDS_SEE_MODES, RELEASE
+from dispatchdbg.torch_compat import (
+    APPLYING_CLASS,
+    CHECKPOINT_GENERATOR,
+    COMPILES_UNDER_A_MODE,
+    GUARDS_SEE_MODES,
+    RELEASE,
+)
 
 
 class Group(Enum):
@@ -134,10 +140,9 @@ PATCHES: dict[Group, list[Patch]] = {
     Group.STORAGE_OBJECTS: [Patch("torch", "Tensor.untyped_storage", "storage_taken")],
     Group.NAMES: [Patch("torch", "autograd._engine_run_backward", "backward_called")],
     Group.AUTOGRAD: [
-        # A base of `Function`, so that an `apply` which the program has bound already gets here too.
-        Patch("torch.autograd.function", "_SingleLevelFunction.apply", "function_applied"),
+        Patch("torch.autograd.function", f"{APPLYING_CLASS}.apply", "function_applied"),
         Patch("torch.autograd.function", "BackwardCFunction.apply", "backward_called"),
-        Patch("torch.utils.checkpoint", "_checkpoint_without_reentrant_generator", "checkpointed"),
+        Patch("torch.utils.checkpoint", CHECKPOINT_GENERATOR, "checkpointed"),
     ],
     Group.THREADS: [
         # `Thread.start` waits for this method, which calls `run` and handles what that raises.
