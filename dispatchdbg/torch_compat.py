@@ -195,6 +195,7 @@ WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")  #
 # The class through which each call of an autograd function reaches C++. Before 2.14 that is a base of `Function`.
 APPLYING_CLASS = "Function" if RELEASE >= (2, 14) else "_SingleLevelFunction"
 CHECKPOINT_GENERATOR = "_checkpoint_without_reentrant_generator" + "_impl" * (RELEASE >= (2, 14))
+function_of: Callable[[Any], Any] = operator.attrgetter("_forward_cls")  # of a custom function's node
 RecomputationEnds: type[Exception] = torch.utils.checkpoint._StopRecomputationError
 
 

@@ -29,7 +29,7 @@ def function(forward, backward):
         def backward(ctx, grad):
             return backward(grad, *ctx.saved_tensors)
 
-    return Custom.apply
+    return lambda x: Custom.apply(x)  # from torch 2.14 on, the recording does not see an `apply` that is bound now
 
 
 def through(apply, dtype=torch.float32, weigh=torch.randn_like, prepare=lambda x: x):
@@ -169,6 +169,13 @@ def test_batched_gradients_and_transforms_run_as_they_would(tmp_path):
         return batched, torch.func.grad(lambda x: functions.Linear.apply(x, weight, bias, None).sum())(x)
 
     assert not backward_of(tmp_path, work).findings
+
+
+def test_a_backward_whose_forward_was_not_recorded_gets_a_note(tmp_path):
+    loss = functions.Gelu.apply(torch.randn(4, requires_grad=True), None).sum()
+    with dispatchdbg.trace(tmp_path / "trace.arrow"):
+        loss.backward()
+    assert [note for note in backward_here(tmp_path / "trace.arrow").notes if "Gelu was not compared" in note]
 
 
 def in_numpy(x):

@@ -27,6 +27,7 @@ class AutogradHooks:
         self._observer = observer or FunctionObserver()
         self._functions: weakref.WeakKeyDictionary[type, Definition | None] = weakref.WeakKeyDictionary()
         self._calls: weakref.WeakKeyDictionary[Any, Application] = weakref.WeakKeyDictionary()  # by autograd node
+        self._unseen: set[str] = set()  # functions that the trace has a note on
 
     def _is_recording(self) -> bool:
         return self._front_end.is_recording_here() and not (
@@ -38,6 +39,11 @@ class AutogradHooks:
     def _mark(self, boundary: Boundary, at: Position, tensors: Tensors, **detail: Any) -> int:
         with torch_compat.no_torch_function():
             return self._recorder.memory.note_boundary(boundary, tensors, at, **detail)
+
+    def _definition(self, function: Any) -> Definition | None:
+        if function not in self._functions:
+            self._functions[function] = definition_of(function)
+        return self._functions[function]
 
     def _here(self) -> tuple[Position, Resume]:
         locator, frame = self._front_end.locator, sys._getframe()
@@ -58,9 +64,7 @@ class AutogradHooks:
         if not torch.is_grad_enabled():
             return None
         with self._session.guarded(), torch_compat.no_torch_function():
-            if function not in self._functions:
-                self._functions[function] = definition_of(function)
-            if (known := self._functions[function]) is None or not self._is_recording():
+            if (known := self._definition(function)) is None or not self._is_recording():
                 return None
             names = [*known.parameters, *(f"argument {at}" for at in range(len(known.parameters), len(args)))]
             tensors = _tensors(names, args)
@@ -89,7 +93,10 @@ class AutogradHooks:
         self._mark(Boundary.END, Position(site, at.phase, at.forward, at.step), tensors, **{BEGIN: begin})
 
     def backward_called(self, original: Callable[..., Any], node: Any, /, *gradients: Any) -> Any:
-        if (call := self._calls.get(node)) is None or not self._is_recording() or any(map(_is_stand_in, gradients)):
+        if not self._is_recording() or any(map(_is_stand_in, gradients)):
+            return original(node, *gradients)
+        if (call := self._calls.get(node)) is None:
+            self._note_unseen_forward(torch_compat.function_of(node))
             return original(node, *gradients)
         at, begin = Position(call.site, BACKWARD, call.begin, self._recorder.step), None
         with self._session.guarded():
@@ -104,6 +111,13 @@ class AutogradHooks:
                     Boundary.END, at, returned, **{BEGIN: begin}, **self._observer.backward_ended(node, returned)
                 )
         return result
+
+    def _note_unseen_forward(self, function: Any) -> None:
+        with self._session.guarded():
+            if (known := self._definition(function)) and known.name not in self._unseen:
+                self._unseen.add(known.name)
+                note = f"a backward of {known.name} was not compared with its forward, whose call was not recorded"
+                self._session.journal.update_metadata(notes=[note])
 
     def checkpointed(self, original: Callable[..., Iterator[Any]], block: Any, /, *args: Any, **kwargs: Any) -> Any:
         """torch runs the block between this generator's two steps, and gives it the block only to recompute it."""
