@@ -78,7 +78,8 @@ def bisect(
         found.notes.append(memcheck.NOT_SEARCHED)
     with trace.on_trust():
         if not (replayed and replayed.interrupted):
-            history_notes.add_to(trace, found)
+            with contextlib.suppress(KeyboardInterrupt):  # the verdict stands without them
+                history_notes.add_to(trace, found)
         found.notes += muting.unmatched(trace)
         scope.apply(trace, found)
         ranks.place(trace, found)
