@@ -1,10 +1,12 @@
 """Small uses of the fused and library kernels that real models run, each with the ops that it must reach on CUDA."""
 
 import itertools
+import warnings
 from functools import partial
 
 import torch
 from torch import nn
+from torch.ao import quantization
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -134,6 +136,26 @@ def complex_numbers(device):
     backward(torch.fft.fft2(z @ z.mH).exp().abs().clamp(max=9), torch.linalg.solve(z, z.conj()).real)
 
 
+def fake_quantizers(device):
+    """Observing and quantizing, then each alone. The smallest values need a scale below the CPU's least."""
+    config = quantization.get_default_qat_qconfig("x86")
+    for make in (config.activation, config.weight, quantization.default_fused_wt_fake_quant):
+        with warnings.catch_warnings(action="ignore"):  # torch's default uses an option that it deprecates
+            quantizer = make().to(device)
+        for observes, quantizes, size in ((1, 1, 0), (1, 1, 1e-4), (1, 1, 50), (0, 1, 9), (1, 0, 2)):
+            quantizer.enable_observer(observes), quantizer.enable_fake_quant(quantizes)
+            backward(quantizer(leaf(6, 4, 3, 3, device=device) * size))
+
+
+def fixed_grids(device):
+    x, scales = leaf(5, 6, 7, device=device), torch.rand(6, device=device) / 10 + 0.01
+    zero_points = torch.randint(-3, 3, (6,), device=device, dtype=torch.int32)
+    ties = torch.arange(-9.5, 9, device=device) * 0.3
+    torch.fake_quantize_per_tensor_affine(ties, 0.3, 1, -8, 7)
+    backward(torch.fake_quantize_per_tensor_affine(x, scales[0], zero_points[0], -8, 7))
+    backward(torch.fake_quantize_per_channel_affine(x, scales, zero_points, 1, -8, 7))
+
+
 ANYWHERE = {
     **{
         f"attention {variant}": (partial(attention, variant=variant), "flash_attention")
@@ -153,6 +175,8 @@ ANYWHERE = {
     "spatial transformer": (spatial_transformer, "grid_sampler"),
     "sparse": (sparse, "aten.mm"),
     "complex": (complex_numbers, "_fft_c2c"),
+    "fake quantizers": (fake_quantizers, "_fused_moving_avg_obs_fq_helper"),
+    "fixed grids": (fixed_grids, "fake_quantize"),
 }
 ON_CPU = {
     **ANYWHERE,

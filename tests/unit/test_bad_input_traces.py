@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import dispatchdbg
 from dispatchdbg.analysis import evidence, inputs
 from dispatchdbg.analysis.inputs import recorded
-from dispatchdbg.store import reader
+from dispatchdbg.store import objects
 from tests.replaying import replay_here
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -161,7 +161,9 @@ def test_a_healthy_loop_is_sifted_without_python_looking_at_each_op(path, monkey
 
     record(path, work)
     trace, looks = dispatchdbg.load(path), []
-    for module, name in ((reader, "_event"), (recorded, "constraints"), (recorded, "overlap_in")):
+    events_in = objects.events_in
+    monkeypatch.setattr(objects, "events_in", lambda batch: looks.extend(events := events_in(batch)) or events)
+    for module, name in ((recorded, "constraints"), (recorded, "overlap_in")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, real=real: looks.append(real) or real(*args))
     assert inputs.examine(trace) == []

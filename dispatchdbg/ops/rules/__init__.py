@@ -14,6 +14,7 @@ from dispatchdbg.ops.rules import (
     optimizers,
     partials,
     products,
+    quantization,
     random,
     ranges,
     recurrent,
@@ -23,5 +24,6 @@ from dispatchdbg.ops.rules import (
 
 __all__ = [
     "attention", "axes", "binning", "comparisons", "formulas", "general", "linalg", "losses", "movement",
-    "normalization", "optimizers", "partials", "products", "random", "ranges", "recurrent", "selection", "sums",
+    "normalization", "optimizers", "partials", "products", "quantization", "random", "ranges", "recurrent",
+    "selection", "sums",
 ]  # fmt: skip

@@ -1,5 +1,4 @@
 """Quantization-aware training: torch's fake quantizers, learned step sizes, and I-BERT's integer arithmetic."""
-# unchecked: refused
 
 import os
 
