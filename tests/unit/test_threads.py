@@ -56,6 +56,25 @@ def test_backward_ops_get_the_lines_of_their_own_threads(path):
     assert {name: lines[name] for name in expected} == expected
 
 
+def test_threads_that_run_the_same_ops_keep_their_own_forward_ops(path):
+    both = threading.Barrier(2)
+
+    def work():
+        y = torch.rand(3, requires_grad=True).sin().sum()
+        both.wait()
+        y.backward()
+
+    with dispatchdbg.trace(path):
+        threads = [threading.Thread(target=work) for _ in range(2)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    trace = dispatchdbg.load(path)
+    links = [(one.thread, trace.event(one.forward).thread) for one in trace.events() if one.name == "aten.cos"]
+    assert sorted(links) == sorted((thread.name, thread.name) for thread in threads)
+
+
 def test_a_thread_that_outlives_the_trace_goes_on_unrecorded(path, capsys):
     busy, stop = threading.Event(), threading.Event()
 

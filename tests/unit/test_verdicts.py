@@ -110,8 +110,9 @@ def test_a_run_that_dies_in_backward(path, healthy):
     recording = dispatchdbg.trace(path, shadow=True)
     try:
         with recording:
-            y = torch.ones(3, requires_grad=True).exp()
-            (y + 1 if healthy else y.add_(1)).sum().backward()
+            y = torch.ones(3, requires_grad=True).exp().sum()
+            y.backward(retain_graph=healthy)
+            y.backward()
     except RuntimeError:
         assert "an exception that no op raised at test_verdicts.py" in recording.report.notes[0]
     assert recording.report.verdict == ("clean" if healthy else "inconclusive")

@@ -103,6 +103,16 @@ class Accesses:
         positions = np.arange(*np.searchsorted(table["row"], bounds))
         return np.asarray(positions[self.rows["thread"][table["row"][positions]] == self.rows["thread"][bounds[0]]])
 
+    def forward_readers(self, storage: int) -> set[int]:
+        """The threads that read a storage outside backward passes."""
+        start, stop = np.searchsorted(self._forward_reads, self.key([storage, storage + 1], 0))
+        return set((self._forward_reads[start:stop] - self.key(storage, 0)).tolist())
+
+    @cached_property
+    def _forward_reads(self) -> Array:
+        rows = self.reads["row"]
+        return np.unique(self.key(self.reads["storage"], self.rows["thread"][rows])[~self.rows["backward"][rows]])
+
     def needed_for(self, spans: list[Span], others: list[int], start: int) -> list[int]:
         """The indices of the events in some spans, of some others, and of the ops since `start` that they need."""
         rows, reads, writes = self.rows, self.reads, self.writes

@@ -114,7 +114,10 @@ class _Search:
         reads, writes = self._accesses.reads, self._accesses.writes
         old = self._old[slice(*np.searchsorted(self._forwards, [run.first.begin.index, run.first.end.index]))]
         had = np.concatenate([table["storage"][self._first(table, run)] for table in (reads, writes)])
-        return list(old[~np.isin(reads["storage"][old], had)].tolist())
+        old = old[~np.isin(reads["storage"][old], had)]
+        # Where threads run the same ops, a backward op may be linked to the forward op of another thread.
+        own = self._accesses.rows["thread"][self._accesses.row_of(run.first.begin.index)]
+        return [read for read in old.tolist() if self._accesses.forward_readers(reads["storage"][read]) <= {own}]
 
     def of_stranger(self, read: int) -> _Difference | None:
         reads = self._accesses.reads

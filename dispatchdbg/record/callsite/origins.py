@@ -22,8 +22,10 @@ class Origin(NamedTuple):
     event: int
     site: Site
     task: int  # the backward pass during which the node was made, or -1
-    op: str  # empty inside a custom function
-    device: torch.device
+    # C++ can ask a node which thread made it, and needs none of these.
+    op: str = ""  # empty inside a custom function
+    gpu: int | None = None
+    thread: int = 0
 
 
 class Origins(Observer):
@@ -54,7 +56,7 @@ class Origins(Observer):
             origins = self._by_thread[thread] = []
         task = torch_compat.current_backward_pass()
         op = op if torch.is_grad_enabled() else ""
-        origins.append(Origin(upcoming - 1, event.index, event.at.site, task, op, event.plan.device))
+        origins.append(Origin(upcoming - 1, event.index, event.at.site, task, op, event.plan.device.index, thread))
         if len(origins) > MOST_ORIGINS:
             del origins[: MOST_ORIGINS // 2]
 
@@ -75,7 +77,7 @@ class Origins(Observer):
             at = bisect.bisect_left(origins, (number + 1,)) - 1
             if at >= 0 and origins[at].task != task:  # a node does not run in the backward pass that made it
                 candidates.append(origins[at])
-        best = likeliest(node, candidates) if len(candidates) > 1 else next(iter(candidates), None)
+        best = _likeliest(node, candidates) if len(candidates) > 1 else next(iter(candidates), None)
         self._last = (key, best)
         return best
 
@@ -87,12 +89,16 @@ def name_of_origin(event: OpenEvent) -> str | None:
     return None if work.results == Results.UNKNOWN else ""
 
 
-def likeliest(node: Any, candidates: list[Origin]) -> Origin:
-    """Threads repeat each other's numbers. A node is named after its op, and runs with that op's GPU current."""
+def _likeliest(node: Any, candidates: list[Origin]) -> Origin:
+    """Threads repeat each other's numbers. A node is named after its op, and runs with that op's GPU current.
+
+    On the CPU it runs in the thread that called `backward`, which has most likely made it.
+    """
     is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
     name = "" if is_custom else node.name().partition("Backward")[0].lower()
     gpu = torch_compat.current_cuda_device() if torch.cuda.is_initialized() else None
+    own = threading.get_ident()
     return max(
         candidates,
-        key=lambda one: (one.number, one.op.replace("_", "") == name, one.device.index == gpu, one.event),
+        key=lambda one: (one.number, one.op.replace("_", "") == name, one.gpu == gpu, one.thread == own, one.event),
     )

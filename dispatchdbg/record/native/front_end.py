@@ -15,7 +15,6 @@ from dispatchdbg.ops import dispatch
 from dispatchdbg.ops.operator import Operator, operator_of
 from dispatchdbg.record.callsite import allocations
 from dispatchdbg.record.callsite.locator import Locator
-from dispatchdbg.record.callsite.origins import likeliest
 from dispatchdbg.record.core.plans import CallPlan
 from dispatchdbg.record.hooks import table, threads
 from dispatchdbg.record.hooks.front_end import FrontEnd
@@ -153,9 +152,6 @@ class NativeFrontEnd(FrontEnd):
 
     def backward_call(self) -> Any:
         return site_to_native(self._module, self.locator.sites.backward_call())
-
-    def likeliest_origin(self, candidates: list[Any]) -> Any:
-        return likeliest(torch_compat.current_autograd_node(), candidates)
 
     def end(self, begun: tuple[Any, ...], result: Any) -> None:
         self.recorder.end(Begun(*begun), result)

@@ -6,7 +6,7 @@ from typing import Any
 
 from dispatchdbg import torch_compat
 from dispatchdbg.model.events import Frame
-from dispatchdbg.record.callsite.origins import Origin, Origins, likeliest, name_of_origin
+from dispatchdbg.record.callsite.origins import Origin, Origins, name_of_origin
 from dispatchdbg.record.core import OpenEvent, Site
 
 _MOST_SITES = 4096
@@ -28,16 +28,12 @@ class NativeOrigins(Origins):
         self._module, self._recording = module, recording
 
     def begun(self, event: OpenEvent) -> None:
-        if (name := name_of_origin(event)) is not None:
-            site = site_to_native(self._module, event.at.site)
-            self._recording.origin_begun(event.index, site, name, event.plan.device)
+        if name_of_origin(event) is not None:
+            self._recording.origin_begun(event.index, site_to_native(self._module, event.at.site))
 
     def made_inside(self, event: OpenEvent, first: int) -> None:
-        self._recording.add_origin(first, event.index, site_to_native(self._module, event.at.site), event.plan.device)
+        self._recording.add_origin(first, event.index, site_to_native(self._module, event.at.site))
 
     def find(self, node: Any, task: int) -> Origin | None:
-        found = self._recording.find_origins(torch_compat.sequence_number_of(node), task)
-        if not found:
-            return None
-        best: Any = likeliest(node, found) if len(found) > 1 else found[0]
-        return Origin(best.number, best.event, site_from_native(best.site.entry), best.task, best.op, best.device)
+        found = self._recording.find_origin(torch_compat.sequence_number_of(node), task)
+        return Origin(found.number, found.event, site_from_native(found.site.entry), found.task) if found else None

@@ -36,7 +36,7 @@ def fill_in(
     if len(plan.inputs) > _MOST_REPEATED and any("[" in item.name for item in plan.inputs):
         native.amendment, args = f'"args": {args}', "null"
     native.entry = templates.entry(columns, inputs=templates.tensors(plan.inputs), args=args, thread="")
-    native.name, native.device, native.written, native.fresh = op.base, plan.device, plan.written, op.fresh
+    native.device, native.written, native.fresh = plan.device, plan.written, op.fresh
     native.computes, native.allocates = plan.computes, plan.role == Role.ALLOCATE
     native.settings, native.reads_precision = hash(tuple(flags.flags_for(plan.device_type, op))), uses_libraries(op)
     native.draws = op.random and plan.computes

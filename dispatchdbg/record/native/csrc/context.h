@@ -14,17 +14,13 @@ namespace dispatchdbg {
 // The event that made the autograd node that is running.
 inline const Origin* origin_of_node(const Subscription& subscription, const torch::autograd::Node* node, Word task) {
   thread_local std::tuple<const void*, uint64_t, Word> last_node;
-  thread_local std::vector<Origin> found;  // a node runs several ops
+  thread_local std::optional<Origin> found;  // a node runs several ops
   std::tuple<const void*, uint64_t, Word> key(node, node->sequence_nr(), task);
   if (key != last_node) {
-    Locked(), subscription.recording->origins.find(node->sequence_nr(), task, found);
-    if (found.size() > 1) {
-      InPython in_python;
-      found = {subscription.ask("likeliest_origin", found).cast<Origin>()};
-    }
+    Locked(), found = subscription.recording->origins.find(node->sequence_nr(), task);
     last_node = key;
   }
-  return found.empty() ? nullptr : found.data();
+  return found ? &*found : nullptr;
 }
 
 // As `Locator.position` does, apart from the optimizer's phase.

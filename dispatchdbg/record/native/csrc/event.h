@@ -70,7 +70,7 @@ class Event {
       Word index = recording_.start_record(thread_.record, *call_->entry, at_, flags, stream_, is_marked());
       write(RECORD_BEGIN, thread_.inputs);
       if (!call_->amendment.empty()) log_->amend(index, call_->amendment);
-      recording_.origins.begun(index, at_.site, plan_->name, plan_->device);
+      recording_.origins.begun(index, at_.site);
       index_ = index, thread_.event = this, recording_.open_events++;
     }
     values.queue_copies(stream_);

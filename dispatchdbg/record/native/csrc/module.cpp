@@ -68,7 +68,6 @@ void bind_plans(py::module_& module) {
   Shared<CallPlan>(module, "CallPlan")
       .def(py::init<py::object>())
       .FIELD(CallPlan, route)
-      .FIELD(CallPlan, name)
       .FIELD(CallPlan, entry)
       .FIELD(CallPlan, amendment)
       .FIELD(CallPlan, draws)
@@ -113,9 +112,7 @@ void bind_plans(py::module_& module) {
       .FIELD(Origin, number)
       .FIELD(Origin, event)
       .FIELD(Origin, site)
-      .FIELD(Origin, task)
-      .FIELD(Origin, op)
-      .FIELD(Origin, device);
+      .FIELD(Origin, task);
 }
 
 // What a storage's Python object keeps, once it has taken over from the weak pointer.
@@ -194,23 +191,16 @@ void bind_recording(py::module_& module) {
           WithLock())
       .def(
           "origin_begun",
-          [](Recording& self, Word event, const std::shared_ptr<Site>& site, std::string_view op, c10::Device device) {
-            self.origins.begun(event, site, op, device);
-          },
+          [](Recording& self, Word event, const std::shared_ptr<Site>& site) { self.origins.begun(event, site); },
           WithLock())
       .def(
           "add_origin",
-          [](Recording& self, Word number, Word event, const std::shared_ptr<Site>& site, c10::Device device) {
-            self.origins.add(number, event, site, "", device);
+          [](Recording& self, Word number, Word event, const std::shared_ptr<Site>& site) {
+            self.origins.add(number, event, site);
           },
           WithLock())
       .def(
-          "find_origins",
-          [](Recording& self, uint64_t number, Word task) {
-            std::vector<Origin> found;
-            self.origins.find(number, task, found);
-            return found;
-          },
+          "find_origin", [](Recording& self, uint64_t number, Word task) { return self.origins.find(number, task); },
           WithLock())
       .def("subscribe",
            [](const std::shared_ptr<Recording>& self, py::object front_end) {

@@ -21,8 +21,6 @@ struct Origin {
   Word number, event;
   std::shared_ptr<Site> site;
   Word task;  // the backward pass during which the node was made, or -1
-  std::string op;
-  c10::Device device;
 };
 
 // Each thread counts alone. Each method needs the lock.
@@ -31,40 +29,42 @@ class Origins {
   Origins() { track().seen = at::sequence_number::peek(); }
 
   // Autograd makes the node of an op, or of a compiled or custom function, just before the call.
-  void begun(Word event, const std::shared_ptr<Site>& site, std::string_view op, c10::Device device) {
-    if (Word upcoming = at::sequence_number::peek(); upcoming != track().seen)
-      add(upcoming - 1, event, site, op, device);
+  void begun(Word event, const std::shared_ptr<Site>& site) {
+    if (Word upcoming = at::sequence_number::peek(); upcoming != track().seen) add(upcoming - 1, event, site);
   }
 
-  void add(Word number, Word event, const std::shared_ptr<Site>& site, std::string_view op, c10::Device device) {
+  void add(Word number, Word event, const std::shared_ptr<Site>& site) {
     Track& own = track();
     own.seen = at::sequence_number::peek();
-    own.origins.push_back({number, event, site, torch::autograd::get_current_graph_task_id(),
-                           std::string(c10::GradMode::is_enabled() ? op : ""), device});
+    own.origins.push_back({number, event, site, torch::autograd::get_current_graph_task_id()});
     if (own.origins.size() > MOST_ORIGINS) own.origins.pop_front();
   }
 
-  // The events with the node's number or, for nodes that autograd adds after an op, the nearest below it.
-  // There are several if threads repeat each other's numbers.
-  void find(uint64_t number, Word task, std::vector<Origin>& best) const {
-    best.clear();
-    if (number > INT64_MAX) return;  // AccumulateGrad
+  // The event with the node's number or, for nodes that autograd adds after an op, the nearest below it. Threads
+  // repeat each other's numbers. A running node says which one made it, and for another node this thread goes first.
+  std::optional<Origin> find(uint64_t number, Word task) const {
+    auto running = torch::autograd::get_current_node();
+    bool is_running = running && running->sequence_nr() == number;
+    uint64_t thread = is_running ? running->thread_id() : at::RecordFunction::currentThreadId();
+    std::optional<Origin> best;
+    if (number > INT64_MAX) return best;  // AccumulateGrad
     for (const auto& track : tracks_) {
       const auto& all = track->origins;
-      if (all.empty()) continue;
+      if (all.empty() || (is_running && track->thread != thread)) continue;
       // Numbers rise by at least one, so the answer lies no further back than this.
       auto from = all.end() - std::clamp<Word>(all.back().number - Word(number), 0, all.size());
       auto after = std::ranges::upper_bound(from, all.end(), Word(number), {}, &Origin::number);
       if (after == all.begin()) continue;
       const Origin& origin = after[-1];
       if (origin.task == task) continue;  // a node does not run in the backward pass that made it
-      if (!best.empty() && origin.number > best[0].number) best.clear();
-      if (best.empty() || origin.number == best[0].number) best.push_back(origin);
+      if (!best || origin.number + (track->thread == thread) > best->number) best = origin;
     }
+    return best;
   }
 
  private:
   struct Track {
+    uint64_t thread = at::RecordFunction::currentThreadId();
     Word seen = 0;
     std::deque<Origin> origins;
   };

@@ -37,7 +37,6 @@ struct CallPlan {
 
   PythonRef python;
   Route route = Route::kPython;
-  std::string name;       // the op's, for the link from backward to forward
   std::string entry;      // holes: each input's layout, then the numbers. It ends before the thread's name
   std::string amendment;  // if there is one, it has the holes for the numbers, and is written for each event
   c10::Device device = c10::kCPU;
