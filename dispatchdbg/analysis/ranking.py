@@ -37,7 +37,8 @@ def _same_fault(earlier: Finding, later: Finding) -> bool:
         return any(place.role == "candidate" and place.index == earlier.index for place in later.related)
     # A later call of a kernel that is known to be wrong.
     is_same_code = earlier.op == later.op and (earlier.op != COMPILED_REGION or earlier.line == later.line)
-    return earlier.kind == FindingKind.WRONG_RESULT and later.kind == FindingKind.NON_FINITE and is_same_code
+    is_wrong_kernel = earlier.kind == FindingKind.WRONG_RESULT and not earlier.spans_ops
+    return is_wrong_kernel and later.kind == FindingKind.NON_FINITE and is_same_code
 
 
 def _explains(earlier: Finding, later: Finding, causes: Mapping[int, int]) -> bool:

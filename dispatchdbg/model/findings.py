@@ -80,6 +80,12 @@ class Finding:
             finding.help.append("record again with --eager to check each op inside this compiled function")
         return finding
 
+    @property
+    def spans_ops(self) -> bool:
+        """Whether its op is right by itself, and only marks the line where several ops or ranks disagree."""
+        is_across_ranks = self.kind == FindingKind.WRONG_RESULT and {"replicas", "collective"} & self.evidence.keys()
+        return bool(is_across_ranks) or self.evidence.get("stage") in ("backward", "recomputation")
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
@@ -138,6 +144,6 @@ def _fault(finding: Finding) -> Iterable[object]:
     # around its op, so two that narrow to one op may have nothing in common.
     is_miscompile = finding.evidence.get("stage") != "kernel" and "nodes" in finding.evidence
     is_whole = finding.op in (COMPILED_REGION, GRAPH_REPLAY)
-    if finding.kind == FindingKind.WRONG_RESULT and not (is_miscompile or is_whole):
+    if finding.kind == FindingKind.WRONG_RESULT and not (is_miscompile or is_whole or finding.spans_ops):
         return finding.kind, finding.op, finding.rank
     return finding.kind, finding.op, finding.file, finding.line, finding.rank

@@ -20,7 +20,7 @@ VERDICT_STYLES = {Verdict.CLEAN: "bold green", Verdict.FOUND: "bold red", Verdic
 
 def _shows_alone(finding: Finding) -> bool:
     """Whether running the op by itself, on this machine, can be expected to show the fault."""
-    if finding.op == GRAPH_REPLAY:
+    if finding.op == GRAPH_REPLAY or finding.spans_ops:
         return False
     if finding.kind in (FindingKind.DEVICE_FAULT, FindingKind.CRASH, FindingKind.OP_ERROR):
         return bool(finding.evidence.get("reproduced"))

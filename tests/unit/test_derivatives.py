@@ -241,3 +241,14 @@ def test_a_registered_backward(tmp_path, body, factor):
                 f"{name}.cube is not the derivative of its forward: the gradient of `x` is 0.66"
                 in only_finding(found).message
             )
+
+
+def test_two_wrong_backwards_that_end_in_one_op_stay_two_and_suggest_no_repro(tmp_path):
+    with dispatchdbg.trace(tmp_path / "trace.arrow"):
+        USES["Gelu"].run("no product rule")
+        USES["LayerNorm"].run("no mean term")
+    report = dispatchdbg.bisect(tmp_path)
+    assert [(one.evidence["function"], one.op) for one in report.findings] == [
+        (name, "aten.mul.Tensor") for name in ("Gelu", "LayerNorm")
+    ]
+    assert "next: dispatchdbg show" in str(report)

@@ -72,7 +72,8 @@ def _merge_repeats(jobs: list[list[Member]]) -> list[Finding]:
     for job in jobs:
         own = [(member, finding) for member in job for finding in member.found.findings]
         for member, finding in sorted(own, key=lambda pair: _position(pair[1])):
-            where = () if finding.kind == FindingKind.WRONG_RESULT else (finding.file, finding.line)
+            is_kernel = finding.kind == FindingKind.WRONG_RESULT and not finding.spans_ops
+            where = () if is_kernel else (finding.file, finding.line)
             key = (finding.kind, finding.op or finding.message, *where)
             merged.setdefault(key, []).append((member, finding))
     findings = []

@@ -132,8 +132,7 @@ def _first_finding(trace: Trace, worker: Worker) -> Event:
     backward.add_to(trace, found, worker, replayed, exhaustive=False)
     if not found.findings:
         raise UsageError(f"bisect finds nothing in {shown(trace.path)} ({found.verdict}): name an op with --op")
-    spans_ops = found.findings[0].evidence.get("stage") in ("backward", "recomputation")
-    if (index := found.findings[0].index) is None or spans_ops:
+    if (index := found.findings[0].index) is None or found.findings[0].spans_ops:
         raise UsageError(f"the first finding is not about one op ({found.findings[0].message}): name one with --op")
     return trace.event(index)
 
