@@ -94,6 +94,31 @@ def scheduled(rank, faulty):
             scheduler.step()
 
 
+def fused(rank, faulty):
+    """A fused step writes the gradients too, and here they are the bucket that the next step sends."""
+    model = DistributedDataParallel(network(), gradient_as_bucket_view=True)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    for step in range(4):
+        optimizer.zero_grad()
+        loss_of(model).backward()
+        optimizer.step()  # fused
+        if step == 1 and (rank == 1 or not faulty):
+            optimizer.param_groups[0]["lr"] /= 10
+
+
+def beside_the_wrapper(rank, faulty, head=nn.Linear):
+    torch.manual_seed(0)
+    body, head = network(), head(4, 4, device=device)
+    torch.manual_seed(rank)
+    model = nn.Sequential(DistributedDataParallel(body) if faulty else body, head)
+    model = model if faulty else DistributedDataParallel(model)
+    train(model, torch.optim.SGD(model.parameters(), lr=0.1), 2)
+
+
+def ones_beside_the_wrapper(rank, faulty):
+    beside_the_wrapper(rank, faulty, nn.LayerNorm)
+
+
 def clipped(rank, faulty):
     model = DistributedDataParallel(network())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -126,7 +151,8 @@ def seeded(rank, faulty):
     torch.manual_seed(rank)
     for _ in range(2):
         model.zero_grad()
-        loss_of(model).backward()
+        (loss := loss_of(model)).backward()
+        dist.all_gather_object([None] * dist.get_world_size(), loss.item())
         average([parameter.grad for parameter in model.parameters()][: -1 if faulty else None])
         for parameter in model.parameters():
             parameter.data -= 0.1 * parameter.grad  # seeded

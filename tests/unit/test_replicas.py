@@ -12,11 +12,13 @@ CAUSES = {
     "skipped": ("0.weight", 1, "rank 1 skipped the update that rank 0 made"),
     "skipped_last": ("0.weight", 2, "rank 1 skipped the update that rank 0 made"),
     "scheduled": ("0.weight", 1, "their hyperparameters differ"),
+    "fused": ("0.weight", 2, "their hyperparameters differ"),
     "clipped": ("0.weight", 0, "runs on rank 0, and not on rank 1"),
     "clipped_by_own_norm": ("0.weight", 0, "is given another `other`"),
     "subgroup": ("0.weight", 0, "is reduced apart"),
     "loaded": ("0.weight", 0, "aten.copy_ runs on rank 0, and not on rank 1"),
 }
+NOTED = ["beside_the_wrapper", "ones_beside_the_wrapper"]
 HEALTHY = [
     "local_sgd",
     "outer_steps",
@@ -31,7 +33,7 @@ HEALTHY = [
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    names = [*jobs.with_twins([*CAUSES, "scaled"]), *HEALTHY]
+    names = [*jobs.with_twins([*CAUSES, *NOTED, "scaled"]), *HEALTHY]
     return jobs.record_each("tests.jobs.replicas", tmp_path_factory.mktemp("replicas"), 2, names, DEV="cpu")
 
 
@@ -51,6 +53,13 @@ def test_a_scaler_that_skips_on_one_rank(folder):
     (finding,) = dispatchdbg.bisect(folder / "scaled-faulty", replay=False).findings
     assert "part in step 1: rank 1 skipped" in finding.message
     assert not dispatchdbg.bisect(folder / "scaled", replay=False).findings
+
+
+@pytest.mark.parametrize("name", NOTED)
+def test_a_parameter_that_ddp_does_not_hold_gets_a_note(folder, name):
+    faulty, healthy = (dispatchdbg.bisect(folder / one, replay=False) for one in (f"{name}-faulty", name))
+    assert (faulty.findings, healthy.findings, healthy.notes) == ([], [], [])
+    assert [note for note in faulty.notes if "part in step 0: no collective reduced the gradient" in note]
 
 
 @pytest.mark.parametrize("name", HEALTHY)

@@ -96,7 +96,13 @@ class Dataflow:
         start, stop = reads.start[read], reads.stop[read]
         rows = rows[(writes.start[rows] < stop) & (start < writes.stop[rows])]
         covers = (writes.start[rows] <= start) & (stop <= writes.stop[rows])
-        return list(rows[: covers.argmax() + 1 if covers.any() else None].tolist())
+        rows = rows[: covers.argmax() + 1 if covers.any() else None]
+        # A bucket is written piece by piece, and each write to a piece hides the earlier ones.
+        pieces = zip(*(one[rows].tolist() for one in (writes.start, writes.stop, writes.numel)), strict=True)
+        latest: dict[object, int] = {}
+        for piece, row in zip(pieces, rows.tolist(), strict=True):
+            latest.setdefault(piece, row)
+        return list(latest.values())
 
     def _ancestors(self, reads: Array, skipped: int = 0) -> Iterator[tuple[int, int]]:
         """Latest first, the writes that some reads carry element by element, each with the offset into it."""

@@ -15,6 +15,7 @@ from dispatchdbg.analysis.ranks.dataflow import Dataflow, Source
 from dispatchdbg.analysis.ranks.members import Call, Member, named, ran_together
 from dispatchdbg.analysis.ranks.parameters import Parameter, Version, add_stored_values, parameters_of
 from dispatchdbg.analysis.ranks.parting import Parting
+from dispatchdbg.model.events import is_floating
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind
 from dispatchdbg.model.run import State
 
@@ -44,13 +45,19 @@ def examine(job: list[Member], found: Conclusions) -> None:
         _Search(job, parameters, apart, found).run()
 
 
+def _is_bookkeeping(call: Call) -> bool:
+    """A gather of a metric, of objects, or of the sizes that DDP compares when it starts."""
+    sent = (ref for ref in call.event.inputs if ref.is_read and is_floating(ref.dtype))
+    return call.family in ("all_gather", "gather") and sum(ref.numel for ref in sent) <= _LARGEST_METRIC
+
+
 class _Search:
     def __init__(self, job: list[Member], every: list[Parameter], apart: list[Parameter], found: Conclusions) -> None:
         self._job, self._every, self._found = job, every, found
         self._flow, self._sent = cache(Dataflow), cache(self._last_sent)
-        self._sources = cache(self._sources_at_the_ends)
+        self._sources, self._ties = cache(self._sources_at_the_ends), cache(self._ties_if_data_parallel)
         calls = [call for member in job for calls in member.calls.values() for call in calls.values()]
-        self._families = {call.family for call in calls}
+        self._families = {call.family for call in calls if not _is_bookkeeping(call)}
         # Tracing values back is the costly part, and a sharded job may reduce nothing but its loss.
         if not self._families <= _PLAIN:
             largest = max((ref.numel for call in calls if call.family in _TIES for ref in call.event.inputs), default=0)
@@ -130,7 +137,11 @@ class _Search:
         found = [parting.between(usual, camp, self._first_update(usual[0])) for camp in others]
         if any(one and one.met_again for one in found):
             return []
-        return [one for one in found if one and (replicas.call or not one.common.is_constant)]
+        return [
+            one
+            for one in found
+            if one and (replicas.call or not one.common.is_constant or self._ties_of_the_others(replicas))
+        ]
 
     def _first_update(self, parameter: Parameter) -> int:
         sources = self._sources(parameter)
@@ -177,7 +188,9 @@ class _Search:
             # Experts may be broadcast with the rest of a model, and then each learns from its own tokens.
             is_excused = not still_reduced and ("all_to_all" in self._families or cause.is_rounding)
         elif cause.is_local_gradient:
-            is_excused = cause.is_rounding or not self._only_reduces_gradients(replicas)
+            # Beside a broadcast of the others, it may have been left out on purpose, as a head for each rank is.
+            is_seed_enough = self._ties_of_the_others(replicas) == {"all_reduce"} and not one.common.is_constant
+            is_excused = cause.is_rounding or not is_seed_enough
         else:
             return None
         finding = cause.finding(replicas.call)
@@ -190,20 +203,20 @@ class _Search:
                 return False
         return all(agreement.numbers_alike(group[0]) for group in agreement.aligned(self._job) if group)
 
-    def _only_reduces_gradients(self, replicas: _Replicas) -> bool:
-        """Whether this is plain data parallelism, in which a seed stands in for the broadcast."""
-        member, ranks = replicas.parameters[0].member, {one.member.rank for one in replicas.parameters}
-        flow, reduces = self._flow(member), False
+    def _ties_of_the_others(self, replicas: _Replicas) -> set[str]:
+        return self._ties(replicas.parameters[0].member, frozenset(one.member.rank for one in replicas.parameters))
+
+    def _ties_if_data_parallel(self, member: Member, ranks: frozenset[int | None]) -> set[str]:
+        """The kinds of collective that go into a rank's parameters. Empty unless this is plain data parallelism."""
+        flow = self._flow(member)
         for call in self._each_kind_of_call(member):
             is_metric = sum(ref.numel for ref in call.event.inputs) <= _LARGEST_METRIC
             if call.family == "all_reduce" and not (is_metric or flow.source_of(flow.reads_at(call.event.index))):
-                return False
-        for parameter in (parameter for parameter in self._every if parameter.member is member):
-            for _, (tie, _) in self._sources(parameter):
-                if tie and (tie.family != "all_reduce" or set(tie.channel.ranks) != ranks):
-                    return False
-                reduces |= tie is not None
-        return reduces
+                return set()
+        own = (parameter for parameter in self._every if parameter.member is member)
+        ties = [tie for parameter in own for _, (tie, _) in self._sources(parameter) if tie]
+        families = {tie.family for tie in ties}
+        return families if "all_reduce" in families and all(set(tie.channel.ranks) == ranks for tie in ties) else set()
 
     def _note_never_equal(self, never_equal: list[list[Parameter]]) -> list[str]:
         if "all_reduce" not in self._families:
