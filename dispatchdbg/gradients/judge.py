@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from dispatchdbg.model.derivatives import Agreement, Outcome
+from dispatchdbg.model.derivatives import APPROXIMATION, Agreement, Outcome
 from dispatchdbg.ops import mismatch
 from dispatchdbg.ops.call import Outputs
 from dispatchdbg.ops.precision import roundoff
@@ -127,7 +127,8 @@ class Comparison:
     def outcome(self, name: str, pattern: Pattern | None, *, by_element: bool) -> Outcome:
         """For one that does not fit, and that nothing excuses."""
         if not pattern and self.is_small:
-            return Outcome(name, Agreement.DELIBERATE, f"it is an approximation, off by {self.share:.2g} of its norm")
+            text = f"it is an approximation, off by {self.share:.2g} of its norm"
+            return Outcome(name, Agreement.DELIBERATE, text, evidence={APPROXIMATION: self.share})
         outcome = Outcome(name, Agreement.WRONG, pattern.text if pattern else f"is off by {self.share:.0%} of its norm")
         if by_element:
             ratio = ((self.actual - self.expected).abs() / self.allowed).nan_to_num(0.0, torch.inf)

@@ -14,15 +14,23 @@ _MOST_NOISE = 0.25
 
 
 class Slopes:
-    """`forward` gets what to add to one input, and gives the outputs in float64. It computes in float32 at least."""
+    """`forward` gets what to add to one input, and gives the outputs in float64. It computes in float32 at least.
 
-    def __init__(self, forward: Callable[[torch.Tensor], Outputs], point: torch.Tensor) -> None:
+    `confine` turns a direction into one that the input may move in.
+    """
+
+    def __init__(
+        self,
+        forward: Callable[[torch.Tensor], Outputs],
+        point: torch.Tensor,
+        confine: Callable[[torch.Tensor], torch.Tensor],
+    ) -> None:
         size = point.abs().nan_to_num(0.0, 0.0) if point.any() else torch.ones(point.shape, dtype=torch.float64)
         generator = torch.Generator().manual_seed(0)
         draws = (
             torch.randn(point.shape, generator=generator, dtype=point.dtype, device="cpu") for _ in range(_DIRECTIONS)
         )
-        self.directions = [size * draw for draw in draws]
+        self.directions = [confine(size * draw) for draw in draws]
         self.middle = forward(torch.zeros_like(point))
         self.ends = [(forward(_STEP * one), forward(-_STEP * one)) for one in self.directions]
 

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Any
 
 DERIVATIVES = "derivatives"  # in the `detail` of the boundary that ends a backward: the shadow's outcomes
+APPROXIMATION = "approximation"  # in the `evidence` of an outcome that only its small size excuses
 
 
 class Agreement(StrEnum):

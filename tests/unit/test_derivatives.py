@@ -95,6 +95,8 @@ DELIBERATE = {
     "compressed": (torch.square, lambda grad, x: 2 * grad * eight_bits(x)),
     "leaky clamp": (lambda x: x.clamp(0, 1), lambda grad, x: grad * torch.where((x < 0) | (x > 1), 0.1, 1.0)),
     "implicit": (fixed_point, lambda grad, x: grad * (1 - fixed_point(x) ** 2)),
+    "soft maximum": (lambda x: x.amax(1), lambda grad, x: grad[:, None] * x.softmax(1)),
+    "shake-shake": (lambda x: x.sin() * torch.rand(8, 1), lambda grad, x: grad * x.cos() * torch.rand(8, 1)),
     "stopped": (torch.sin, lambda *_: None),
 }
 
@@ -104,6 +106,80 @@ def test_a_difference_on_purpose_is_a_note(tmp_path, name):
     found = backward_of(tmp_path, partial(through, function(*DELIBERATE[name])))
     assert not found.findings
     assert [note for note in found.notes if "may be on purpose" in note]
+
+
+REDRAWN = {
+    "dropout": F.dropout,
+    "drop path": lambda x: x * (torch.rand(8, 1) + 0.5).floor(),
+    "noise": lambda x: x * torch.randn(8, 1),
+}
+
+
+@pytest.mark.parametrize("name", list(REDRAWN))
+def test_a_mask_that_is_drawn_again_is_no_compression(tmp_path, name):
+    apply = function(REDRAWN[name], lambda grad, _: REDRAWN[name](grad))
+    (finding,) = backward_of(tmp_path, partial(through, apply)).findings
+    assert "uses other random numbers" in finding.message
+
+
+def test_a_compressed_input_that_needs_no_gradient(tmp_path):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight, data):
+            ctx.data = eight_bits(data)
+            return weight * data
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.data, None
+
+    assert not backward_of(tmp_path, partial(through, lambda x: Product.apply(x, torch.randn(8, 16)))).findings
+
+
+def root(matrix):
+    values, vectors = torch.linalg.eigh(matrix)
+    return vectors * values.sqrt() @ vectors.t()
+
+
+def root_backward(grad, matrix):
+    values, vectors = torch.linalg.eigh(matrix)
+    return vectors @ (vectors.t() @ grad @ vectors / (values.sqrt()[:, None] + values.sqrt())) @ vectors.t()
+
+
+# What makes the input, a forward, and a backward that is right for such an input only.
+CONSTRAINED = {
+    "is symmetric": (lambda x: x @ x.t(), root, root_backward),
+    "sums to one": (lambda x: x.softmax(1), lambda x: (x * x.log()).sum(1), lambda grad, x: grad[:, None] * x.log()),
+    "holds log-probabilities": (
+        lambda x: x.log_softmax(1),
+        lambda x: x[:, :2].sum(1),
+        lambda grad, x: grad[:, None] * (F.pad(torch.ones(2), (0, 14)) - 2 * x.exp()),
+    ),
+    "has unit norm": (
+        F.normalize,
+        torch.sin,
+        lambda grad, x: grad * x.cos() - x * (grad * x.cos() * x).sum(1, keepdim=True),
+    ),
+    "has zeros": (torch.tril, lambda x: x @ x.t(), lambda grad, x: ((grad + grad.t()) @ x).tril()),
+}
+
+
+@pytest.mark.parametrize("shadow", [False, True])
+@pytest.mark.parametrize("name", list(CONSTRAINED))
+def test_a_backward_may_rely_on_what_its_input_obeys(tmp_path, name, shadow):
+    prepare, plain, backward = CONSTRAINED[name]
+    forward = (lambda x: torch.from_numpy(plain(x).numpy().copy())) if shadow else plain
+    healthy, faulty = (
+        backward_of(tmp_path, partial(through, function(forward, one), prepare=prepare), shadow=shadow)
+        for one in (backward, lambda grad, x: backward(grad.flip(0), x))
+    )
+    assert (len(healthy.findings), len(faulty.findings)) == (0, 1)
+    assert [name in note for note in healthy.notes] == [True] * (not shadow)
+
+
+def test_elements_that_the_forward_never_reads_are_not_taken_for_zeros(tmp_path):
+    apply = function(lambda x: x[:, :8] * x[:, :8], lambda grad, x: (2 * grad * x[:, :8]).repeat(1, 2))  # culprit
+    only_finding(backward_of(tmp_path, partial(through, apply)))
 
 
 def softmax_backward(grad, x):
@@ -159,6 +235,22 @@ def test_a_later_call_that_differs_is_checked(tmp_path):
     found = backward_of(tmp_path, work)
     assert "ignores the incoming gradient" in only_finding(found).message
     assert [note for note in found.notes if "of the 151 calls" in note]
+
+
+@pytest.mark.parametrize("bug", [None, "weight unused"])
+def test_a_fault_that_new_weights_hide(tmp_path, bug):
+    def work():
+        x, weight, bias = torch.randn(8, 16, requires_grad=True), torch.ones(16), torch.zeros(16)
+        for _ in range(20):
+            y = functions.LayerNorm.apply(x, weight, bias, bug)
+            for _ in range(30):  # the rest of a model
+                y = y.sin()
+            y.sum().backward()
+            weight += torch.linspace(-0.002, 0.008, 16)
+
+    found = backward_of(tmp_path, work)
+    assert [one.evidence["input"] for one in found.findings] == ["x"] * bool(bug)
+    assert not [note for note in found.notes if "on purpose" in note]
 
 
 def test_batched_gradients_and_transforms_run_as_they_would(tmp_path):

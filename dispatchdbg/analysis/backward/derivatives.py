@@ -9,7 +9,7 @@ from dispatchdbg.analysis.backward.accesses import Accesses
 from dispatchdbg.analysis.backward.spans import FunctionCall, Spans
 from dispatchdbg.analysis.selection import with_detail
 from dispatchdbg.model.conformance import conforms
-from dispatchdbg.model.derivatives import DERIVATIVES, Agreement, Outcome
+from dispatchdbg.model.derivatives import APPROXIMATION, DERIVATIVES, Agreement, Outcome
 from dispatchdbg.model.errors import TraceError
 from dispatchdbg.model.events import Event, Kind, Source, TensorRef, is_dense
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Related
@@ -38,11 +38,20 @@ def choose(calls: list[FunctionCall], accesses: Accesses) -> list[FunctionCall]:
     return chosen
 
 
+def choose_again(calls: list[FunctionCall], results: list[tuple[FunctionCall, Outcome]]) -> list[FunctionCall]:
+    """The last call of each function that is a little off. A fault that new weights hide grows as they train."""
+    off = {call.name for call, outcome in results if APPROXIMATION in outcome.evidence}
+    off -= {call.name for call, outcome in results if outcome.agreement == Agreement.WRONG}
+    checked = {call.backward.begin.index for call, _ in results}
+    last = {call.name: call for call in calls if call.name in off}
+    return [call for call in last.values() if call.backward.begin.index not in checked]
+
+
 def _traits(call: FunctionCall, accesses: Accesses) -> Iterator[object]:
-    """A gradient of zeros or ones hides faults, and a strided one or another branch of the code shows new ones."""
+    """Zeros and ones hide faults, as gradients or new weights. A strided gradient or another branch shows new ones."""
     for begin, end in call:
         yield len(set(accesses.rows["line"][accesses.row_of(begin.index) : accesses.row_of(end.index)].tolist()))
-    for boundary in call.backward:
+    for boundary in (call.forward.begin, *call.backward):
         for ref in boundary.inputs:
             constant = accesses.constant_of(ref, boundary.index)
             is_contiguous = is_dense(ref.shape, ref.stride) and sorted(ref.stride, reverse=True) == list(ref.stride)
@@ -105,7 +114,11 @@ def report(trace: Trace, spans: Spans, results: Results, found: Conclusions) -> 
             elif (note := f"the gradient of `{outcome.input}` is wrong too") not in first.notes:
                 first.notes.append(note)
     found.findings += findings.values()
-    found.notes += [text for (name, kind), text in notes.items() if kind != Agreement.UNCHECKED or name not in compared]
+    found.notes += [
+        text
+        for (name, kind), text in notes.items()
+        if name not in (compared if kind == Agreement.UNCHECKED else findings)
+    ]
 
 
 def ancestors(ops: list[Event], refs: Iterable[TensorRef]) -> list[Event]:

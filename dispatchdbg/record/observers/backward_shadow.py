@@ -17,6 +17,7 @@ import torch
 from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import own_work
 from dispatchdbg.gradients import intent
+from dispatchdbg.gradients.constraints import Constraints
 from dispatchdbg.gradients.judge import FLOAT32, Incoming, smallest, wide
 from dispatchdbg.gradients.slopes import Slopes
 from dispatchdbg.model import traits
@@ -183,7 +184,7 @@ def _check(forward: _Forward, position: int, returned: torch.Tensor | None) -> O
         return Outcome(name, Agreement.RIGHT)
     tensors = [value for value in forward.args if isinstance(value, torch.Tensor)]
     unit = max(FLOAT32, *(roundoff(dtype) for dtype in (forward.autocast, *(one.dtype for one in tensors)) if dtype))
-    slopes = Slopes(lambda shift: _run(forward, position, shift), point)
+    slopes = Slopes(lambda shift: _run(forward, position, shift), point, Constraints(point, unit).direction)
     for output, recorded in forward.outputs.items():
         difference, size = (
             one.abs().nan_to_num(0.0, 0.0).norm() for one in (slopes.middle[output] - recorded, recorded)

@@ -48,6 +48,8 @@ def add_to(
         suspects = [one for one in suspects if ((write := trace.event(one.write)).file, write.line) not in named]
         if chosen or suspects:
             results = _replay(trace, worker, accesses, chosen, suspects, new)
+            if again := derivatives.choose_again(calls, results):
+                chosen, results = chosen + again, results + _replay(trace, worker, accesses, again, [], new)
             derivatives.report(trace, spans, derivatives.beyond_the_shadow(spans, results), new)
         if len(chosen) < len(calls):
             new.notes.append(

@@ -5,6 +5,7 @@ from functools import cached_property, partial
 
 import torch
 
+from dispatchdbg.gradients.constraints import Constraints
 from dispatchdbg.gradients.judge import FLOAT32, Comparison, signs, smallest, wide
 from dispatchdbg.gradients.slopes import Slopes
 from dispatchdbg.model.events import TensorRef, is_floating
@@ -170,16 +171,22 @@ class Derivative:
         allowed = allowed + (actual - exact).abs() + _MARGIN * torch.stack(moves).abs().amax(0)
         return Comparison(actual, derive, incoming, allowed, self._unit)
 
-    def _slopes(self, ref: TensorRef) -> Slopes:
-        own = spread(torch.ones(ref.shape, dtype=torch.float64), ref) != 0
+    def _constraints(self, ref: TensorRef) -> Constraints:
+        whole = self._tape.inputs.get(ref.name)  # data from outside is stored only when an op reads it
+        return Constraints(view(self._values[ref.storage], ref) if whole is None else wide(whole), self._unit)
 
+    def _slopes(self, ref: TensorRef) -> Slopes:
         def forward(shift: torch.Tensor) -> Outputs:
             with torch.no_grad():
-                return self._evaluate({ref.storage: shift * own}, self._path)[1]
+                return self._evaluate({ref.storage: shift}, self._path)[1]
 
-        slopes = Slopes(forward, self._values[ref.storage] * own)
-        slopes.directions = [one * own for one in slopes.directions]
-        return slopes
+        values, constraints = self._values[ref.storage], self._constraints(ref)
+        shares = spread(view(torch.ones_like(values), ref), ref).abs()  # how many of its elements each number is
+        return Slopes(
+            forward,
+            values * (shares != 0),
+            lambda direction: spread(constraints.direction(view(direction, ref)), ref) / shares.clamp(min=1),
+        )
 
     def _compare(self, ref: TensorRef) -> tuple[Comparison, bool]:
         """Also whether it is by element. A custom op may detach inside, so differences must confirm autograd."""

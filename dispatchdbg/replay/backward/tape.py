@@ -17,6 +17,8 @@ from dispatchdbg.ops.precision import Precision, roundoff
 from dispatchdbg.replay.backward.float64 import Step
 
 _KINKS = intent.CLAMPS | {"relu", "threshold", "maximum", "minimum", "gt", "ge", "lt", "le", "topk", "sort"}
+_SELECTS = frozenset({"max", "min", "amax", "amin"})
+_UNIFORM = frozenset({"rand", "rand_like", "uniform"})
 _LEAST_ITERATIONS = 4
 
 
@@ -28,6 +30,7 @@ class Tape:
     forward: list[Step] = field(default_factory=list)
     backward: list[Step] = field(default_factory=list)
     host_reads: list[Event] = field(default_factory=list)  # of the forward, with no op
+    inputs: Outputs = field(default_factory=dict)  # those that need a gradient
     outputs: Outputs = field(default_factory=dict)
     incoming: Incoming = field(default_factory=lambda: Incoming({}, {}))
     returned: Outputs = field(default_factory=dict)
@@ -88,8 +91,9 @@ def is_opaque(step: Step) -> bool:
     return step.event.role == Role.OPAQUE
 
 
-def has_kink(step: Step) -> bool:
-    return step.name in _KINKS
+def has_flats(path: list[Step]) -> bool:
+    """A maximum counts only as the result, since a softmax subtracts one to no effect."""
+    return any(step.name in _KINKS for step in path) or any(step.name in _SELECTS for step in path[-1:])
 
 
 def reruns_forward(tape: Tape) -> bool:
@@ -107,10 +111,17 @@ def excuse(tape: Tape, path: list[Step], backward: list[Step]) -> str | None:
     call, returned = tape.call, [ref for step in backward[-1:] for ref in step.event.outputs]
     if any(step.name in intent.CLIPS or rounds(step) for step in descendants(backward, call.backward.begin.inputs)[0]):
         return intent.CLIPS_GRADIENT
-    if any(map(rounds, leading_to([*descendants(tape.forward, call.differentiable)[0], *backward], returned))):
+    drawn, steps = [step for step in backward if draws(step)], [*tape.forward, *backward]
+    random = {*drawn, *descendants(backward, [ref for step in drawn for ref in step.event.outputs])[0]}
+    from_arguments = set(descendants(steps, call.forward.begin.inputs)[0])
+    # A mask of random numbers is rounded too, and compresses nothing.
+    data = from_arguments | (set(backward) - random)
+    if any(rounds(step) and step in data for step in leading_to(steps, returned)):
         return "it works from tensors that were compressed to save memory"
-    if any(map(draws, backward)) and not any(map(draws, tape.forward)):
+    if drawn and not any(map(draws, tape.forward)):
         return "it is a random estimate"
+    if drawn and all(map(_is_weight_per_sample, drawn)) and not any(rounds(one) or decides(one) for one in random):
+        return "it weights each sample by a new random number, as shake-shake does"
     unused = {ref.storage for ref in call.forward.begin.inputs if is_floating(ref.dtype)}
     unused -= {storage for step in leading_to(tape.forward, call.forward.end.inputs) for storage in step.reads}
     if any(step.reads & unused for step in backward):
@@ -120,6 +131,10 @@ def excuse(tape: Tape, path: list[Step], backward: list[Step]) -> str | None:
     if _converges(path):
         return "its forward iterates toward a solution, and it may differentiate that solution and not the steps"
     return None
+
+
+def _is_weight_per_sample(draw: Step) -> bool:
+    return draw.name in _UNIFORM and all(sum(size > 1 for size in ref.shape) <= 1 for ref in draw.event.outputs)
 
 
 def _converges(path: list[Step]) -> bool:

@@ -1,6 +1,7 @@
 """Whether a backward that differs from the derivative is wrong, differs on purpose, or cannot be judged."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -122,11 +123,13 @@ class Verdict(Derivative):
             unclamped = view(self._backward(skipped=intent.CLAMPS)[ref.storage], ref)
             if Comparison(unclamped, comparison.derive, tape.incoming, comparison.allowed, self._unit).is_small:
                 return "it bounds the derivative with a clamp"
+        if by_element and not comparison.is_small and (constraints := self._constraints(ref)).text:
+            error = constraints.gradient((comparison.actual - comparison.expected).nan_to_num(0.0, 0.0, 0.0))
+            if replace(comparison, actual=comparison.expected + error).is_small:
+                return f"`{ref.name}` {constraints.text}, and the gradient is right for each change that keeps it so"
         if by_element and _is_damped(comparison):
             return "it is smaller than the derivative only where that explodes"
-        if by_element and (
-            self._has_a_step_output or (any(map(tapes.has_kink, self._path)) and _fills_flats(comparison))
-        ):
+        if by_element and (self._has_a_step_output or (tapes.has_flats(self._path) and _fills_flats(comparison))):
             return "it gives a surrogate where the forward is flat"
         if reason := tapes.excuse(tape, self._path, backward):
             return reason

@@ -182,6 +182,8 @@ class _Pass:
                 tape.obstacle = "it takes or gives tensors that are sparse, nested or of a subclass"
             elif not self._has_room(tape, event.inputs):
                 pass
+            elif event.index == tape.call.forward.begin.index:
+                tape.inputs = self._copies(tape.call.differentiable)
             elif event.index == tape.call.forward.end.index:
                 tape.outputs = self._copies(event.inputs)
             elif event.index == tape.call.backward.begin.index:
