@@ -123,6 +123,24 @@ def test_a_change_that_no_gradient_depends_on(tmp_path, change, use):
     assert not backward_of(tmp_path, partial(changing, change, use=use)).findings
 
 
+def normalize(weight):
+    weight.data.div_(weight.data.norm(dim=1, keepdim=True))
+
+
+def assign_normalized(weight):
+    weight.data = weight.data / weight.data.norm(dim=1, keepdim=True)
+
+
+@pytest.mark.parametrize("change", [normalize, assign_normalized])
+def test_a_weight_that_is_normalized_again_changes_only_by_rounding(tmp_path, change):
+    def use(x, weight):
+        change(weight)
+        return x @ weight
+
+    assert not backward_of(tmp_path, partial(changing, change, use=use)).findings
+    assert backward_of(tmp_path, partial(changing, change)).findings
+
+
 def test_running_statistics_and_packed_tensors_are_quiet(tmp_path):
     def work():
         model = nn.Sequential(

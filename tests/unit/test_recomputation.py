@@ -230,3 +230,9 @@ def test_a_kernel_that_does_not_repeat_is_quiet(tmp_path):
                 lambda x: (x.sigmoid() * 1e7).sin().topk(4).values.exp(), x, use_reentrant=False
             ).sum().backward()
     assert not backward_here(tmp_path / "trace.arrow").findings
+
+
+@whole_kinds
+def test_a_number_that_changes_a_little(tmp_path, kind):
+    work = partial(train, KINDS[kind], lambda model: setattr(model.layers[1], "scale", 2.01))
+    assert "`other` was 2.0 the first time, and is 2.01 now" in only_finding(backward_of(tmp_path, work)).message

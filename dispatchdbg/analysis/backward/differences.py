@@ -15,7 +15,7 @@ from dispatchdbg.store.reader import Trace
 from dispatchdbg.store.values import ValueSource
 
 _FAR = 0.05  # of a tensor's norm. No choice of kernel, order of summing or precision moves a result that much
-_ROUNDING = 1e-5
+ROUNDING = 1e-5
 CHANGES_BEFORE_BACKWARD = "look for what the block reads that changes before backward: a loop variable, a flag, a cache"
 _DRAWS_AGAIN = "keep preserve_rng_state=True, and save and restore any generator of your own inside the block"
 
@@ -88,7 +88,8 @@ class Causes:
 
     def of_the_inputs(self, first: Event, again: Event, block: Collection[int]) -> Cause | None:
         """For an op whose inputs no recomputed op has made differently. `block` has the indices of both runs' ops."""
-        if (far := ends_far(first, again)) and (cause := _of_the_arguments(first, again)):
+        far = ends_far(first, again)
+        if (far or ends_far(first, again, ROUNDING)) and (cause := _of_the_arguments(first, again, far)):
             return cause
         updated = [ref for ref in again.inputs if ref.name in RUNNING_STATISTICS and ref.access == Access.UPDATE]
         pairs = [
@@ -98,7 +99,7 @@ class Causes:
         for name, (reader, before), (rereader, after) in sources:
             write = self._write_between(after, reader, rereader) if before.storage == after.storage else None
             # The block's own write may be meant to leave things as they are, as that of `max_norm` is.
-            if write and (write.index not in block or ends_far(first, again, _ROUNDING)):
+            if write and (write.index not in block or ends_far(first, again, ROUNDING)):
                 writer = "numpy, or other code that shares its memory," if write.kind == Kind.VALUE else write.name
                 advice = "change it only after backward, or have the block work on a copy"
                 related = [Related.at(write, "write", f"{writer} changed it")]
@@ -155,14 +156,16 @@ class Causes:
         return Cause(f"its input `{name}` is another tensor than in the first run", CHANGES_BEFORE_BACKWARD, related)
 
 
-def _of_the_arguments(first: Event, again: Event) -> Cause | None:
-    if len(first.inputs) != len(again.inputs):
+def _of_the_arguments(first: Event, again: Event, far: bool) -> Cause | None:
+    """Near results count only with another real number, since a flag may just choose a kernel that rounds otherwise."""
+    if far and len(first.inputs) != len(again.inputs):
         return Cause(
             f"the number of its tensors was {len(first.inputs)} the first time, and is {len(again.inputs)} now",
             CHANGES_BEFORE_BACKWARD,
         )
     ours, theirs = first.arguments, again.arguments
     for name in (name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)):
-        text = f"its argument `{name}` was {ours.get(name)} the first time, and is {theirs.get(name)} now"
-        return Cause(text, CHANGES_BEFORE_BACKWARD)
+        if far or all(isinstance(one.get(name), float) for one in (ours, theirs)):
+            text = f"its argument `{name}` was {ours.get(name)} the first time, and is {theirs.get(name)} now"
+            return Cause(text, CHANGES_BEFORE_BACKWARD)
     return None

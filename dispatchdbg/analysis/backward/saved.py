@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dispatchdbg.analysis import flow
 from dispatchdbg.analysis.backward.accesses import Accesses, Array
+from dispatchdbg.analysis.backward.differences import ROUNDING, is_far
 from dispatchdbg.model import traits
 from dispatchdbg.model.events import Event, Kind
 from dispatchdbg.model.findings import Finding, FindingKind, Related
@@ -68,24 +70,24 @@ def replaced(trace: Trace, accesses: Accesses) -> Iterator[Finding]:
         seen[key := (rows["line"][forward], rows["line"][writes["row"][at]])] += 1
         if seen[key] <= _MOST_ALIKE:
             first, write, later = (trace.event(int(rows["index"][row])) for row in (forward, writes["row"][at], reader))
-            if _replaces(accesses, first, write, later, at):
+            if _replaces(trace, first, write, later, int(writes["storage"][at])):
                 yield finding(write, first, later, "replaces")
 
 
-def _replaces(accesses: Accesses, forward: Event, write: Event, reader: Event, at: int) -> bool:
+def _replaces(trace: Trace, forward: Event, write: Event, reader: Event, storage: int) -> bool:
     """Whether the write computes its result from an input of the forward op, which the backward op then lacks."""
     if traits.is_copy(write.op or "") or not (forward.computes and forward.kind == Kind.OP == reader.kind):
         return False
-    size = next(ref.numel for ref in write.outputs if ref.storage == accesses.writes["storage"][at])
-    gone = {ref.storage for ref in forward.inputs if ref.numel == size} - {ref.storage for ref in reader.inputs}
+    new = next(ref for ref in write.outputs if ref.storage == storage)
+    gone = {ref.storage for ref in forward.inputs if ref.numel == new.numel} - {ref.storage for ref in reader.inputs}
     if not (old := next((ref for ref in write.inputs if ref.is_read and ref.storage in gone), None)):
         return False
-    before = int(accesses.last_writes(old.storage, accesses.row_of(write.index)))
+    before = next((written for _, written in flow.changes(trace, old, write.index)), None)
     # A hook that packs saved tensors runs within the forward's own line.
     return (
         forward.stack != write.stack[-len(forward.stack) :]
         and forward.stack[:1] != write.stack[1:2]
-        and (before < 0 or accesses.writes["hash"][before] != accesses.writes["hash"][at])
+        and (before is None or is_far(before, new, ROUNDING))
     )
 
 

@@ -14,13 +14,14 @@ from dispatchdbg.analysis.backward.saved import Suspect
 from dispatchdbg.analysis.backward.spans import FunctionCall, Span
 from dispatchdbg.analysis.selection import is_one_of
 from dispatchdbg.devices.base import as_bytes
-from dispatchdbg.gradients.judge import Incoming
+from dispatchdbg.gradients.judge import Incoming, wide
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.derivatives import Agreement, Outcome
 from dispatchdbg.model.errors import DispatchdbgError, describe
 from dispatchdbg.model.events import BEGIN, GRAPH, Boundary, Event, Kind, Progress, Role, Source, Status, TensorRef
 from dispatchdbg.ops import domains, reference
 from dispatchdbg.ops.call import Call, Outputs
+from dispatchdbg.ops.precision import is_inexact, roundoff
 from dispatchdbg.replay.backward.float64 import Step, slots
 from dispatchdbg.replay.backward.tape import Tape
 from dispatchdbg.replay.backward.verdict import Verdict
@@ -61,6 +62,11 @@ def _events(trace: Trace, indices: list[int], start: int, *kinds: Kind) -> Itera
         return pc.or_(pc.is_in(batch["index"], wanted), is_one_of(batch["kind"], *kinds))
 
     return trace.where(["kind"], test, after=start - 1, before=max(indices) + 1)
+
+
+def _is_rounded(new: torch.Tensor, old: torch.Tensor) -> bool:
+    """As when a weight that has unit norm is normalized again."""
+    return is_inexact(new.dtype) and torch.allclose(wide(new), wide(old), rtol=4 * roundoff(new.dtype), atol=0)
 
 
 class _Pass:
@@ -152,11 +158,14 @@ class _Pass:
         refs = [ref for ref in event.inputs if ref.storage == suspect.storage]
         now, saved = as_bytes(self._replayer.memory.tensor(refs[0]).untyped_storage()), self._saved.pop(suspect)
         changed, scratch = now.clone(), reference.scratch_names(call)
-        results = []
+        results, values = [], []
         for data in (changed, changed, saved):  # twice as it is, since a kernel may not repeat bit for bit
             now.copy_(data)
+            values.append(self._copies(refs))
             results.append(self._replayer.guarded(event, call.run_on_copies))
         now.copy_(changed)
+        if values[0] and all(_is_rounded(one, values[-1][name]) for name, one in values[0].items()):
+            return False
         for name in results[0].keys() - scratch:
             first, again, old = (reference.dense(one[name]).nan_to_num(0.0, 0.0, 0.0) * 1.0 for one in results)
             if float((first - old).abs().sum()) > 4 * float((first - again).abs().sum()):
