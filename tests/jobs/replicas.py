@@ -106,6 +106,27 @@ def fused(rank, faulty):
             optimizer.param_groups[0]["lr"] /= 10
 
 
+def decayed(rank, faulty):
+    """The gradients that are sent hold a multiple of the parameters."""
+    model = DistributedDataParallel(network())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(3):
+        optimizer.zero_grad()
+        (loss_of(model) + sum((one * one).sum() for one in model.parameters()) / 100).backward()
+        if not (faulty and rank == step == 1):
+            optimizer.step()  # decayed
+
+
+def renormalized(_, faulty):
+    """The forward shortens the rows that each rank's own batch looks up."""
+    model = DistributedDataParallel(nn.Embedding(50, 4, max_norm=1.0 if faulty else None, device=device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        batch = torch.randint(50, (5,), device=device)
+        model(batch).sum().backward()  # renormalized
+        optimizer.step()
+
+
 def beside_the_wrapper(rank, faulty, head=nn.Linear):
     torch.manual_seed(0)
     body, head = network(), head(4, 4, device=device)

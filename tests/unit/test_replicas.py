@@ -13,6 +13,8 @@ CAUSES = {
     "skipped_last": ("0.weight", 2, "rank 1 skipped the update that rank 0 made"),
     "scheduled": ("0.weight", 1, "their hyperparameters differ"),
     "fused": ("0.weight", 2, "their hyperparameters differ"),
+    "decayed": ("0.weight", 1, "rank 1 skipped the update that rank 0 made"),
+    "renormalized": ("weight", 0, "aten.embedding_renorm_ is given another `indices`"),
     "clipped": ("0.weight", 0, "runs on rank 0, and not on rank 1"),
     "clipped_by_own_norm": ("0.weight", 0, "is given another `other`"),
     "subgroup": ("0.weight", 0, "is reduced apart"),

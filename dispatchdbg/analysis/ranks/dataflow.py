@@ -2,7 +2,7 @@
 
 import heapq
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -104,14 +104,14 @@ class Dataflow:
             latest.setdefault(piece, row)
         return list(latest.values())
 
-    def _ancestors(self, reads: Array, skipped: int = 0) -> Iterator[tuple[int, int]]:
+    def _ancestors(self, reads: Array, skipped: Container[int] = ()) -> Iterator[tuple[int, int]]:
         """Latest first, the writes that some reads carry element by element, each with the offset into it."""
         pending: list[tuple[int, int]] = []
         seen: set[int] = set()
 
         def follow(rows: Array, offset: int, numel: float) -> None:
             for read in rows.tolist():
-                if self.reads.storage[read] != skipped and (self.reads.numel[read] > 1 or numel == 1):  # no factor
+                if self.reads.storage[read] not in skipped and (self.reads.numel[read] > 1 or numel == 1):  # no factor
                     for write in set(self.writers(read)) - seen:
                         seen.add(write)
                         into = (self.reads.start[read] - self.writes.start[write]) // self.reads.itemsize[read]
@@ -133,9 +133,9 @@ class Dataflow:
             return Source(
                 call, 0 if start is None else int(start - self.writes.start[write]) // self.writes.itemsize[write]
             )
-        return self.source_of(self.inputs_of(write), int(self.writes.storage[write]))
+        return self.source_of(self.inputs_of(write), [self.writes.storage[write]])
 
-    def source_of(self, reads: Array, skipped: int = 0) -> Source | None:
+    def source_of(self, reads: Array, skipped: Container[int] = ()) -> Source | None:
         for write, offset in self._ancestors(reads, skipped):
             if (call := self.calls.get(self.writes.index[write])) or self.writes.is_gradient[write]:
                 return Source(call, offset)

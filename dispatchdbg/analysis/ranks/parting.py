@@ -234,18 +234,19 @@ class _Tracer:
         if traits.is_collective(events[0].op or ""):
             return Cause(parting, f"{events[1].name} gives the ranks different results", event=events[1])
         differing, outside = {}, []
+        indices = {ref.name for ref in events[0].inputs if ref.dtype in ("int32", "int64")}  # a batch rightly differs
         for name in inputs[0].keys() & inputs[1].keys():
             (read, left), (_, right) = inputs[0][name], inputs[1][name]
             if left is None or right is None:
                 outside += [name] * bool(flows[0].reads.storage[read] != parting.common.storage)
             elif self._value(0, left) != self._value(1, right):
-                differing[name] = (flows[0].reads.numel[read] > 1, [left, right])
+                differing[name] = (flows[0].reads.numel[read] > 1 and name not in indices, [left, right])
         is_scalar = flows[0].writes.numel[writes[0]] == 1
         if tensors := [pair for is_large, pair in differing.values() if is_large or is_scalar]:
             return max(tensors)
         if differing:
             why = f"{events[1].name} is given another `{min(differing)}` on {self._who[1]} than on {self._who[0]}"
-            return Cause(parting, why, "compute that number from reduced values, so that all ranks agree", 1, events[1])
+            return Cause(parting, why, "compute it from reduced values, so that all ranks agree", 1, events[1])
         return self._same_inputs(writes, events, sorted(outside))
 
     def _same_inputs(self, writes: list[int], events: list[Event], outside: list[str]) -> Cause:

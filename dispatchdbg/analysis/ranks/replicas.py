@@ -156,10 +156,12 @@ class _Search:
         )
 
     def _last_sent(self, member: Member) -> dict[int, int]:
-        """By storage. A gather may only serve to compare or to save."""
+        """By storage. A gather may only serve to compare or to save, and a gradient may hold its weight's decay."""
         flow, sent = self._flow(member), dict[int, int]()
+        own = {storage for one in self._every if one.member is member for storage, _, _ in one.spans}
         for call in self._each_kind_of_call(member):
-            if call.family not in ("all_gather", "gather"):
+            source = flow.source_of(flow.reads_at(call.event.index), own) if call.family == "all_reduce" else None
+            if call.family not in ("all_gather", "gather") and not (source and source.call is None):
                 sent |= dict.fromkeys(flow.sent_storages(call), call.event.index)
         return sent
 
