@@ -94,6 +94,52 @@ def scheduled(rank, faulty):
             scheduler.step()
 
 
+def fused(rank, faulty):
+    """A fused step writes the gradients too, and here they are the bucket that the next step sends."""
+    model = DistributedDataParallel(network(), gradient_as_bucket_view=True)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    for step in range(4):
+        optimizer.zero_grad()
+        loss_of(model).backward()
+        optimizer.step()  # fused
+        if step == 1 and (rank == 1 or not faulty):
+            optimizer.param_groups[0]["lr"] /= 10
+
+
+def decayed(rank, faulty):
+    """The gradients that are sent hold a multiple of the parameters."""
+    model = DistributedDataParallel(network())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(3):
+        optimizer.zero_grad()
+        (loss_of(model) + sum((one * one).sum() for one in model.parameters()) / 100).backward()
+        if not (faulty and rank == step == 1):
+            optimizer.step()  # decayed
+
+
+def renormalized(_, faulty):
+    """The forward shortens the rows that each rank's own batch looks up."""
+    model = DistributedDataParallel(nn.Embedding(50, 4, max_norm=1.0 if faulty else None, device=device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        batch = torch.randint(50, (5,), device=device)
+        model(batch).sum().backward()  # renormalized
+        optimizer.step()
+
+
+def beside_the_wrapper(rank, faulty, head=nn.Linear):
+    torch.manual_seed(0)
+    body, head = network(), head(4, 4, device=device)
+    torch.manual_seed(rank)
+    model = nn.Sequential(DistributedDataParallel(body) if faulty else body, head)
+    model = model if faulty else DistributedDataParallel(model)
+    train(model, torch.optim.SGD(model.parameters(), lr=0.1), 2)
+
+
+def ones_beside_the_wrapper(rank, faulty):
+    beside_the_wrapper(rank, faulty, nn.LayerNorm)
+
+
 def clipped(rank, faulty):
     model = DistributedDataParallel(network())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -126,7 +172,8 @@ def seeded(rank, faulty):
     torch.manual_seed(rank)
     for _ in range(2):
         model.zero_grad()
-        loss_of(model).backward()
+        (loss := loss_of(model)).backward()
+        dist.all_gather_object([None] * dist.get_world_size(), loss.item())
         average([parameter.grad for parameter in model.parameters()][: -1 if faulty else None])
         for parameter in model.parameters():
             parameter.data -= 0.1 * parameter.grad  # seeded
