@@ -50,6 +50,34 @@ def test_a_module_with_ops_of_its_own_and_one_that_is_called_twice(path):
     assert ranges == {name: pytest.approx(pair, abs=1e-4) for name, pair in expected.items()}
 
 
+def test_a_modules_output_need_not_be_its_last_result(path):
+    class Gate(nn.Module):
+        def forward(self, x):
+            y = x.tanh()
+            self.penalty = y.square().sum() + 100
+            return y
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention, self.lstm, self.gate = nn.MultiheadAttention(4, 2), nn.LSTM(4, 4), Gate()
+
+        def forward(self, x):
+            return self.gate(self.lstm(self.attention(x, x, x)[0])[0]).sum() + self.gate.penalty
+
+    model, seen = Net(), []
+    for name, module in model.named_children():
+        module.register_forward_hook(
+            lambda _, __, out, name=name: seen.append((name, (out[0] if isinstance(out, tuple) else out).detach()))
+        )
+    with dispatchdbg.trace(path):
+        for length in (3, 5, 2):
+            model(torch.randn(length, 2, 4)).backward()
+    rows = rows_of(path)
+    for at, (name, output) in enumerate(seen):
+        assert rows[at // 3, "activation", name]["max"] == output.max().item(), name
+
+
 def test_with_no_optimizer_each_backward_pass_is_a_step(path):
     weight = torch.ones(1, requires_grad=True)
     with dispatchdbg.trace(path):

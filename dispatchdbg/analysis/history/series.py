@@ -44,7 +44,7 @@ class History:
     def __init__(self, trace: Trace, batches: Sequence[int] | None = None) -> None:
         self.trace, self.series = trace, list[Series]()
         batches = range(len(trace.keys)) if batches is None else batches
-        self.named, modules = NamedWrites(trace, batches), ModuleOutputs(trace.names.symbols)
+        self.named, modules = NamedWrites(trace, batches), ModuleOutputs(trace)
         outputs, starts, last = [], [np.empty((0, 2), np.int64)], -1
         for number in batches:
             batch = trace.decode(number, (*writing.COLUMNS, "module"))
