@@ -78,6 +78,14 @@ def test_a_modules_output_need_not_be_its_last_result(path):
         assert rows[at // 3, "activation", name]["max"] == output.max().item(), name
 
 
+def test_the_parts_of_a_model_that_is_not_called_itself_go_by_their_paths(path):
+    model = nn.ModuleDict({"body": mlp(), "act": nn.Tanh(), "head": nn.Sequential(nn.Linear(1, 1))})
+    with dispatchdbg.trace(path):
+        model.head(model.act(model.body(torch.randn(8, 6))))
+    names = [name for _, role, name in rows_of(path) if role == "activation"]
+    assert names == ["body.0", "body.1", "body.2", "body", "act", "head.0", "head"]
+
+
 def test_with_no_optimizer_each_backward_pass_is_a_step(path):
     weight = torch.ones(1, requires_grad=True)
     with dispatchdbg.trace(path):
@@ -115,6 +123,11 @@ def _left_out(model):
     fit(model, torch.optim.Adam(model[0].parameters()), batches(4))
 
 
+def _in_a_plain_list(model):
+    model.shortcuts, model.extra = [model[2]], [nn.Linear(1, 1)]
+    fit(lambda x: model.extra[0](model(x)), torch.optim.Adam(model.parameters()), batches(4))
+
+
 def _dead(model):
     nn.init.constant_(model[0].bias, -100)
     fit(model, torch.optim.SGD(model.parameters(), 0.1), batches(4))
@@ -138,6 +151,7 @@ def _no_learning_rate(model):
     [
         (_detached, "0.weight and 0.bias never got a gradient"),
         (_left_out, "2.weight and 2.bias got gradients but never changed: no optimizer that took a step has them"),
+        (_in_a_plain_list, "extra[0].weight and extra[0].bias got gradients but never changed: no optimizer"),
         (_dead, "the gradient of 0.weight, 0.bias and 2.weight was exactly 0"),
         (_never_cleared, "the gradient of 0.weight, 0.bias, 2.weight and 2.bias was never cleared"),
         (_rounded_away, "1.weight kept every bit through an update with a gradient that is not 0 (in 4 of 4 steps)"),

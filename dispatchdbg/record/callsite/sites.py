@@ -41,7 +41,8 @@ class Sites:
         self._frames: dict[tuple[int, int], Frame] = {}
         self._sites: dict[tuple[Any, ...], Site] = {}
         self._roots: dict[int, _Names] = {}
-        self.root_called: Callable[[torch.nn.Module], None] = lambda _: None  # hears of each one's first call
+        # It hears of each one's first call, and gives its path if it is a part of a model that was not called itself.
+        self.root_called: Callable[[torch.nn.Module], str] = lambda _: ""
         self._resumptions: dict[tuple[Site, int], Resume] = {}
         self._resumed: dict[int, tuple[Site, _Names | None]] = {}  # by the id of a resumption's code
         self._backward_call: tuple[int, Site] = (-1, NOWHERE)
@@ -124,12 +125,12 @@ class Sites:
         return scope
 
     def _new_root(self, root: torch.nn.Module) -> _Names:
-        names = {(id(module), type(module)): name or type(root).__name__ for name, module in root.named_modules()}
+        modules = root.named_modules(prefix=(path := self.root_called(root)))
+        names = {(id(module), type(module)): name or type(root).__name__ for name, module in modules}
         self._roots[id(root)] = names
         weakref.finalize(root, self._roots.pop, id(root), None).atexit = False
-        if len(names) > 1:  # a loss module, which many programs make anew at each step, is named by its type alone
+        if path or len(names) > 1:  # a loss module, which many programs make anew at each step, goes by its type alone
             weakref.finalize(root, self._model_freed).atexit = False
-        self.root_called(root)
         return names
 
     def backward_call(self) -> Site:

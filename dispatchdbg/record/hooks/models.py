@@ -5,6 +5,7 @@ It refers to no tensor. A strong reference would keep memory alive, and a weak o
 
 import itertools
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -52,9 +53,19 @@ def _unwrapped(module: Module) -> Module:
         module = inner[0]
 
 
+def _unregistered(module: Module) -> Iterator[tuple[str, Module]]:
+    """Those in a plain list or dict, which `parameters()` misses, and so most optimizers too."""
+    for key, value in list(vars(module).items()):
+        if type(value) in (list, tuple, dict) and key[:1] != "_":
+            yield from ((name, one) for name, one in variables.items_of(key, value) if issubclass(type(one), Module))
+
+
 def _walk(root: Module) -> Iterator[tuple[str, Module]]:
-    """As `named_modules`, without the names that wrappers add, and safe from a thread that changes the model."""
-    pending, seen = [("", root)], set()
+    """As `named_modules`, without the names that wrappers add, and safe from a thread that changes the model.
+
+    Then come the modules that it holds and did not register.
+    """
+    pending, seen = deque([("", root)]), set()
     while pending:
         prefix, module = pending.pop()
         if id(module) not in seen:
@@ -62,6 +73,7 @@ def _walk(root: Module) -> Iterator[tuple[str, Module]]:
             yield prefix, module
             children = reversed(torch_compat.children_of(module))
             pending += [(prefix + f"{key}." * (key not in torch_compat.WRAPPED), one) for key, one in children]
+            pending.extendleft((f"{prefix}{key}.", one) for key, one in _unregistered(module))
 
 
 def _parameters_of(root: Module) -> list[torch.Tensor]:
@@ -81,6 +93,12 @@ class Models:
         self._roots: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self._bare: dict[tuple[int, int, int], str] = {}  # by optimizer, group and position: those in no module
+        self._paths: dict[int, tuple[weakref.ref[Module], str]] = {}  # by id, as of the last call of `holders`
+
+    def path_of(self, module: Module) -> str:
+        """Within its model. It is empty for a whole model, and for a module that is in none."""
+        known, path = self._paths.get(id(module), (None, ""))
+        return path if known and known() is module else ""
 
     def add_root(self, root: Module) -> bool:
         """For a module that was called from no other. Whether that gives new names."""
@@ -153,8 +171,10 @@ class Models:
     def _in_models(self) -> dict[int, Holder]:
         found: dict[int, Holder] = {}
         walks = [(label, list(_walk(root))) for label, root in list(self._roots.items())]
+        self._paths = {}
         for label, walk in sorted(walks, key=lambda item: -len(item[1])):  # one may have become part of another
             for prefix, module in walk:
+                self._paths.setdefault(id(module), (weakref.ref(module), prefix[:-1]))
                 for table, role in (
                     (torch_compat.PARAMETERS, TensorRole.PARAMETER),
                     (torch_compat.BUFFERS, TensorRole.BUFFER),

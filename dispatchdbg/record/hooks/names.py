@@ -84,8 +84,10 @@ class NameHooks(Observer):
             self._new_symbols, self._named = [], []
             self._lock.release()
 
-    def model_called(self, root: torch.nn.Module) -> None:
+    def model_called(self, root: torch.nn.Module) -> str:
+        """For a module that was called from no other. Its path, if it is a part of a larger model."""
         self._naming(self._add_model, root)
+        return self._models.path_of(root)
 
     def backward_called(self, original: Callable[..., Any], roots: Any, /, *args: Any, **kwargs: Any) -> Any:
         # `autograd.grad` comes here too, and fills no `.grad`.
@@ -112,10 +114,11 @@ class NameHooks(Observer):
             self._naming(self._name_all)
 
     def _add_model(self, root: torch.nn.Module) -> None:
-        children = " ".join(key for key, _ in torch_compat.children_of(root))
-        self._number_of(Symbol(TensorRole.ACTIVATION, "", type(root).__name__, children))
         if self._models.add_root(root):
             self._name_all()
+        if not self._models.path_of(root):
+            children = " ".join(key for key, _ in torch_compat.children_of(root))
+            self._number_of(Symbol(TensorRole.ACTIVATION, "", type(root).__name__, children))
 
     def _after_backward(self) -> None:
         if not self._sizes or self._restless or not self._recorder.is_in_segment(self._segment):

@@ -27,7 +27,7 @@ def on_stack() -> list[tuple[str, Any]]:
         frame = frame.f_back
     # A notebook keeps its outputs in `_`, `_3` and so on.
     variables = [item for scope in reversed(scopes.values()) for item in scope.items() if str(item[0])[:1] != "_"]
-    held = [*variables, *(item for name, value in variables for item in _items_of(name, value))]
+    held = [*variables, *(item for name, value in variables for item in items_of(name, value))]
     # By exact type, since isinstance would wake lazy proxies.
     return [(str(name), value) for name, value in held if issubclass(type(value), torch.nn.Module | torch.Tensor)]
 
@@ -42,7 +42,7 @@ def _locals_of(frame: FrameType) -> dict[str, Any]:
     return variables
 
 
-def _items_of(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def items_of(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     kind = type(value)
     if kind in (list, tuple) and len(value) <= _MOST_ITEMS and name != "args":
         yield from ((f"{name}[{at}]", item) for at, item in enumerate(value[:]))
