@@ -231,6 +231,36 @@ def test_a_failure_goes_back_to_a_learning_rate(path):
     assert "lower the learning rate" in finding.help[0]
 
 
+def test_a_failure_goes_back_to_a_parameter_that_its_op_reads(path):
+    scale = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([scale], 0.01, maximize=True)
+    with dispatchdbg.trace(path) as recording:
+        for step in range(10):
+            optimizer.param_groups[0]["lr"] = 100.0 if step == 8 else 0.01
+            scale.exp().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    finding = recording.report.findings[0]
+    assert (finding.op, finding.step, finding.evidence["start"]["step"]) == ("aten.exp.default", 9, 8)
+
+
+def test_a_failure_goes_back_past_an_evaluation_to_data_that_was_computed(path):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.02)
+    with dispatchdbg.trace(path) as recording:
+        for step, (x, y) in enumerate(batches(16)):
+            if step == 7:
+                model(x * 300)
+            nn.functional.mse_loss(model(x), y).backward()
+            x = x.masked_fill(torch.eye(8, 6, dtype=torch.bool) & (step == 8), -9999)  # source
+            fit(model, optimizer, [(x, y)], clears=False)
+            optimizer.zero_grad()
+    finding = recording.report.findings[0]
+    assert line_at(path, finding.related[0]).endswith("# source")
+    assert "in step 8: aten.masked_fill.Scalar gave float32[8, 6] with -9999" in finding.related[0].message
+    assert finding.help[0].startswith("look at the data of step 8")
+
+
 def test_the_replay_says_which_rows(path):
     model = mlp()
 
@@ -251,10 +281,10 @@ def _with_outliers(count, step):
 
 
 def test_a_spike_is_a_note_and_is_not_blamed_for_a_later_nan(path):
-    for fails in (False, True):
+    for steps, fails in ((20, False), (20, True), (13, True)):
         model = mlp()
         with dispatchdbg.trace(path) as recording:
-            fit(model, torch.optim.Adam(model.parameters()), _with_outliers(20, 12))
+            fit(model, torch.optim.Adam(model.parameters()), _with_outliers(steps, 12))
             if fails:
                 model(torch.ones(1, 6)).abs().neg().sqrt().backward()
         if fails:

@@ -82,8 +82,8 @@ def just_before(history: History, spike: Jump) -> Jump | None:
     return min(near, key=lambda one: one.at, default=None)
 
 
-def lasting_until(history: History, step: int, index: int) -> Jump | None:
-    """The first jump after which the run never came back to its usual range, before it failed at this step and op."""
+def lasting_until(history: History, step: int, index: int) -> Iterator[Jump]:
+    """The jumps after which the run never came back to its usual range, before it failed at this step and op."""
     series = {role: history.overall(role) for role in ROLES}
     found = [jump for role, rows in series.items() for jump in _jumps(rows, role) if jump.step <= step]
     for jump in sorted((one for one in found if one.at < index), key=lambda one: one.step):
@@ -96,5 +96,4 @@ def lasting_until(history: History, step: int, index: int) -> Jump | None:
                 is_high = _values(after, role) > 2 * abs(_values(before, role).max())
                 abnormal.update(after["step"][is_high | (after["min"] > after["max"])].tolist())
         if abnormal == steps:
-            return jump
-    return None
+            yield jump

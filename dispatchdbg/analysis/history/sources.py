@@ -16,11 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dispatchdbg.analysis import flow, stored_values
-from dispatchdbg.analysis.diff.arrays import Array, Texts, mix, numbers
-from dispatchdbg.analysis.history import writes as writing
 from dispatchdbg.analysis.history.series import History
-from dispatchdbg.analysis.history.writes import FORWARD, OPTIMIZER, joined, peaks
-from dispatchdbg.analysis.selection import as_mask, is_one_of
+from dispatchdbg.analysis.history.window import FACTOR, USUAL_STEPS, Window
+from dispatchdbg.analysis.selection import is_one_of
 from dispatchdbg.model.errors import TraceError
 from dispatchdbg.model.events import Event, Kind, Phase, Source, TensorRef, is_dense
 from dispatchdbg.model.findings import Related
@@ -28,9 +26,6 @@ from dispatchdbg.model.names import FROZEN
 from dispatchdbg.model.rows import rows_text
 from dispatchdbg.store.reader import Trace
 
-_USUAL_STEPS = 8
-_MOST_EVENTS = 400_000
-_FACTOR = 4  # over the same op in those steps. Only the ancestors of a jump are asked, so it may be small
 _OUTLIER = 50  # times the mean magnitude
 _FILLS = ("aten.copy_", "aten.fill_.Tensor", "aten.fill_.Scalar")
 _MOST_HOPS = 12
@@ -119,75 +114,37 @@ def _changed_arguments(event: Event, twin: Event) -> Iterator[str]:
     for name, value in event.arguments.items():
         now, before = (one[0] if isinstance(one, list) and one else one for one in (value, earlier.get(name)))
         sizes = [abs(one) for one in (now, before) if isinstance(one, float)]
-        if len(sizes) == 2 and max(sizes) > _FACTOR * min(sizes):
+        if len(sizes) == 2 and max(sizes) > FACTOR * min(sizes):
             yield f"its `{name}` is {now:.4g}, and was {before:.4g}"
 
 
 def origin_of(history: History, step: int, event: Event) -> Origin | None:
     """None if neither the op's results nor its inputs are far from what they were in earlier steps."""
-    trace, since = history.trace, history.span_of(step - 1)[0]
-    first = max(history.span_of(step - 1 - _USUAL_STEPS)[0], event.index - _MOST_EVENTS)
-    writes, keys, in_module = _window(trace, first, event.index)
-    is_earlier, sizes = writes["index"] < since, peaks(writes)
-    distinct, which = np.unique(keys, return_inverse=True)
-    usual = np.zeros(len(distinct))
-    np.maximum.at(usual, which[is_earlier], sizes[is_earlier])
-    jumped = np.flatnonzero(~is_earlier & (usual[which] > 0) & (sizes / _FACTOR > usual[which]))
-    at = _first_ancestor(trace, writes, jumped, event)
-    output, value, limit = None, 0.0, 0.0
-    if at is not None:
-        event, limit = trace.event(int(writes["index"][at])), float(usual[which[at]])
+    trace, window = history.trace, Window(history, step, event.index)
+    writes, output, value, limit = window.writes, None, 0.0, 0.0
+    if jumped := list(window.ancestors(event, window.has_jumped)):
+        at = jumped[-1].at
+        event, limit = trace.event(int(writes["index"][at])), float(window.usual[at])
         output, value = event.outputs[writes["position"][at]], _extreme(writes["min"][at], writes["max"][at])
-    own = keys[writes["index"] == event.index]
-    twins = writes["index"][is_earlier & np.isin(keys, own[:1])]
-    earlier = [trace.event(index) for index in twins[-_USUAL_STEPS:].tolist()]
+    own = window.keys[(writes["index"] == event.index) & writes["is_float"]]
+    twins = writes["index"][window.is_earlier & np.isin(window.keys, own[:1])]
+    earlier = [trace.event(index) for index in twins[-USUAL_STEPS:].tolist()]
     held = list(_sources(trace, event, value, earlier))
     if not (output or held):
         return None
-    source, begins = held[-1].event if held else event, history.span_of(step)[0]
-    modules = writes["index"][in_module & (writes["index"] >= begins)]
-    # It was written before the step's first module ran, and not by a recent step, which had the parameters.
-    is_early = len(modules) > 0 and source.index < modules[0] and not first <= source.index < begins
-    is_constant = (
-        all(ref.numel == 1 and not ref.named for ref in source.inputs if ref.is_read) and source.name in _FILLS
-    )
+    source = held[-1].event if held else event
     is_named = any(one.ref.named for one in held) or any(ref.named for ref in source.outputs)
-    is_data = (is_early or is_constant or source.kind == Kind.VALUE) and source.phase == Phase.FORWARD and not is_named
+    is_data = source.phase == Phase.FORWARD and not is_named and not _comes_from_model(window, source)
     return Origin(
         event, value, limit, output, list(_changed_arguments(event, earlier[-1])) if earlier else [], held, is_data
     )
 
 
-def _window(trace: Trace, first: int, last: int) -> tuple[Array, Array, Array]:
-    """The floats that were written; a key that the same op has in each step; whether each is in a module's forward."""
-    parts, modules, in_module = [], [np.empty(0, np.uint64)], [np.empty(0, bool)]
-    for number in trace.batches_between(first, last):
-        batch = trace.decode(number, (*writing.COLUMNS, "module"))
-        writes = writing.writes_of(batch)
-        writes = writes[
-            writes["is_float"] & writes["is_known"] & (first <= writes["index"]) & (writes["index"] <= last)
-        ]
-        parts.append(writes)
-        modules.append(Texts(batch["module"]).hashes()[writes["row"]])
-        in_module.append(as_mask(batch["module"].is_valid())[writes["row"]] & (writes["phase"] == FORWARD))
-    writes = joined(parts)
-    sizes = np.where(writes["phase"] == OPTIMIZER, writes["numel"], 0)  # one line updates every parameter
-    keys = mix(*(writes[name] for name in ("op", "line", "phase", "position")), np.concatenate(modules), sizes)
-    return writes, keys, np.concatenate(in_module)
-
-
-def _first_ancestor(trace: Trace, writes: Array, jumped: Array, event: Event) -> int | None:
-    """The earliest of the writes that jumped from which a chain of such writes leads to the event."""
-    wanted, found, number = {ref.storage for ref in (*event.inputs, *event.outputs)}, None, -1
-    for at in jumped[::-1].tolist():
-        if int(writes["storage"][at]) in wanted:
-            index = int(writes["index"][at])
-            if number != (number := trace.batches_between(index, index)[0]):
-                inputs = trace.decode(number, ["inputs"])["inputs"]
-                bounds, storages = numbers(inputs.offsets), numbers(inputs.values.field("storage"))
-            row, found = writes["row"][at], at
-            wanted.update(storages[bounds[row] : bounds[row + 1]].tolist())
-    return found
+def _comes_from_model(window: Window, source: Event) -> bool:
+    is_constant = all(ref.numel == 1 and not ref.named for ref in source.inputs if ref.is_read)
+    if source.kind == Kind.VALUE or (is_constant and source.name in _FILLS):
+        return False
+    return any(ref.named for ref in source.inputs) or any(window.is_of_model[at] for at, _ in window.ancestors(source))
 
 
 def _extreme(low: float, high: float) -> float:
@@ -204,7 +161,7 @@ def _sources(trace: Trace, event: Event, value: float, twins: list[Event]) -> It
             return False
         refs = ((twin, ref) for twin in twins for ref in twin.inputs if ref.name == held.ref.name)
         earlier = (_held(trace, ref, flow.changes(trace, ref, twin.index)) for twin, ref in refs)
-        return abs(held.value) / _FACTOR > max((abs(one.value) for one in earlier if one), default=math.inf)
+        return abs(held.value) / FACTOR > max((abs(one.value) for one in earlier if one), default=math.inf)
 
     found = next((one for one in _inputs(trace, event) if _is_same(one.value, value) or has_jumped(one)), None)
     for _ in range(_MOST_HOPS):
@@ -230,8 +187,9 @@ def _is_same(one: float, other: float) -> bool:
 
 
 def _inputs(trace: Trace, event: Event) -> list[Held]:
-    """The few with the largest values."""
-    refs = [ref for ref in event.inputs if ref.is_read and ref.numel and event.kind != Kind.VALUE][:_MOST_INPUTS]
+    """The few with the largest values. A mask only chooses among values."""
+    read = (ref for ref in event.inputs if ref.is_read and ref.numel and ref.dtype != "bool")
+    refs = [] if event.kind == Kind.VALUE else list(read)[:_MOST_INPUTS]
     found = []
     for _, views in itertools.groupby(sorted(refs, key=attrgetter("storage")), attrgetter("storage")):
         # The samples of a batch may be views of one data set, whose changes take a search of the whole trace.
