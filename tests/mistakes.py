@@ -128,6 +128,20 @@ def shifted_on_one_side(device, faulty):
     F.cross_entropy(logits, labels)  # culprit
 
 
+@mistake(r"`input` had the shape \[4, 5, 7\] because of aten.slice")
+def shifted_and_then_flattened(device, faulty):
+    tokens, logits = torch.zeros(4, 6, dtype=torch.int64, device=device), torch.randn(4, 6, 7, device=device)
+    logits = logits[:, int(faulty) :]  # named
+    F.cross_entropy(logits.reshape(-1, 7), tokens.flatten())  # culprit
+
+
+@mistake(r"`self` has the size 6(?s:.*)`mask` has the size 2")
+def mask_not_unsqueezed(device, faulty):
+    scores = torch.randn(2, 4, 6, 6, device=device)
+    mask = torch.ones(2, 6, dtype=torch.bool, device=device)  # named
+    scores.masked_fill(mask if faulty else mask[:, None, None], 0)  # culprit
+
+
 @mistake(r"turned float32\[2, 3, 8, 8\] into float32\[2, 8, 8, 3\]")
 def channels_last_by_permute(device, faulty):
     images = torch.randn(2, 3, 8, 8, device=device)

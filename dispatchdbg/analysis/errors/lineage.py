@@ -9,7 +9,7 @@ from dispatchdbg.model.events import Access, Event, Kind, TensorRef
 from dispatchdbg.store.reader import Trace
 
 LIFT = "aten.lift_fresh"  # it announces a tensor that was made from a list or an array
-_RESHAPES = ("aten.view", "aten._unsafe_view")
+RESHAPES = ("aten.view", "aten._unsafe_view")
 _MOST_HOPS = 2000
 _MOST_LOOKED_AT = 200  # events on one storage, in search of the view that has a layout
 
@@ -59,7 +59,7 @@ def follow(
         )
         source = next((one for one in sources if one.access != Access.WRITE or one.storage == ref.storage), None)
         before = event.index
-        if source is None and event.name in _RESHAPES and (flattened := _before_flattening(trace, event, has_it)):
+        if source is None and event.name in RESHAPES and (flattened := _before_flattening(trace, event, has_it)):
             source, before = flattened
         yield Hop(event, ref, source, is_made)
         if source is None:
@@ -75,5 +75,5 @@ def _before_flattening(
     if not (product and product[0].name.endswith("mm")):
         return None
     makers = filter(None, (_maker(trace, operand, product[0].index) for operand in product[0].inputs))
-    folds = (event for event, _, is_made in makers if is_made and event.name in _RESHAPES)
+    folds = (event for event, _, is_made in makers if is_made and event.name in RESHAPES)
     return next(((fold.inputs[0], fold.index) for fold in folds if has_it(fold.inputs[0])), None)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from dispatchdbg.analysis.errors.lineage import LIFT, Hop, follow
+from dispatchdbg.analysis.errors.lineage import LIFT, RESHAPES, Hop, follow
 from dispatchdbg.analysis.errors.places import actor, point_at
 from dispatchdbg.analysis.selection import matching
 from dispatchdbg.model.events import Access, Event, Kind, Role, TensorRef, is_floating
@@ -55,9 +55,10 @@ def add_to(finding: Finding, trace: Trace, failure: Failure, event: Event | None
     odd = [] if _ABOUT_VALUES.search(text) else _devices(refs, text) or _dtypes(refs, text) or _shapes(refs, text)
     known = len(finding.related)
     for one in odd[:_MOST_OPERANDS]:
-        hops = follow(trace, one.ref, event.index if event else 2**62, one.is_inherited)
+        hops = list(follow(trace, one.ref, event.index if event else 2**62, one.is_inherited))
         told = {(finding.file, finding.line, finding.module)}
-        for hop, message in _story(one, list(hops)):
+        story = _story(one, hops)
+        for hop, message in (*story[:1], *_before_reshape(trace, one, hops), *story[1:]):
             if (place := (hop.event.file, hop.event.line, hop.event.module)) not in told or hop.source is None:
                 told.add(place)
                 point_at(finding, hop.event, "origin", message if one.ref.storage else f"probably, {message}")
@@ -127,6 +128,8 @@ def _shapes(refs: list[TensorRef], text: str) -> list[_Odd]:
         aligned = zip(reversed(quoted[0]), reversed(quoted[-1]), strict=False)
         named = next(([left, right] for left, right in aligned if left != right), [])
         own = {tuple(quoted[0]): named[:1], tuple(quoted[-1]): named[1:]}
+    if len(named) == 2 and not any(ref.shape in own for ref in refs):
+        own = _where_they_differ(refs, named)
     odd: list[_Odd] = []
     for ref in refs:
         taken = {one.value for one in odd}
@@ -136,6 +139,29 @@ def _shapes(refs: list[TensorRef], text: str) -> list[_Odd]:
             odd.append(_Odd(ref, "shape", size))
     mentioned = (ref for ref in refs if ref is refs[0] or re.search(rf"\b{re.escape(ref.name)}\b", text.lower()))
     return _one_of_each(odd or (_Odd(ref, "shape", None) for ref in mentioned))
+
+
+def _where_they_differ(refs: list[TensorRef], sizes: list[int]) -> dict[tuple[int, ...], list[int]]:
+    """Two shapes that have these sizes in one dimension, counted from the last as in a broadcast, each with its own."""
+    for left, right in itertools.combinations(dict.fromkeys(ref.shape for ref in refs), 2):
+        for one, other in zip(reversed(left), reversed(right), strict=False):
+            if one != other and {one, other} == set(sizes):
+                return {left: [one], right: [other]}
+    return {}
+
+
+def _before_reshape(trace: Trace, odd: _Odd, hops: list[Hop]) -> list[tuple[Hop, str]]:
+    """A reshape only multiplies or divides sizes, so the one that is wrong may be older."""
+    if not (odd.aspect == "shape" and hops and (last := hops[-1]).source is None and last.event.name in RESHAPES):
+        return []
+    given = _Odd(last.event.inputs[0], "shape", None)
+    earlier = list(follow(trace, given.ref, last.event.index, given.is_inherited))[-1:]
+    text = f"before that, `{odd.ref.name}` had the shape {list(given.ref.shape)} because of"
+    return [
+        (hop, f"{text} {_origin(hop, given)}")
+        for hop in earlier
+        if hop.source is None and hop.event.stack != last.event.stack
+    ]
 
 
 def _story(odd: _Odd, hops: list[Hop]) -> list[tuple[Hop, str]]:
@@ -172,7 +198,7 @@ def _origin(hop: Hop, odd: _Odd) -> str:
         return f"a tensor that no recorded op made, {shown(hop.result)}; it was first used here"
     if hop.event.name == LIFT:
         return f"this line, which made {shown(hop.result)} from an array or a list"
-    given = next((ref for ref in hop.event.inputs if ref.shape), None)
+    given = max((ref for ref in hop.event.inputs if ref.shape), key=lambda ref: len(ref.shape) > 1, default=None)
     if hop.event.role == Role.ALLOCATE and not given:
         return f"this line, which allocated {shown(hop.result)}"
     return f"{actor(hop.event)}, which made {shown(hop.result)}" + (f" from {shown(given)}" if given else "")
