@@ -1,5 +1,6 @@
 """A run's history for the page: each role's curve over some hundreds of steps, and every series in some of those."""
 
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
@@ -18,6 +19,7 @@ _MOST_STEPS = 400
 _MOST_CELLS = 24_000  # series times the steps in which each is given
 _LEAST_DETAILED = 8
 _MOST_MARKED = 3
+_LOSS_DIGITS = 5  # in a short run, a loss may move by less than 1%
 
 
 class HistoryCharts:
@@ -78,8 +80,9 @@ class HistoryCharts:
         series = []
         for at, curve in enumerate(curves):
             columns = [curve.rows[name].tolist() for name in ("step", "min", "max", "nan", "inf", "index")]
+            short = partial(rounded, digits=_LOSS_DIGITS) if curve.role == TensorRole.LOSS else rounded
             cells = [
-                [step, rounded(value), *map(rounded, (low, high) if low <= high else (value, value)), nan, inf]
+                [step, short(value), *map(short, (low, high) if low <= high else (value, value)), nan, inf]
                 + ([index, places[lines[index]]] if index in lines else [None, None])
                 for value, step, low, high, nan, inf, index in zip(curve.values.tolist(), *columns, strict=True)
             ]

@@ -35,9 +35,9 @@ class Activity(IntFlag):
 _DIRECTIONS = {"host_to_device": Activity.UPLOAD, "device_to_host": Activity.DOWNLOAD}
 
 
-def rounded(value: float) -> float | str | None:
+def rounded(value: float, digits: int = 3) -> float | str | None:
     """For strict JSON."""
-    short = float(f"{value:.3g}")
+    short = float(f"{value:.{digits}g}")
     return None if math.isnan(short) else "inf" if math.isinf(short) else short
 
 

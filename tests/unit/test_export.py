@@ -122,6 +122,15 @@ def test_the_history_of_a_run_that_blows_up(browser, tmp_path, path):
     assert browser.errors == []
 
 
+def test_a_loss_that_barely_moves_is_drawn_as_a_slope(browser, tmp_path, path):
+    with dispatchdbg.trace(path):
+        for step in range(4):
+            (torch.ones((), requires_grad=True) * (10.82 - step / 1000)).backward()
+    show(browser, tmp_path, path)
+    heights = browser.run("[...document.querySelector('[data-role=loss] .line').points].map(point => point.y)")
+    assert sorted(set(heights)) == heights
+
+
 def test_a_long_history_keeps_its_spike(browser, tmp_path, path, monkeypatch):
     monkeypatch.setattr(history, "_MOST_STEPS", 16)
     monkeypatch.setattr(history, "_MOST_CELLS", 120)
