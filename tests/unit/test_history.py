@@ -50,6 +50,42 @@ def test_a_module_with_ops_of_its_own_and_one_that_is_called_twice(path):
     assert ranges == {name: pytest.approx(pair, abs=1e-4) for name, pair in expected.items()}
 
 
+def test_a_modules_output_need_not_be_its_last_result(path):
+    class Gate(nn.Module):
+        def forward(self, x):
+            y = x.tanh()
+            self.penalty = y.square().sum() + 100
+            return y
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention, self.lstm, self.gate = nn.MultiheadAttention(4, 2), nn.LSTM(4, 4), Gate()
+
+        def forward(self, x):
+            return self.gate(self.lstm(self.attention(x, x, x)[0])[0]).sum() + self.gate.penalty
+
+    model, seen = Net(), []
+    for name, module in model.named_children():
+        module.register_forward_hook(
+            lambda _, __, out, name=name: seen.append((name, (out[0] if isinstance(out, tuple) else out).detach()))
+        )
+    with dispatchdbg.trace(path):
+        for length in (3, 5, 2):
+            model(torch.randn(length, 2, 4)).backward()
+    rows = rows_of(path)
+    for at, (name, output) in enumerate(seen):
+        assert rows[at // 3, "activation", name]["max"] == output.max().item(), name
+
+
+def test_the_parts_of_a_model_that_is_not_called_itself_go_by_their_paths(path):
+    model = nn.ModuleDict({"body": mlp(), "act": nn.Tanh(), "head": nn.Sequential(nn.Linear(1, 1))})
+    with dispatchdbg.trace(path):
+        model.head(model.act(model.body(torch.randn(8, 6))))
+    names = [name for _, role, name in rows_of(path) if role == "activation"]
+    assert names == ["body.0", "body.1", "body.2", "body", "act", "head.0", "head"]
+
+
 def test_with_no_optimizer_each_backward_pass_is_a_step(path):
     weight = torch.ones(1, requires_grad=True)
     with dispatchdbg.trace(path):
@@ -87,6 +123,11 @@ def _left_out(model):
     fit(model, torch.optim.Adam(model[0].parameters()), batches(4))
 
 
+def _in_a_plain_list(model):
+    model.shortcuts, model.extra = [model[2]], [nn.Linear(1, 1)]
+    fit(lambda x: model.extra[0](model(x)), torch.optim.Adam(model.parameters()), batches(4))
+
+
 def _dead(model):
     nn.init.constant_(model[0].bias, -100)
     fit(model, torch.optim.SGD(model.parameters(), 0.1), batches(4))
@@ -110,6 +151,7 @@ def _no_learning_rate(model):
     [
         (_detached, "0.weight and 0.bias never got a gradient"),
         (_left_out, "2.weight and 2.bias got gradients but never changed: no optimizer that took a step has them"),
+        (_in_a_plain_list, "extra[0].weight and extra[0].bias got gradients but never changed: no optimizer"),
         (_dead, "the gradient of 0.weight, 0.bias and 2.weight was exactly 0"),
         (_never_cleared, "the gradient of 0.weight, 0.bias, 2.weight and 2.bias was never cleared"),
         (_rounded_away, "1.weight kept every bit through an update with a gradient that is not 0 (in 4 of 4 steps)"),
@@ -189,6 +231,36 @@ def test_a_failure_goes_back_to_a_learning_rate(path):
     assert "lower the learning rate" in finding.help[0]
 
 
+def test_a_failure_goes_back_to_a_parameter_that_its_op_reads(path):
+    scale = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([scale], 0.01, maximize=True)
+    with dispatchdbg.trace(path) as recording:
+        for step in range(10):
+            optimizer.param_groups[0]["lr"] = 100.0 if step == 8 else 0.01
+            scale.exp().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    finding = recording.report.findings[0]
+    assert (finding.op, finding.step, finding.evidence["start"]["step"]) == ("aten.exp.default", 9, 8)
+
+
+def test_a_failure_goes_back_past_an_evaluation_to_data_that_was_computed(path):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.02)
+    with dispatchdbg.trace(path) as recording:
+        for step, (x, y) in enumerate(batches(16)):
+            if step == 7:
+                model(x * 300)
+            nn.functional.mse_loss(model(x), y).backward()
+            x = x.masked_fill(torch.eye(8, 6, dtype=torch.bool) & (step == 8), -9999)  # source
+            fit(model, optimizer, [(x, y)], clears=False)
+            optimizer.zero_grad()
+    finding = recording.report.findings[0]
+    assert line_at(path, finding.related[0]).endswith("# source")
+    assert "in step 8: aten.masked_fill.Scalar gave float32[8, 6] with -9999" in finding.related[0].message
+    assert finding.help[0].startswith("look at the data of step 8")
+
+
 def test_the_replay_says_which_rows(path):
     model = mlp()
 
@@ -209,10 +281,10 @@ def _with_outliers(count, step):
 
 
 def test_a_spike_is_a_note_and_is_not_blamed_for_a_later_nan(path):
-    for fails in (False, True):
+    for steps, fails in ((20, False), (20, True), (13, True)):
         model = mlp()
         with dispatchdbg.trace(path) as recording:
-            fit(model, torch.optim.Adam(model.parameters()), _with_outliers(20, 12))
+            fit(model, torch.optim.Adam(model.parameters()), _with_outliers(steps, 12))
             if fails:
                 model(torch.ones(1, 6)).abs().neg().sqrt().backward()
         if fails:
