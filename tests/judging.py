@@ -19,7 +19,7 @@ def judge(func, *args, spoil=None, gives=None, exhaustive=False, devices=None, *
     """`spoil` changes the outputs, by name; `gives` stands for the op's result, so that it need not run."""
     op = operator_of(func)
     call = Call(op, op.bind(args, kwargs))
-    device = next((tensor.device.type for _, tensor in call.tensors()), "cpu")
+    device = call.device.type
     claimed = "cuda" if isinstance(devices, StandInDevices) else device
     check = Check(call, flags.current(device, op), claimed, exhaustive=exhaustive, devices=devices)
     outputs = call.run() if gives is None else call.outputs(gives)

@@ -29,13 +29,13 @@ def record(path, device):
 class Spoils(TorchDispatchMode):
     """Changes one element of an op's result: the last, or one in a row that nothing indexed."""
 
-    def __init__(self, name, *, elsewhere=False):
+    def __init__(self, name, device, *, elsewhere=False):
         super().__init__()
-        self.name, self.elsewhere, self.position = name, elsewhere, None
+        self.name, self.device, self.elsewhere, self.position = name, device, elsewhere, None
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        if func._opname.strip("_").removesuffix("_impl") == self.name and result.dtype == torch.float32:
+        if func._opname.strip("_").removesuffix("_impl") == self.name and small_ops.is_under_test(result, self.device):
             self.position = [size // 3 if self.elsewhere else size - 1 for size in result.shape]
             result[tuple(self.position)] += 0.01
         return result
@@ -52,6 +52,6 @@ def assert_only_the_rows_are_widened(path, device):
 
 def assert_faults_are_placed(path, device, name, *, elsewhere):
     record(path, device)
-    mode = Spoils(name, elsewhere=elsewhere)
+    mode = Spoils(name, device, elsewhere=elsewhere)
     (finding,) = small_ops.replayed(path, mode=mode)[0].conclusions.findings
     assert name in finding.op and finding.evidence["position"] == mode.position

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import torch
@@ -62,12 +63,21 @@ def assert_training_is_screened(path, device, **options):
     return found
 
 
+def is_under_test(result, device):
+    """A reference is in float64, or for another device's op on the CPU."""
+    return result.dtype == torch.float32 and result.device.type == device
+
+
 class WrongOnce(TorchDispatchMode):
     """Sits where a kernel would, and is 0.1% off in one element of one call of `sin`."""
 
+    def __init__(self, device):
+        super().__init__()
+        self.device = device
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        if func is torch.ops.aten.sin.default and result.dtype == torch.float32 and args[0][0, 0] == 37:
+        if func is torch.ops.aten.sin.default and is_under_test(result, self.device) and args[0][0, 0] == 37:
             result[3, 2] *= 1.001
         return result
 
@@ -80,10 +90,10 @@ def sines(device):
 
 def assert_one_wrong_call_is_found(path, device):
     """As a wrong result if the replay repeats it, and as an unstable one if not. Queueing changes neither."""
-    with WrongOnce(), dispatchdbg.trace(path, recorder="python"):
+    with WrongOnce(device), dispatchdbg.trace(path, recorder="python"):
         sines(device)
     culprit = [event.index for event in dispatchdbg.load(path).events() if event.op == "aten.sin.default"][37]
-    for mode, kind in ((WrongOnce, "wrong-result"), (nullcontext, "unstable-result")):
+    for mode, kind in ((partial(WrongOnce, device), "wrong-result"), (nullcontext, "unstable-result")):
         queued, alone = (replayed(path, queued=queued, mode=mode())[0].conclusions for queued in (True, False))
         assert [(finding.kind, finding.index) for finding in queued.findings] == [(kind, culprit)]
         assert queued.to_json() == alone.to_json()

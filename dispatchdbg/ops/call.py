@@ -52,17 +52,7 @@ class Call:
 
     def signature(self) -> Hashable:
         """What chooses its kernel and that kernel's path: layouts and options, but no value and no float."""
-
-        def of(value: Any) -> Hashable:
-            if isinstance(value, list | tuple):
-                return tuple(map(of, value))
-            if isinstance(value, torch.Tensor):
-                is_strided = value.layout == torch.strided and not value.is_nested
-                return (value.dtype, value.device, *((value.shape, value.stride()) if is_strided else ()))
-            is_option = isinstance(value, int | str | torch.dtype | torch.memory_format | None)
-            return value if is_option else type(value).__name__
-
-        return self.op.name, *((name, of(value)) for name, value in self.arguments.items())
+        return self.op.name, *((name, _signature(value)) for name, value in self.arguments.items())
 
     def access(self, name: str) -> Access:
         return self.op.access(name, self.arguments)
@@ -78,23 +68,14 @@ class Call:
 
     def map(self, change: Callable[[str, Any], Any], kind: Any = torch.Tensor) -> Self:
         """Change each value of a kind, in lists too. `change` gets the argument's name and the value."""
-
-        def visit(name: str, value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [visit(name, item) for item in value]
-            return change(name, value) if isinstance(value, kind) else value
-
-        return replace(self, arguments={name: visit(name, value) for name, value in self.arguments.items()})
+        arguments = {name: _mapped(change, kind, name, value) for name, value in self.arguments.items()}
+        return replace(self, arguments=arguments)
 
     def map_leaves(self, change: Callable[[str, torch.Tensor], torch.Tensor]) -> Self:
         """As `map`, but a tensor in a list goes by its own name, such as `self[2]`."""
-
-        def visit(name: str, value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [visit(f"{name}[{position}]", item) for position, item in enumerate(value)]
-            return change(name, value) if isinstance(value, torch.Tensor) else value
-
-        return replace(self, arguments={name: visit(name, value) for name, value in self.arguments.items()})
+        return replace(
+            self, arguments={name: _mapped_leaves(change, name, one) for name, one in self.arguments.items()}
+        )
 
     @property
     def draws(self) -> bool:
@@ -132,6 +113,29 @@ class Call:
         if not outs and self.op.base.endswith("_"):
             return [next(iter(self.op.parameters))]
         return outs or [str(position) for position in range(len(self.op.schema.returns))]
+
+
+# A closure that calls itself is a cycle, which would keep tensors alive until Python's next collection.
+def _mapped(change: Callable[[str, Any], Any], kind: Any, name: str, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_mapped(change, kind, name, item) for item in value]
+    return change(name, value) if isinstance(value, kind) else value
+
+
+def _mapped_leaves(change: Callable[[str, torch.Tensor], torch.Tensor], name: str, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_mapped_leaves(change, f"{name}[{position}]", item) for position, item in enumerate(value)]
+    return change(name, value) if isinstance(value, torch.Tensor) else value
+
+
+def _signature(value: Any) -> Hashable:
+    if isinstance(value, list | tuple):
+        return tuple(map(_signature, value))
+    if isinstance(value, torch.Tensor):
+        is_strided = value.layout == torch.strided and not value.is_nested
+        return (value.dtype, value.device, *((value.shape, value.stride()) if is_strided else ()))
+    is_option = isinstance(value, int | str | torch.dtype | torch.memory_format | None)
+    return value if is_option else type(value).__name__
 
 
 def _number_dtype(value: complex) -> torch.dtype:

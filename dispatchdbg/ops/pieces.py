@@ -58,20 +58,11 @@ class Piece:
 
     def take(self, name: str, tensor: torch.Tensor, *, is_read: bool = False) -> torch.Tensor:
         """A view, or a copy on the CPU. The device's indexing kernels may have the very bug."""
-
-        def gather(part: torch.Tensor, rest: list[tuple[int, Runs]]) -> torch.Tensor:
-            if not rest:
-                return to_host(part)
-            if part.numel() <= _MOST_GATHERED:
-                part = to_host(part)
-            dim, runs = rest[0]
-            return torch.cat([gather(part.narrow(dim, run.start, len(run)), rest[1:]) for run in runs], dim)
-
         cuts = self._cuts(name, tensor.shape, is_read=is_read)
         for dim, (run, *others) in cuts:
             tensor = tensor if others else tensor.detach().narrow(dim, run.start, len(run))
         scattered = [(dim, runs) for dim, runs in cuts if len(runs) > 1]
-        return gather(tensor.detach(), scattered) if scattered else tensor
+        return _gather(tensor.detach(), scattered) if scattered else tensor
 
     def sizes(self, shapes: Shapes) -> dict[str, float]:
         """The elements of each tensor that it has, but for halos."""
@@ -168,3 +159,12 @@ class Piece:
         kept = [entry for entry in self.chosen if not any(entry[0] is choice[0][0] for choice in choices)]
         for together in itertools.product(*choices):
             yield replace(self, chosen=[*kept, *together])
+
+
+def _gather(part: torch.Tensor, cuts: list[tuple[int, Runs]]) -> torch.Tensor:
+    if not cuts:
+        return to_host(part)
+    if part.numel() <= _MOST_GATHERED:
+        part = to_host(part)
+    dim, runs = cuts[0]
+    return torch.cat([_gather(part.narrow(dim, run.start, len(run)), cuts[1:]) for run in runs], dim)

@@ -4,6 +4,7 @@ Any op may kill the process, so it reports each op before running it. The last m
 or `refused`.
 """
 
+import gc
 import json
 import os
 import signal
@@ -61,6 +62,8 @@ def _serve(requests: Iterable[str], send: Send, config: WorkerConfig) -> None:
     # These two come before Setup runs the user's imports, which may change torch's settings or start CUDA.
     isolated = IsolateWorker(trace, send)
     memcheck = MemcheckWorker(trace, send) if config.guarded else None
+    # Or each full collection goes through all of torch's objects. The user's kernels are looked for among the rest.
+    gc.freeze()
     setup = Setup(trace.info, config.device, config.imports, config.exhaustive)
     warnings.simplefilter("ignore")
     replaying = ReplayWorker(trace, setup, send)

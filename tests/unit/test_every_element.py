@@ -1,7 +1,9 @@
 """Every element of a large call. The CPU stands in for the accelerator, and 64 elements for a piece."""
 
+import gc
 import math
 import random
+import weakref
 
 import pytest
 import torch
@@ -127,3 +129,19 @@ def test_a_replaced_kernel_is_not_its_own_reference():
     with sliced_above(64), planted(aten.neg.default, spoil):
         found = judge(aten.neg.default, torch.arange(1000.0), devices=ReferenceDevices(math.inf))
     assert found.mismatch.evidence["position"] == [777]
+
+
+@pytest.mark.parametrize("devices", [None, StandInDevices(512)], ids=["cpu", "accelerator"])
+@pytest.mark.parametrize("func", [aten.mm.default, aten.add_.Tensor], ids=str)
+def test_a_check_keeps_no_tensor_alive(func, devices):
+    """Otherwise a shadowed program would hold its activations until Python's next collection."""
+    left = torch.rand(64, 64)
+    storage = weakref.ref(left.untyped_storage())
+    gc.disable()
+    try:
+        with sliced_above(256):
+            assert_right(judge(func, left, torch.rand(64, 64), devices=devices))
+        del left
+        assert storage() is None
+    finally:
+        gc.enable()

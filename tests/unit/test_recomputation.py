@@ -236,3 +236,28 @@ def test_a_kernel_that_does_not_repeat_is_quiet(tmp_path):
 def test_a_number_that_changes_a_little(tmp_path, kind):
     work = partial(train, KINDS[kind], lambda model: setattr(model.layers[1], "scale", 2.01))
     assert "`other` was 2.0 the first time, and is 2.01 now" in only_finding(backward_of(tmp_path, work)).message
+
+
+def test_a_result_that_is_only_made_for_a_gradient(tmp_path):
+    """As cuDNN's attention has one, which the first run of a reentrant checkpoint leaves out."""
+
+    def scaled(x, for_backward):
+        return x * 2, x * 0 + 2 if for_backward else None, torch.zeros(1, dtype=torch.long)
+
+    with torch.library._scoped_library("recomputed", "DEF") as library:
+        library.define("scaled(Tensor x, bool for_backward) -> (Tensor, Tensor?, Tensor)")
+        library.impl("scaled", scaled, "CPU")
+        torch.library.register_autograd(
+            "recomputed::scaled",
+            lambda ctx, grad, *_: (grad * ctx.saved_tensors[0], None),
+            setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output[1]),
+            lib=library,
+        )
+
+        def block(x):
+            return torch.ops.recomputed.scaled(x, torch.is_grad_enabled())[0].sin()
+
+        def work():
+            checkpoint(block, torch.randn(8, requires_grad=True), use_reentrant=True).sum().backward()
+
+        assert not backward_of(tmp_path, work).findings

@@ -24,7 +24,7 @@ def record(path):
     """Six steps. One call of `sin`, in step 3, is wrong in the run alone."""
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 8))
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
-    with small_ops.WrongOnce(), dispatchdbg.trace(path, recorder="python"):
+    with small_ops.WrongOnce("cpu"), dispatchdbg.trace(path, recorder="python"):
         for step in range(6):
             model(torch.full((8, 8), 34.0 + step).sin()).square().mean().backward()
             optimizer.step()

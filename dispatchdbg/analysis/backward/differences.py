@@ -47,10 +47,16 @@ def results(event: Event) -> list[TensorRef]:
     return [ref for ref in event.outputs if ref.any_digest and ref.name not in names]
 
 
+def same_results(first: Event, again: Event) -> list[tuple[TensorRef, TensorRef]]:
+    """Those that both calls have. Attention, for one, leaves out its logsumexp where no gradient is wanted."""
+    earlier = {ref.name: ref for ref in results(first)}
+    return [(earlier[ref.name], ref) for ref in results(again) if ref.name in earlier]
+
+
 def ends_far(first: Event, again: Event, share: float = _FAR) -> bool:
     """An index or a mask that an op takes from floats may flip by their rounding, so it proves nothing."""
     decides = any(is_floating(ref.dtype) for ref in again.inputs if ref.is_read)
-    pairs = zip(results(first), results(again), strict=False)
+    pairs = same_results(first, again)
     return any(is_far(*pair, share) for pair in pairs if is_floating(pair[0].dtype) or not decides)
 
 
@@ -66,8 +72,9 @@ class Causes:
 
     def of_the_call(self, first: Event, again: Event) -> Cause | None:
         """Those that hold whatever values the inputs have."""
-        for before, after in zip(first.outputs, again.outputs, strict=False):
-            if before.dtype != after.dtype:
+        earlier = {ref.name: ref for ref in first.outputs}
+        for after in again.outputs:
+            if (before := earlier.get(after.name, after)).dtype != after.dtype:
                 advice = "run the recomputation under the autocast state of the forward, as torch.amp.custom_bwd does"
                 return Cause(f"it ran in {before.dtype} the first time, and in {after.dtype} now", advice)
         states = [self._generator_state(event) for event in (first, again)]

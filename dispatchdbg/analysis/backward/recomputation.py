@@ -12,7 +12,15 @@ import numpy as np
 
 from dispatchdbg.analysis import flow
 from dispatchdbg.analysis.backward.accesses import Accesses, Array, Columns
-from dispatchdbg.analysis.backward.differences import CHANGES_BEFORE_BACKWARD, Cause, Causes, ends_far, is_far, results
+from dispatchdbg.analysis.backward.differences import (
+    CHANGES_BEFORE_BACKWARD,
+    Cause,
+    Causes,
+    ends_far,
+    is_far,
+    results,
+    same_results,
+)
 from dispatchdbg.analysis.backward.spans import Span, Spans
 from dispatchdbg.model import traits
 from dispatchdbg.model.events import Boundary, Event, Role, TensorRef
@@ -252,7 +260,7 @@ def _finding(run: Recomputation, difference: _Difference) -> Finding:
     finding = Finding.at(event, FindingKind.WRONG_RESULT, message, evidence={"stage": "recomputation"})
     if _place(first) == _place(event) and first is not event:
         finding.related.append(Related.at(first, "first run", f"the first run is op {first.index}"))
-        pairs = zip(results(first), results(event), strict=False)
+        pairs = same_results(first, event)
         for before, after in [pair for pair in pairs if pair[0].any_digest != pair[1].any_digest][:1]:
             finding.details = [f"first run   {before}: {before.summary()}", f"recomputed  {after}: {after.summary()}"]
     finding.related += cause.related

@@ -15,6 +15,16 @@ MOST_ORIGINS = 1 << 17
 MOST_ENDED_THREADS = 32
 
 
+class _Here(threading.local):
+    """A thread's id would not do, since autograd's own thread may get that of one that has ended."""
+
+    def __init__(self) -> None:
+        self.thread = object()
+
+
+_here = _Here()
+
+
 class Origin(NamedTuple):
     """The event that made the autograd node with this sequence number."""
 
@@ -25,7 +35,7 @@ class Origin(NamedTuple):
     # C++ can ask a node which thread made it, and needs none of these.
     op: str = ""  # empty inside a custom function
     gpu: int | None = None
-    thread: int = 0
+    thread: object = None
 
 
 class Origins(Observer):
@@ -56,7 +66,9 @@ class Origins(Observer):
             origins = self._by_thread[thread] = []
         task = torch_compat.current_backward_pass()
         op = op if torch.is_grad_enabled() else ""
-        origins.append(Origin(upcoming - 1, event.index, event.at.site, task, op, event.plan.device.index, thread))
+        origins.append(
+            Origin(upcoming - 1, event.index, event.at.site, task, op, event.plan.device.index, _here.thread)
+        )
         if len(origins) > MOST_ORIGINS:
             del origins[: MOST_ORIGINS // 2]
 
@@ -97,8 +109,13 @@ def _likeliest(node: Any, candidates: list[Origin]) -> Origin:
     is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
     name = "" if is_custom else node.name().partition("Backward")[0].lower()
     gpu = torch_compat.current_cuda_device() if torch.cuda.is_initialized() else None
-    own = threading.get_ident()
     return max(
         candidates,
-        key=lambda one: (one.number, one.op.replace("_", "") == name, one.gpu == gpu, one.thread == own, one.event),
+        key=lambda one: (
+            one.number,
+            one.op.replace("_", "") == name,
+            one.gpu == gpu,
+            one.thread is _here.thread,
+            one.event,
+        ),
     )

@@ -36,7 +36,6 @@ class ReplayWorker:
         if (checker := self._checker) is None:
             checker = self._checker = Checker(self._trace, self._setup, self._on_progress, self._on_backlog)
             self._send(cpu_fallback=sorted(self._setup.cpu_fallback), gpus=self._gpus())
-            gc.freeze()  # or each full collection goes through all of torch's objects
         if not resume:
             checker.conclusions, checker.divergences = Conclusions(), {}
         self._setup.threads, checker.scope, checker.one_by_one = threads, Scope(**scope), range(*one_by_one)

@@ -6,7 +6,7 @@ import torch
 import transformers as hf
 
 device = os.environ["DEV"]
-torch.manual_seed(0)
+hf.set_seed(0)  # SEW-D draws from numpy too
 
 small = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 reformer = hf.ReformerConfig(
