@@ -98,7 +98,7 @@ def backward_here(path, setup=None):
     return found
 
 
-def backward_of(folder, work, **options):
+def backward_of(folder, work, *, is_compared=True, **options):
     """Record some work, which must compute the same as with no recording, and check its backward passes."""
     torch.manual_seed(0)
     expected = work()
@@ -107,7 +107,7 @@ def backward_of(folder, work, **options):
         result = work()
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
     found = backward_here(folder / "trace.arrow")
-    assert not found.inconclusive_reasons
+    assert bool(found.inconclusive_reasons) != is_compared, found.inconclusive_reasons
     return found
 
 

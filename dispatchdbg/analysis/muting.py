@@ -8,9 +8,17 @@ import pyarrow.compute as pc
 
 from dispatchdbg.analysis.passes import Summary
 from dispatchdbg.analysis.selection import matching
-from dispatchdbg.model.events import COMPILED_REGION, GRAPH, short_name
+from dispatchdbg.model.events import COMPILED_REGION, GRAPH, Event, short_name
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind
-from dispatchdbg.model.patterns import line_named, names_file, names_finding, names_op, names_unchecked, words
+from dispatchdbg.model.patterns import (
+    line_named,
+    names_call,
+    names_file,
+    names_finding,
+    names_op,
+    names_unchecked,
+    words,
+)
 from dispatchdbg.model.run import RunInfo
 from dispatchdbg.store.graphs import StoredGraphs
 from dispatchdbg.store.reader import Trace
@@ -30,6 +38,10 @@ def extend(info: RunInfo, patterns: Sequence[str]) -> None:
 
 def is_muted(finding: Finding, info: RunInfo) -> bool:
     return any(names_finding(pattern, finding) for pattern in _patterns(info))
+
+
+def has_line_of(event: Event, info: RunInfo) -> bool:
+    return any(names_call(pattern, None, [frame[:2] for frame in event.stack]) for pattern in _patterns(info))
 
 
 def apply(found: Conclusions, info: RunInfo) -> Conclusions:

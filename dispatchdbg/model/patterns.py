@@ -47,7 +47,7 @@ def line_named(pattern: str) -> tuple[str, int] | None:
     return (file, int(line)) if file and line.isdecimal() else None
 
 
-def _names_call(pattern: str, op: str | None, places: list[tuple[str | None, int | None]]) -> bool:
+def names_call(pattern: str, op: str | None, places: list[tuple[str | None, int | None]]) -> bool:
     if wanted := line_named(pattern):
         return any(line == wanted[1] and names_file(wanted[0], file) for file, line in places)
     return names_op(pattern, op)
@@ -56,13 +56,13 @@ def _names_call(pattern: str, op: str | None, places: list[tuple[str | None, int
 def names_finding(pattern: str, finding: Finding) -> bool:
     """By its kind, its op, or FILE:LINE."""
     places = [(finding.file, finding.line), *((at.file, at.line) for at in finding.related if at.role == "caller")]
-    return pattern == finding.kind or _names_call(pattern, finding.op, places)
+    return pattern == finding.kind or names_call(pattern, finding.op, places)
 
 
 def names_unchecked(pattern: str, unchecked: Unchecked) -> bool:
     """By its op, or FILE:LINE."""
     places = [(unchecked.file, unchecked.line), (unchecked.caller_file, unchecked.caller_line)]
-    return _names_call(pattern, unchecked.op, places) or (unchecked.in_region and names_op(pattern, COMPILED_REGION))
+    return names_call(pattern, unchecked.op, places) or (unchecked.in_region and names_op(pattern, COMPILED_REGION))
 
 
 def words(value: str | Iterable[str]) -> tuple[str, ...]:

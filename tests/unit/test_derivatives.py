@@ -205,12 +205,6 @@ ROUGH = {
         function(torch.sqrt, lambda grad, x: grad / (2 * x.sqrt() + 1e-6)),
         {"prepare": lambda x: x.abs() ** 6},
     ),
-    "through a number": (
-        function(
-            lambda x: x / x.norm().item(), lambda grad, x: (grad - x * (grad * x).sum() / x.norm() ** 2) / x.norm()
-        ),
-        {},
-    ),
     "double backward": (
         lambda x: torch.autograd.grad(functions.Gelu.apply(x, None).square().sum(), x, create_graph=True)[0],
         {},
@@ -270,6 +264,28 @@ def test_a_backward_whose_forward_was_not_recorded_gets_a_note(tmp_path):
     assert [note for note in backward_here(tmp_path / "trace.arrow").notes if "Gelu was not compared" in note]
 
 
+def test_a_backward_that_cannot_be_compared_is_inconclusive_until_its_line_is_ignored(path):
+    apply = function(
+        lambda x: x / x.norm().item(), lambda grad, x: (grad - x * (grad * x).sum() / x.norm() ** 2) / x.norm()
+    )
+    with dispatchdbg.trace(path):
+        through(apply)
+    found = backward_here(path)
+    (reason,) = found.inconclusive_reasons
+    assert not found.findings and "computes outside torch's ops" in reason
+    report = dispatchdbg.bisect(path, ignore=reason.partition("`--ignore ")[2].partition("`")[0])
+    assert report.verdict == "clean" and "left out at your request: the backward of" in str(report)
+
+
+def test_a_quantizer_that_takes_its_scale_as_a_number_is_deliberate(tmp_path):
+    def quantize(x):
+        step = x.abs().max().item() / 7
+        return (x / step).round() * step
+
+    found = backward_of(tmp_path, partial(through, function(quantize, lambda grad, x: grad)))
+    assert not found.findings and "may be on purpose" in found.notes[0]
+
+
 def in_numpy(x):
     return torch.from_numpy(np.sin(x.detach().numpy()))
 
@@ -280,9 +296,9 @@ def misreading(grad, x):
 
 def test_the_shadow_checks_a_forward_that_the_replay_cannot(tmp_path):
     work = partial(through, function(in_numpy, misreading))
-    unchecked = backward_of(tmp_path, work)
+    unchecked = backward_of(tmp_path, work, is_compared=False)
     assert not unchecked.findings
-    assert [note for note in unchecked.notes if "record with --shadow" in note]
+    assert [note for note in unchecked.inconclusive_reasons if "record with --shadow" in note]
     assert "the incoming gradient is strided" in only_finding(backward_of(tmp_path, work, shadow=True)).message
     healthy = backward_of(tmp_path, partial(through, function(in_numpy, lambda grad, x: grad * x.cos())), shadow=True)
     assert (healthy.findings, healthy.notes) == ([], [])
@@ -294,7 +310,7 @@ def test_the_shadow_leaves_a_forward_with_state_alone(tmp_path):
         through(function(lambda x: in_numpy(x) + calls.add_(1), misreading))
         return calls
 
-    assert [note for note in backward_of(tmp_path, work, shadow=True).notes if "cannot run again" in note]
+    assert "cannot run again" in backward_of(tmp_path, work, shadow=True, is_compared=False).inconclusive_reasons[0]
 
 
 OPS = """

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from dispatchdbg.analysis import flow
+from dispatchdbg.analysis import flow, muting
 from dispatchdbg.analysis.backward import saved
 from dispatchdbg.analysis.backward.accesses import Accesses
 from dispatchdbg.analysis.backward.spans import FunctionCall, Spans
@@ -11,7 +11,7 @@ from dispatchdbg.analysis.selection import with_detail
 from dispatchdbg.model.conformance import conforms
 from dispatchdbg.model.derivatives import APPROXIMATION, DERIVATIVES, Agreement, Outcome
 from dispatchdbg.model.errors import TraceError
-from dispatchdbg.model.events import Event, Kind, Source, TensorRef, is_dense
+from dispatchdbg.model.events import Event, Kind, Role, Source, TensorRef, is_dense
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Related
 from dispatchdbg.store.reader import Trace
 
@@ -91,21 +91,19 @@ def _from_shadow(end: Event) -> list[Outcome]:
 def report(trace: Trace, spans: Spans, results: Results, found: Conclusions) -> None:
     """One finding or note for each function. One that was compared once is not listed as unchecked."""
     findings: dict[str, Finding] = {}
-    notes: dict[tuple[str, str], str] = {}
-    compared = set[str]()
+    notes: dict[str, str] = {}
+    compared, unchecked = set[str](), dict[str, tuple[FunctionCall, str]]()
     for call, outcome in results:
         subject = f"the backward of {call.name} ({call.forward.begin.location})"
         if outcome.agreement == Agreement.UNCHECKED:
-            notes.setdefault(
-                (call.name, outcome.agreement), f"{subject} was not compared with its forward: {outcome.text}"
-            )
+            unchecked.setdefault(call.name, (call, f"{subject} was not compared with its forward: {outcome.text}"))
             continue
         compared.add(call.name)
         if outcome.agreement == Agreement.DELIBERATE:
             text = (
                 f"{subject} does not give the derivative by `{outcome.input}`, which may be on purpose: {outcome.text}"
             )
-            notes.setdefault((call.name, outcome.agreement), text)
+            notes.setdefault(call.name, text)
         elif outcome.agreement == Agreement.WRONG:
             if call.name not in findings:
                 findings[call.name] = _finding(trace, spans, call, outcome)
@@ -114,11 +112,15 @@ def report(trace: Trace, spans: Spans, results: Results, found: Conclusions) -> 
             elif (note := f"the gradient of `{outcome.input}` is wrong too") not in first.notes:
                 first.notes.append(note)
     found.findings += findings.values()
-    found.notes += [
-        text
-        for (name, kind), text in notes.items()
-        if name not in (compared if kind == Agreement.UNCHECKED else findings)
-    ]
+    found.notes += [text for name, text in notes.items() if name not in findings]
+    for call, text in (one for name, one in unchecked.items() if name not in compared):
+        # A kernel has its own entry in the coverage, which `--ignore` can accept.
+        if any(event.role == Role.OPAQUE for event in spans.ops(call.forward)):
+            found.notes.append(text)
+        elif muting.has_line_of(call.forward.begin, trace.info):
+            found.left_out.append(f"the backward of {call.name}")
+        else:
+            found.inconclusive_reasons.append(f"{text}. `--ignore {call.forward.begin.location}` accepts that")
 
 
 def ancestors(ops: list[Event], refs: Iterable[TensorRef]) -> list[Event]:

@@ -57,6 +57,7 @@ def add_to(
                 "forwards: the first of each kind. --exhaustive takes all"
             )
     found.notes += new.notes
+    found.left_out += new.left_out
     found.inconclusive_reasons += new.inconclusive_reasons
     if new.findings:
         found.findings = ranking.cause_first([*found.findings, *_once_each(new.findings)], {})

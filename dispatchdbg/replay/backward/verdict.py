@@ -52,6 +52,8 @@ class Verdict(Derivative):
         # That a gradient is the derivative for another incoming one is no accident, and nobody's purpose.
         is_plain = pattern and pattern.name in ("ignored", "strided") and comparison.actual.any()
         if not is_plain and (obstacle := self._obstacle(ref)):
+            if self._quantizes:  # such as one that takes its scale with `item()`
+                return Outcome(ref.name, Agreement.DELIBERATE, intent.QUANTIZES)
             return Outcome(ref.name, Agreement.UNCHECKED, obstacle)
         reason = intent.of_the_gradient(self._tape.returned.get(ref.name)) or self._passes_on
         if not (reason or is_plain) and self._quantizes:
