@@ -6,7 +6,7 @@ import torch
 import transformers as hf
 
 device = os.environ["DEV"]
-hf.set_seed(0)  # SEW-D draws from numpy too
+torch.manual_seed(0)
 
 small = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 reformer = hf.ReformerConfig(
@@ -29,6 +29,7 @@ for model in models:
     loss.backward()
     print(f"{type(model).__name__} loss {loss.item():.3g}")
 
+torch.manual_seed(0)  # Reformer reseeds the generators from entropy
 convolutions = {"conv_dim": [8, 8], "conv_stride": [4, 2], "conv_kernel": [4, 2], "num_conv_pos_embedding_groups": 2}
 speech = hf.SEWDModel(hf.SEWDConfig(mask_time_prob=0.0, num_conv_pos_embeddings=4, **convolutions, **small))
 loss = speech.to(device).train()(torch.randn(2, 128).to(device)).last_hidden_state.sin().mean()
