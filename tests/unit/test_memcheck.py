@@ -96,6 +96,8 @@ def test_healthy_workloads_run_against_guard_pages(path):
     with torch.random.fork_rng():
         assert MemcheckWorker(trace, said.update).sweep(Setup(trace.info, None, []), []) is None
     flags.apply(before)
+    # A per-channel observer's first call resizes its scale, which memory against a guard page does not allow.
+    assert said["counts"].pop("that raise when their tensors are moved") == 1
     assert set(said["counts"]) == {"all", "arguments"}
 
 
