@@ -75,6 +75,28 @@ def test_threads_that_run_the_same_ops_keep_their_own_forward_ops(path):
     assert sorted(links) == sorted((thread.name, thread.name) for thread in threads)
 
 
+def test_a_backward_thread_that_gets_an_ended_ones_id_does_not_get_its_forward_ops(path):
+    """As autograd's own thread may under DataParallel, whose replicas have new threads in each step."""
+    x, results, threads, done = torch.rand(3, requires_grad=True), [], [], threading.Event()
+
+    def start(work):
+        threads.append(threading.Thread(target=work))
+        threads[-1].start()
+
+    with dispatchdbg.trace(path):
+        start(lambda: results.append(x.sin().sum()))
+        threads[0].join()
+        time.sleep(0.1)  # until the system has its stack back
+        start(lambda: done.wait() and results[1].backward())
+        start(lambda: results.append(x.sin().sum()))
+        threads[2].join()
+        done.set()
+        threads[1].join()
+    trace = dispatchdbg.load(path)
+    (backward,) = (one for one in trace.events() if one.name == "aten.cos")
+    assert trace.event(backward.forward).thread == threads[2].name
+
+
 def test_a_thread_that_outlives_the_trace_goes_on_unrecorded(path, capsys):
     busy, stop = threading.Event(), threading.Event()
 
