@@ -37,15 +37,8 @@ def network():
 def train(model, forward):
     optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
     for _ in range(STEPS):
-        (
-            loss := forward(
-                torch.randn(
-                    4,
-                )
-            )
-            .square()
-            .mean()
-        ).backward()
+        loss = forward(torch.randn(4, 16, 64)).square().mean()
+        loss.backward()
         logging = dist.all_reduce(loss.detach(), async_op=True)
         optimizer.step()
         optimizer.zero_grad()
