@@ -2,9 +2,9 @@
 
 The checks of collectives and replicas are timed on all traces. `bisect` is timed on two of them, in this process, and
 scaled up. That leaves out the start of its workers, so the checks' share of a real one is smaller.
-Gloo's ranks spin while they wait, so many more ranks than cores take very long to record.
 """
 
+import os
 import sys
 import tempfile
 import time
@@ -28,6 +28,8 @@ NAMES = ["ddp", "ddp-faulty", "fsdp"]
 
 
 def network():
+    if os.getsid(0) != os.getpid():  # Linux shares the cores out by session, and each rank's watcher has its own
+        os.setsid()
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(2)))
     torch.manual_seed(dist.get_rank())
