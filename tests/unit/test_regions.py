@@ -11,7 +11,7 @@ from tests import support
 from tests.compiling import assert_clean, needs_the_compiler, regions
 
 pytestmark = needs_the_compiler
-compiles_training = pytest.mark.skipif(torch.__version__ < "2.10", reason="Inductor raises on it, recorded or not")
+compiles_training = pytest.mark.skipif(torch.__version__ < "2.11", reason="Inductor raises on it, recorded or not")
 
 
 @pytest.fixture(autouse=True)

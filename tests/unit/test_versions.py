@@ -87,7 +87,8 @@ def test_a_function_is_compiled_once_or_the_report_says_that_it_ran_eager(path):
     said = [note for note in dispatchdbg.bisect(path, replay=False).notes if "torch.compile ran eager" in note]
     assert (len(graphs), len(said)) == ((1, 0) if torch_compat.COMPILES_UNDER_A_MODE else (0, 1))
     double(torch.ones(2))
-    assert len(graphs) == 1 + torch_compat.GUARDS_SEE_MODES
+    had_a_mode = dispatchdbg.load(path).info.environment["recorder"] == "python"
+    assert len(graphs) == 1 + (torch_compat.GUARDS_SEE_MODES and had_a_mode)
 
 
 def test_an_eager_program_gets_no_warning(path):
