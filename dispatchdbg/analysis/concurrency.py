@@ -7,8 +7,8 @@ from collections import defaultdict
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dispatchdbg.analysis.selection import is_one_of, plain_values
-from dispatchdbg.model.events import NATIVE_THREAD, OTHER_STREAMS, Access, Event, Role, Sync
+from dispatchdbg.analysis.selection import is_computing, is_one_of, plain_values
+from dispatchdbg.model.events import NATIVE_THREAD, OTHER_STREAMS, Access, Event, Sync
 from dispatchdbg.model.findings import Related
 from dispatchdbg.store.reader import Trace
 
@@ -17,12 +17,8 @@ _MOST_SHOWN = 3
 _HOST_WAITS = (Sync.STREAM_SYNCHRONIZE, Sync.STREAM_QUERY, Sync.DEVICE_SYNCHRONIZE)
 
 
-def _computes(batch: pa.RecordBatch) -> pa.Array:
-    return is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE)
-
-
 def _computes_or_waits(batch: pa.RecordBatch) -> pa.Array:
-    return pc.or_(_computes(batch), is_one_of(batch["op"], *_HOST_WAITS))
+    return pc.or_(is_computing(batch), is_one_of(batch["op"], *_HOST_WAITS))
 
 
 def _waits_for_stream(event: Event) -> bool:
@@ -64,7 +60,7 @@ def written_across_threads(trace: Trace) -> set[int]:
     users: dict[int, set[str]] = defaultdict(set)
     written: set[int] = set()
     for batch in trace.batches(["role", "thread", "inputs"]):
-        batch = batch.filter(_computes(batch))
+        batch = batch.filter(is_computing(batch))
         refs, rows = batch["inputs"].flatten(), pc.list_parent_indices(batch["inputs"])
         columns = (refs.field("storage"), refs.field("access"), batch["thread"].take(rows))
         for storage, access, thread in zip(*map(plain_values, columns), strict=True):
@@ -83,7 +79,7 @@ def contended_storages(trace: Trace, *, written: bool = False) -> set[int]:
     streams: dict[int, set[int]] = defaultdict(set)
     contended: set[int] = set()
     for batch in trace.batches(["role", "stream", "non_blocking", "pinned", "detail", "inputs", "outputs"]):
-        batch = batch.filter(pc.and_(_computes(batch), pc.is_valid(batch["stream"])))
+        batch = batch.filter(pc.and_(is_computing(batch), pc.is_valid(batch["stream"])))
         for name in ("inputs", "outputs"):
             refs, rows = batch[name].flatten(), pc.list_parent_indices(batch[name])
             loose = pc.and_(batch["non_blocking"], batch["pinned"]).take(rows)

@@ -5,15 +5,14 @@ import copy
 from dispatchdbg.analysis import autotuning, corruption, cuda_graphs, faults, gaps, inputs, nonfinite, races, ranking
 from dispatchdbg.analysis.backward import derivatives
 from dispatchdbg.analysis.passes import Summary
-from dispatchdbg.analysis.selection import is_one_of
+from dispatchdbg.analysis.selection import is_computing
 from dispatchdbg.model.coverage import Reason
-from dispatchdbg.model.events import Role
 from dispatchdbg.model.findings import Conclusions
 from dispatchdbg.model.run import State
 from dispatchdbg.store.paths import shown
 from dispatchdbg.store.reader import Trace
 
-COMPUTING = Summary(["role"], lambda batch: int(is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE).true_count))
+COMPUTING = Summary(["role"], lambda batch: int(is_computing(batch).true_count))
 
 
 def examine_until_interrupted(trace: Trace) -> tuple[Conclusions, bool]:

@@ -131,6 +131,15 @@ def _lives(trace: Trace) -> dict[str, _Lives]:
     return {device: _Lives(*map(np.concatenate, zip(*some, strict=True))).merged() for device, some in parts.items()}
 
 
+def _peak(lives: _Lives) -> tuple[int, int]:
+    """The last event at which the most bytes are alive, and those bytes."""
+    moments = np.concatenate([lives.last + 1, lives.first // 2])  # a death comes before a birth at the same moment
+    order = np.argsort(moments, kind="stable")
+    totals = np.concatenate([-lives.nbytes, lives.nbytes])[order].cumsum()
+    at = len(totals) - 1 - int(totals[::-1].argmax())
+    return int(moments[order][at]), int(totals[at])
+
+
 def peaks(trace: Trace) -> list[Footprint]:
     """Of each device: when its memory ran out, if that ended the program, and otherwise at its peak."""
     found = []
@@ -140,11 +149,7 @@ def peaks(trace: Trace) -> list[Footprint]:
         for census in censuses:
             listed = np.isin(lives.storage, census.storages)
             last[listed] = np.maximum(last[listed], census.event)
-        moments = np.concatenate([last + 1, lives.first // 2])  # a death comes before a birth at the same moment
-        order = np.argsort(moments, kind="stable")
-        totals = np.concatenate([-lives.nbytes, lives.nbytes])[order].cumsum()
-        at = len(totals) - 1 - int(totals[::-1].argmax())
-        moment, peak = int(moments[order][at]), int(totals[at])
+        moment, peak = _peak(lives._replace(last=last))
         fullest = max(censuses, key=lambda census: census.nbytes, default=None)
         if census_then := ran_out_on(trace, device) or (fullest if fullest and fullest.nbytes > peak else None):
             found.append(_at_census(trace, lives, census_then))
@@ -220,11 +225,4 @@ def _growth(births: list[Birth], moment: int) -> Growth | None:
 
 def in_replay(trace: Trace) -> dict[str, tuple[int, int]]:
     """By device: the most bytes that a replay's storages take at once, and the bytes of the largest one."""
-    found = {}
-    for device, lives in _lives(trace).items():
-        order = np.argsort(np.concatenate([lives.last + 1, lives.first // 2]), kind="stable")
-        found[device] = (
-            int(np.concatenate([-lives.nbytes, lives.nbytes])[order].cumsum().max()),
-            int(lives.nbytes.max()),
-        )
-    return found
+    return {device: (_peak(lives)[1], int(lives.nbytes.max())) for device, lives in _lives(trace).items()}

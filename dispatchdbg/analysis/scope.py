@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dispatchdbg.analysis import gaps
-from dispatchdbg.analysis.selection import as_mask, is_one_of, matching, mentions
+from dispatchdbg.analysis.selection import as_mask, is_computing, is_one_of, matching, mentions
 from dispatchdbg.model import patterns
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import UsageError
@@ -63,7 +63,7 @@ class Scope:
 
     def _in_steps(self, batch: pa.RecordBatch) -> _Mask:
         steps = batch["step"].to_numpy()
-        computes = as_mask(is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE))
+        computes = as_mask(is_computing(batch))
         return computes & np.isin(steps, list(filter(self.has_step, np.unique(steps).tolist())))
 
     def _wanted(self, batch: pa.RecordBatch) -> _Mask:
@@ -99,7 +99,7 @@ class Scope:
         storages, ops = set[int](), set[int]()
         for batch in _backward(trace, span):
             roots = self._wanted(batch) | as_mask(is_one_of(batch["kind"], Kind.LAUNCH))
-            indices, computes = batch["index"].to_numpy(), as_mask(is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE))
+            indices, computes = batch["index"].to_numpy(), as_mask(is_computing(batch))
             reads, writes = _storages(batch["inputs"], Access.READ, Access.UPDATE), _storages(batch["outputs"], *Access)
             for row in np.flatnonzero(computes & (span.start <= indices) & (indices < span.stop))[::-1].tolist():
                 if roots[row] or not storages.isdisjoint(writes[row]):

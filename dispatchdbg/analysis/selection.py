@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dispatchdbg.analysis.passes import Summary
-from dispatchdbg.model.events import Event
+from dispatchdbg.model.events import Event, Role
 from dispatchdbg.store import schema
 from dispatchdbg.store.reader import Trace
 
@@ -21,6 +21,11 @@ def is_one_of(column: pa.Array, *values: str) -> pa.Array:
     if column.type == schema.WORD:
         return is_one_of(column.dictionary, *values).take(column.indices)
     return pc.is_in(column, pa.array([str(value) for value in values], column.type))
+
+
+def is_computing(batch: pa.RecordBatch) -> pa.Array:
+    """For each row, as `Event.computes`."""
+    return is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE)
 
 
 def as_mask(column: pa.Array) -> npt.NDArray[np.bool_]:

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from dispatchdbg.analysis.diff.arrays import Array, Texts, numbers
 from dispatchdbg.analysis.nonfinite import deliberate
-from dispatchdbg.analysis.selection import is_one_of
+from dispatchdbg.analysis.selection import is_computing, is_one_of
 from dispatchdbg.export.subject import Subject
-from dispatchdbg.model.events import Kind, Role, Sync
+from dispatchdbg.model.events import Kind, Sync
 
 _COLUMNS = 1000
 _MOST_LANES = 12
@@ -52,7 +52,7 @@ class Timeline:
         self.span = (int(self._index[0]), int(self._index[-1])) if len(self._index) else (0, 0)
 
     def _activities(self, batch: pa.RecordBatch) -> tuple[Array, ...]:
-        computes = numbers(is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE))
+        computes = numbers(is_computing(batch))
         syncs, reads = (numbers(is_one_of(batch["kind"], kind)) for kind in (Kind.SYNC, Kind.ACCESS))
         activity = Texts(batch["direction"]).map(lambda way: _DIRECTIONS.get(way, Activity.COMPUTE), np.int64)
         activity *= computes | reads

@@ -2,17 +2,14 @@
 
 from collections.abc import Sequence
 
+from dispatchdbg.model.intervals import consecutive_runs
+
 _MOST_RUNS = 6
 
 
 def rows_text(rows: Sequence[int], noun: str = "row") -> str:
     """For sorted indices along dimension 0: `row 3`, or `rows 0-2, 7 and 9`."""
-    runs: list[list[int]] = []
-    for row in rows:
-        if runs and runs[-1][1] == row - 1:
-            runs[-1][1] = row
-        else:
-            runs.append([row, row])
+    runs = consecutive_runs(rows)
     words = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:_MOST_RUNS]]
     if rest := sum(last - first + 1 for first, last in runs[_MOST_RUNS:]):
         words.append(f"{rest:,} more")

@@ -62,7 +62,8 @@ def _serve(requests: Iterable[str], send: Send, config: WorkerConfig) -> None:
     # These two come before Setup runs the user's imports, which may change torch's settings or start CUDA.
     isolated = IsolateWorker(trace, send)
     memcheck = MemcheckWorker(trace, send) if config.guarded else None
-    # Or each full collection goes through all of torch's objects. The user's kernels are looked for among the rest.
+    # Freezing keeps torch's objects out of every full collection. It must come before the user's imports, since their
+    # Triton kernels are found through `gc.get_objects`, which leaves frozen objects out.
     gc.freeze()
     setup = Setup(trace.info, config.device, config.imports, config.exhaustive)
     warnings.simplefilter("ignore")

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dispatchdbg.model import intervals
 from dispatchdbg.store import container, seals
 from dispatchdbg.store.claims import PREFIX, FlatTable
 
@@ -39,13 +40,6 @@ class Block:
     @property
     def end(self) -> int:
         return self.position + self.size
-
-
-def _joined(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    joined: list[tuple[int, int]] = []
-    for start, stop in spans:
-        joined.append((joined.pop()[0] if joined and joined[-1][1] == start else start, stop))
-    return joined
 
 
 class BlockFile:
@@ -89,7 +83,7 @@ class BlockFile:
 
     def remove(self, blocks: Iterable[Block]) -> None:
         """Later batches take their room, so the file is about as large as the most that it ever held at once."""
-        self._free = _joined(sorted([*self._free, *((block.position, block.end) for block in blocks)]))
+        self._free = intervals.joined(sorted([*self._free, *((block.position, block.end) for block in blocks)]))
         if self._free and self._free[-1][1] == self._end:
             self._end = self._free.pop()[0]
             self._file.truncate(self._end)
@@ -108,7 +102,7 @@ class BlockFile:
         front, rest = (blocks, []) if is_small else (blocks[:1], blocks[1:])
         messages = [self.read(block) for block in front]
         while True:
-            extents = None if is_small else _joined((block.position, block.end) for block in rest)
+            extents = None if is_small else intervals.joined((block.position, block.end) for block in rest)
             head, footer = self._frame(sample, container.header_metadata(self._content, info, extents), bool(blocks))
             end = len(head) + sum(map(len, messages))
             if not (in_the_way := [block for block in rest if block.position < end]):

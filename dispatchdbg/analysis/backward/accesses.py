@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dispatchdbg.analysis.backward.spans import Span, Spans
-from dispatchdbg.analysis.selection import as_mask, is_one_of
+from dispatchdbg.analysis.selection import as_mask, is_computing, is_one_of
 from dispatchdbg.model.events import (
     COMPILED_REGION,
     GRAPH_REPLAY,
@@ -51,7 +51,7 @@ class Accesses:
         rows["backward"] = as_mask(is_one_of(batch["phase"], Phase.BACKWARD))
         rows["is_view"] = as_mask(is_one_of(batch["role"], Role.VIEW))
         rows["is_graph"] = as_mask(is_one_of(batch["op"], COMPILED_REGION, GRAPH_REPLAY))
-        computes = as_mask(is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE))
+        computes = as_mask(is_computing(batch))
         inputs, outputs = batch["inputs"].flatten(), batch["outputs"].flatten()
         readers, writers = (pc.list_parent_indices(batch[name]).to_numpy() for name in ("inputs", "outputs"))
         read, written = inputs.field("storage").to_numpy(), outputs.field("storage").to_numpy()

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dispatchdbg.analysis.selection import is_one_of, matching
-from dispatchdbg.model.events import BEGIN, Boundary, Event, Kind, Role, TensorRef
+from dispatchdbg.analysis.selection import is_computing, matching
+from dispatchdbg.model.events import BEGIN, Boundary, Event, Kind, TensorRef
 from dispatchdbg.store.reader import Trace
 
 
@@ -76,7 +76,7 @@ class Spans:
         """Its computing ops, without a recomputation that it set off by reading a saved tensor."""
 
         def test(batch: pa.RecordBatch) -> pa.Array:
-            computes = is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE)
+            computes = is_computing(batch)
             return pc.and_(computes, pc.equal(batch["thread"], span.begin.thread or ""))
 
         nested = self.inside(Boundary.RECOMPUTATION, span)

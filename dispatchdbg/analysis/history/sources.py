@@ -22,6 +22,7 @@ from dispatchdbg.analysis.selection import is_one_of
 from dispatchdbg.model.errors import TraceError
 from dispatchdbg.model.events import Event, Kind, Phase, Source, TensorRef, is_dense
 from dispatchdbg.model.findings import Related
+from dispatchdbg.model.intervals import is_within
 from dispatchdbg.model.names import FROZEN
 from dispatchdbg.model.rows import rows_text
 from dispatchdbg.store.reader import Trace
@@ -213,15 +214,15 @@ def _held(trace: Trace, ref: TensorRef, changes: Iterator[tuple[Event, TensorRef
         if made is None or not earlier.computes:
             found.append(None if made else _stored(trace, earlier, ref))
             break
-        if (digest := made.any_digest) and not any(_is_within(made.extent, later) for later in covered):
+        if (digest := made.any_digest) and not any(is_within(made.extent, later) for later in covered):
             value, mean = _extreme(digest.min, digest.max), digest.abs_sum / max(made.digested_numel, 1)
-            is_inside = _is_within(made.extent, ref.extent) and (
+            is_inside = is_within(made.extent, ref.extent) and (
                 is_dense(ref.shape, ref.stride) or made.numel <= ref.numel
             )
             found.append(Held(ref, value, mean, earlier, is_inside, _rows_written(made, ref) if is_inside else None))
         if is_dense(made.shape, made.stride) and not made.part:
             covered.append(made.extent)
-            if _is_within(ref.extent, made.extent):
+            if is_within(ref.extent, made.extent):
                 break
     known = list(filter(None, found))
     # A write of one element is the whole of its own mean.
@@ -232,10 +233,6 @@ def _held(trace: Trace, ref: TensorRef, changes: Iterator[tuple[Event, TensorRef
 def _span(value: Event) -> tuple[int, int]:
     detail = value.details
     return detail["start"], detail["stop"]
-
-
-def _is_within(inner: tuple[int, int], outer: tuple[int, int]) -> bool:
-    return outer[0] <= inner[0] and inner[1] <= outer[1]
 
 
 def _rows_written(made: TensorRef, ref: TensorRef) -> list[int] | None:
@@ -253,7 +250,7 @@ def _stored(trace: Trace, event: Event, ref: TensorRef) -> Held | None:
     if ref.dtype not in stored_values.READABLE or "complex" in ref.dtype or ref.numel > _MOST_ELEMENTS:
         return None
     try:
-        values = trace.value_source() if _is_within(ref.extent, _span(event)) else None
+        values = trace.value_source() if is_within(ref.extent, _span(event)) else None
         layout = stored_values.Layout(ref.dtype, ref.shape, ref.stride)
         array = stored_values.array_of(values, event.index, detail, ref.extent[0], layout) if values else None
     except TraceError:  # whoever needs the file reports that

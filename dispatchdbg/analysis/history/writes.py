@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dispatchdbg.analysis.diff.arrays import Array, Texts, numbers
-from dispatchdbg.analysis.selection import as_mask, is_one_of
-from dispatchdbg.model.events import Access, Phase, Role, is_floating
+from dispatchdbg.analysis.selection import as_mask, is_computing, is_one_of
+from dispatchdbg.model.events import Access, Phase, is_floating
 from dispatchdbg.model.indexed import DIGESTED_ELEMENTS
 
 COLUMNS = ("index", "op", "role", "line", "phase", "step", "outputs", "detail")
@@ -32,7 +32,7 @@ WRITE = np.dtype(
 def writes_of(batch: pa.RecordBatch) -> Array:
     """`stop` is that of a dense tensor. One `is_known` if it has a digest of all its elements."""
     tensors, rows = batch["outputs"].flatten(), numbers(pc.list_parent_indices(batch["outputs"]))
-    kept = np.flatnonzero(as_mask(is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE))[rows])
+    kept = np.flatnonzero(as_mask(is_computing(batch))[rows])
     writes, shapes, digests = np.empty(len(kept), WRITE), tensors.field("shape"), tensors.field("digest")
     numel = np.ones(len(tensors), np.int64)
     np.multiply.at(numel, numbers(pc.list_parent_indices(shapes)), numbers(shapes.flatten()))

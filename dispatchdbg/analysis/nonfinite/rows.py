@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from dispatchdbg.analysis.nonfinite.operators import HOST_READS, UNSCALE
 from dispatchdbg.analysis.nonfinite.stored import StoredValues
 from dispatchdbg.analysis.passes import Summary
-from dispatchdbg.analysis.selection import as_mask, is_one_of, plain_values
-from dispatchdbg.model.events import Access, Kind, Phase, Role, extent
+from dispatchdbg.analysis.selection import as_mask, is_computing, is_one_of, plain_values
+from dispatchdbg.model.events import Access, Kind, Phase, extent
 from dispatchdbg.model.indexed import DIGESTED_ELEMENTS, digested_elements
 from dispatchdbg.model.overlap import View
 from dispatchdbg.store.reader import Trace
@@ -150,7 +150,7 @@ class Scanner:
 
     def pick(self, batch: pa.RecordBatch) -> tuple[list[Row], int]:
         """The rows to visit, and how many computing ops they were picked from."""
-        computes = as_mask(is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE))
+        computes = as_mask(is_computing(batch))
         backward = as_mask(is_one_of(batch["phase"], Phase.BACKWARD))
         is_op = as_mask(is_one_of(batch["kind"], Kind.OP))
         accumulates = backward & is_op & as_mask(batch["forward"].is_null())
@@ -199,7 +199,7 @@ def downstream(trace: Trace, starts: Collection[int], storages: Collection[int])
             continue
         read, written = (_storages_by_row(batch[name]) for name in ("inputs", "outputs"))
         reached = set(storages)
-        computes = as_mask(is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE))
+        computes = as_mask(is_computing(batch))
         reads = computes | as_mask(is_one_of(batch["op"], *HOST_READS))
         for row in np.flatnonzero(reads & as_mask(is_one_of(batch["phase"], Phase.FORWARD))).tolist():
             if picked[row] or not reached.isdisjoint(read[row]):

@@ -20,6 +20,7 @@ from dispatchdbg.model.collectives import OF, WAITER, Waiter
 from dispatchdbg.model.events import COMPILED_REGION, Access, Event, Kind, Phase, Role, Status, Sync, TensorRef
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Related
 from dispatchdbg.model.identity import Identity
+from dispatchdbg.model.intervals import is_within
 from dispatchdbg.model.overlap import share_bytes
 from dispatchdbg.store.reader import Trace
 
@@ -198,7 +199,7 @@ def _conflict(collective: Event, event: Event, rank: int | None) -> tuple[str, s
     for ref, writes in _accesses(event, rank):
         near = [(other, is_written) for other, is_written in theirs if other.storage == ref.storage]
         # An all_gather in place leaves the rank's own piece as it is.
-        if not writes and any(not is_written and _is_within(ref, other) for other, is_written in near):
+        if not writes and any(not is_written and is_within(ref.extent, other.extent) for other, is_written in near):
             continue
         for other, is_written in near:
             if (writes or is_written) and _is_certain(event, ref, other) and share_bytes(view_of(ref), view_of(other)):
@@ -206,14 +207,10 @@ def _conflict(collective: Event, event: Event, rank: int | None) -> tuple[str, s
     return None
 
 
-def _is_within(inner: TensorRef, outer: TensorRef) -> bool:
-    return outer.extent[0] <= inner.extent[0] and inner.extent[1] <= outer.extent[1]
-
-
 def _is_certain(event: Event, ref: TensorRef, other: TensorRef) -> bool:
     """An op that indexes, or a kernel, may touch only the part of its tensor that is not in flight."""
     is_opaque = event.role == Role.OPAQUE and "collective" not in event.details
-    return _is_within(ref, other) or not (is_opaque or re.match(BY_VALUES, event.op or ""))
+    return is_within(ref.extent, other.extent) or not (is_opaque or re.match(BY_VALUES, event.op or ""))
 
 
 def read_ahead(trace: Trace) -> bool:

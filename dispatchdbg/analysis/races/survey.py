@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from dispatchdbg.analysis.passes import Pass, Summary
 from dispatchdbg.analysis.races.clocks import Timeline
-from dispatchdbg.analysis.selection import as_mask, is_one_of
-from dispatchdbg.model.events import OTHER_STREAMS, Kind, Role, Sync
+from dispatchdbg.analysis.selection import as_mask, is_computing, is_one_of
+from dispatchdbg.model.events import OTHER_STREAMS, Kind, Sync
 from dispatchdbg.model.run import RunInfo
 from dispatchdbg.store import schema
 from dispatchdbg.store.reader import Trace
@@ -25,7 +25,7 @@ _NONE: _Ranges = (np.empty(0, np.int64), np.empty(0, np.int64))
 
 
 def works(batch: pa.RecordBatch) -> _Flags:
-    return as_mask(is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE)) | as_mask(is_one_of(batch["kind"], Kind.ACCESS))
+    return as_mask(is_computing(batch)) | as_mask(is_one_of(batch["kind"], Kind.ACCESS))
 
 
 def spans_gpus(batch: pa.RecordBatch) -> _Flags:

@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 from dispatchdbg.analysis.diff.arrays import Array, Texts, numbers
 from dispatchdbg.analysis.diff.columns import Table, Tensors
 from dispatchdbg.analysis.ranks.members import Call, Member
-from dispatchdbg.analysis.selection import is_one_of
+from dispatchdbg.analysis.selection import is_computing, is_one_of
 from dispatchdbg.model import traits
 from dispatchdbg.model.collectives import PASSES_ON
-from dispatchdbg.model.events import Access, Phase, Role
+from dispatchdbg.model.events import Access, Phase
 
 _MOST_STEPS = 4096  # of one search, and writes to one storage that it looks back over
 # What moves, scales and sums gradients on their way to a parameter. An optimizer's step may use any op.
@@ -50,7 +50,7 @@ class Dataflow:
         self.member, self.reads, self.writes = member, Table(), Table()
         self.calls = {call.event.index: call for calls in member.calls.values() for call in calls.values()}
         for batch in member.trace.batches(["index", "op", "role", "phase", "inputs", "outputs"]):
-            computes = is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE)
+            computes = is_computing(batch)
             self._add(batch.filter(pc.and_not(computes, is_one_of(batch["op"], *PASSES_ON))))
         self._by_storage = np.argsort(self.writes.storage, kind="stable")
         self._storages = self.writes.storage[self._by_storage]

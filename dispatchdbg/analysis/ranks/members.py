@@ -15,6 +15,7 @@ from dispatchdbg.model.collectives import PASSES_ON
 from dispatchdbg.model.events import Event, Kind, TensorRef
 from dispatchdbg.model.findings import Conclusions, Finding
 from dispatchdbg.model.identity import Identity
+from dispatchdbg.model.intervals import consecutive_runs
 from dispatchdbg.store.paths import shown
 from dispatchdbg.store.reader import Trace
 
@@ -121,12 +122,7 @@ def ran_together(job: list[Member]) -> bool:
 def named(ranks: Iterable[int | None]) -> str:
     """Such as "rank 3", or "ranks 0, 2-7"."""
     numbers = sorted({rank for rank in ranks if rank is not None})
-    runs: list[list[int]] = []
-    for number in numbers:
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
+    runs = consecutive_runs(numbers)
     text = ", ".join(
         str(first) if first == last else f"{first}{', ' if last == first + 1 else '-'}{last}" for first, last in runs
     )

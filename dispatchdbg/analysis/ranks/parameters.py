@@ -12,8 +12,8 @@ from dispatchdbg.analysis import gaps
 from dispatchdbg.analysis.diff.arrays import numbers
 from dispatchdbg.analysis.diff.columns import Tensors
 from dispatchdbg.analysis.ranks.members import Member
-from dispatchdbg.analysis.selection import is_one_of, matching
-from dispatchdbg.model.events import Kind, Role, Source
+from dispatchdbg.analysis.selection import is_computing, matching
+from dispatchdbg.model.events import Kind, Source
 from dispatchdbg.model.names import TensorRole
 from dispatchdbg.store.names import SYMBOL
 
@@ -59,9 +59,7 @@ def parameters_of(member: Member) -> list[Parameter]:
     after = max(gaps.resumptions(trace), default=0)
     calls = {call.event.index: call for calls in member.calls.values() for call in calls.values()}
     for batch in trace.batches(["index", "role", "outputs", "detail"]):
-        is_wanted = pc.and_(
-            is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE), pc.greater_equal(batch["index"], after)
-        )
+        is_wanted = pc.and_(is_computing(batch), pc.greater_equal(batch["index"], after))
         batch = batch.filter(is_wanted)
         wanted = np.isin(numbers(batch["outputs"].flatten().field("storage")), list(by_storage))
         writes = Tensors(batch["outputs"], wanted)

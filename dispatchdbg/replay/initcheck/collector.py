@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from dispatchdbg.analysis.selection import is_one_of
+from dispatchdbg.analysis.selection import is_computing
 from dispatchdbg.model.events import Event, Role, TensorRef
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Related
 from dispatchdbg.model.violation import aligned, bracketed
@@ -61,9 +61,7 @@ class Collector:
 
     @cached_property
     def _last(self) -> int:
-        computing = self._trace.where(
-            ["role"], lambda batch: is_one_of(batch["role"], Role.COMPUTE, Role.OPAQUE), backward=True
-        )
+        computing = self._trace.where(["role"], is_computing, backward=True)
         return next(computing).index
 
     def is_last(self, event: Event) -> bool:

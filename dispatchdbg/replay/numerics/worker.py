@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from dispatchdbg.analysis.scope import Scope, Span
+from dispatchdbg.model import intervals
 from dispatchdbg.model.errors import DispatchdbgError, describe
 from dispatchdbg.model.events import Event, Progress, Status
 from dispatchdbg.model.findings import Conclusions
@@ -40,7 +41,7 @@ class ReplayWorker:
             checker.conclusions, checker.divergences = Conclusions(), {}
         self._setup.threads, checker.scope, checker.one_by_one = threads, Scope(**scope), range(*one_by_one)
         try:
-            for span in _joined(spans):
+            for span in map(Span._make, intervals.joined(spans)):
                 checker.needed = checker.scope.needed(self._trace, span)
                 checker.run(*span)
         except DeviceDied as error:
@@ -98,10 +99,3 @@ class ReplayWorker:
 
     def _on_backlog(self, index: int, is_settled: bool) -> None:
         self._send_news(at=index, running=False, unjudged=None if is_settled else index)
-
-
-def _joined(spans: list[list[int]]) -> list[Span]:
-    joined: list[Span] = []
-    for start, stop in spans:
-        joined.append(Span(joined.pop().start if joined and joined[-1].stop == start else start, stop))
-    return joined
