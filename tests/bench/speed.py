@@ -192,9 +192,11 @@ def recorded(step, seconds, options):
         peak = peak_memory()
         began = time.perf_counter()
         recording = dispatchdbg.trace(path, **options).start()
-        timed(step, 0)
-        first = time.perf_counter() - began
-        each, count = timed(step, 0 if options.get("shadow") else seconds)
+        ends = []
+        for limit in (0, 0 if options.get("shadow") else seconds):  # one loop, as in a job: another line is a new stack
+            each, count = timed(step, limit)
+            ends.append(time.perf_counter())
+        first = ends[0] - began
         taken, began = free - free_memory(), time.perf_counter()
         recording.stop()
         at_exit = time.perf_counter() - began
