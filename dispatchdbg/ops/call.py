@@ -11,6 +11,8 @@ from dispatchdbg.ops.operator import Operator, leaves
 
 Outputs = dict[str, torch.Tensor]
 CPU = torch.device("cpu")
+_LISTS = (list, tuple)
+_MAY_HOLD_TENSORS = (*_LISTS, torch.Tensor)
 
 
 @dataclass(frozen=True)
@@ -60,22 +62,27 @@ class Call:
     def tensors(self, *accesses: Access) -> Iterator[tuple[str, torch.Tensor]]:
         """The tensor arguments with one of these accesses, or all of them."""
         for name, value in self.arguments.items():
-            if not accesses or self.access(name) in accesses:
+            if not isinstance(value, _MAY_HOLD_TENSORS) or (accesses and self.access(name) not in accesses):
+                continue
+            if isinstance(value, torch.Tensor):
+                yield name, value
+            else:
                 yield from ((leaf, item) for leaf, item in leaves(name, value) if isinstance(item, torch.Tensor))
 
     def with_arguments(self, /, **changed: Any) -> Self:
-        return replace(self, arguments={**self.arguments, **changed})
+        return self._with({**self.arguments, **changed})
+
+    def _with(self, arguments: dict[str, Any]) -> Self:
+        """Several times as quick as `replace`, and each piece of a call needs a dozen."""
+        return type(self)(self.op, arguments, self.through, self.autocast, self.part)
 
     def map(self, change: Callable[[str, Any], Any], kind: Any = torch.Tensor) -> Self:
         """Change each value of a kind, in lists too. `change` gets the argument's name and the value."""
-        arguments = {name: _mapped(change, kind, name, value) for name, value in self.arguments.items()}
-        return replace(self, arguments=arguments)
+        return self._with({name: _mapped(change, kind, name, value) for name, value in self.arguments.items()})
 
     def map_leaves(self, change: Callable[[str, torch.Tensor], torch.Tensor]) -> Self:
         """As `map`, but a tensor in a list goes by its own name, such as `self[2]`."""
-        return replace(
-            self, arguments={name: _mapped_leaves(change, name, one) for name, one in self.arguments.items()}
-        )
+        return self._with({name: _mapped_leaves(change, name, one) for name, one in self.arguments.items()})
 
     @property
     def draws(self) -> bool:
@@ -117,19 +124,19 @@ class Call:
 
 # A closure that calls itself is a cycle, which would keep tensors alive until Python's next collection.
 def _mapped(change: Callable[[str, Any], Any], kind: Any, name: str, value: Any) -> Any:
-    if isinstance(value, list | tuple):
+    if isinstance(value, _LISTS):
         return [_mapped(change, kind, name, item) for item in value]
     return change(name, value) if isinstance(value, kind) else value
 
 
 def _mapped_leaves(change: Callable[[str, torch.Tensor], torch.Tensor], name: str, value: Any) -> Any:
-    if isinstance(value, list | tuple):
+    if isinstance(value, _LISTS):
         return [_mapped_leaves(change, f"{name}[{position}]", item) for position, item in enumerate(value)]
     return change(name, value) if isinstance(value, torch.Tensor) else value
 
 
 def _signature(value: Any) -> Hashable:
-    if isinstance(value, list | tuple):
+    if isinstance(value, _LISTS):
         return tuple(map(_signature, value))
     if isinstance(value, torch.Tensor):
         is_strided = value.layout == torch.strided and not value.is_nested

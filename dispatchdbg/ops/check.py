@@ -156,12 +156,12 @@ class Check:
 
     def _judge_with(self, accelerator: Accelerator) -> Judgement:
         assert self._devices
-        every_element = EveryElement(self._subject, accelerator)
-        if not self._devices.has_seen(signature := self._call.signature()):
+        every_element = EveryElement(self._subject, accelerator, signature := self._call.signature())
+        if signature not in self._devices.glanced_at:
             if (judgement := glance(self._subject)).mismatch:
                 return every_element.first_fault() or self._subject.described(judgement)
             if not judgement.unchecked:
-                self._devices.saw(signature)
+                self._devices.glanced_at.add(signature)
             if self._subject.whole or judgement.unchecked:
                 return judgement
         try:

@@ -11,6 +11,7 @@ Where terms are alike, `sqrt(terms)` grows towards `terms`, and a result that ne
 """
 
 import math
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -73,7 +74,8 @@ class Comparison:
         self._repeats = 1.0  # how many terms of a sum are taken to be alike
         self._decomposed: Comparison | None = None  # the one that found the result wrong, if another did
 
-    def judge(self, outputs: Outputs, several: bool) -> Judgement:
+    def _receive(self, outputs: Outputs, several: bool) -> Outputs:
+        """Widen the call and its outputs. Gives those in their own dtypes."""
         self._dtypes, self._several = {name: tensor.dtype for name, tensor in outputs.items()}, several
         native = {name: reference.moved(tensor, self._device) for name, tensor in outputs.items()}
         # On the op's own device, a wider type is what makes the reference take another path than the kernel under test.
@@ -82,6 +84,20 @@ class Comparison:
         else:
             self._call = reference.widen(self._own, native)
             self._outputs = {name: tensor.to(widened(tensor.dtype)) for name, tensor in native.items()}
+        return native
+
+    def first_look(self, outputs: Outputs, several: bool) -> list[torch.Tensor]:
+        """Each claim's worst error over its tolerance, with no noise and no wait for the device. It can only clear."""
+        self._receive(outputs, several)
+        self._claims = reference.claims_for(self._call, self._outputs)
+        if self._of_shape_or_dtype():
+            return [torch.tensor(math.inf, device=CPU)]
+        if self._has_closed_form:  # an input that is not finite shows in the ratio
+            self._sensitivity = next(self._in_closed_form(), {})
+        return [self._worst_if_finite(name, claim) for name, claim in self._claims.items()]
+
+    def judge(self, outputs: Outputs, several: bool) -> Judgement:
+        native = self._receive(outputs, several)
         if self._device != CPU:  # the excuses below all need the CPU
             self._claims = reference.claims_for(self._call, self._outputs)
             return self._with_caveat(self._compare())
@@ -103,8 +119,12 @@ class Comparison:
         return self._with_caveat(judgement)
 
     def _with_caveat(self, judgement: Judgement) -> Judgement:
-        judgement.note = judgement.note or (self._rule.caveat(self._own) if self._rule.caveat else None)
+        judgement.note = judgement.note or self.caveat
         return judgement
+
+    @property
+    def caveat(self) -> str | None:
+        return self._rule.caveat(self._own) if self._rule.caveat else None
 
     def _is_corroborated(self) -> bool:
         """Whether more than the general tolerance speaks against an op that has no rule."""
@@ -201,14 +221,17 @@ class Comparison:
         narrow = any(is_inexact(dtype) and dtype.itemsize == 2 for dtype in self._dtypes.values())
         return narrow and self._terms >= 64 and self._own.op.family in traits.LONG_SUMS
 
-    def _compare(self) -> Judgement:
+    def _of_shape_or_dtype(self) -> Mismatch | None:
         for name, (actual, expected, *_) in self._claims.items():
             if actual.shape != expected.shape:
-                return Judgement(divergence=math.inf, mismatch=mismatch.of_shape(self._label(name), actual, expected))
+                return mismatch.of_shape(self._label(name), actual, expected)
             if right := self._right_dtype(name, expected):
-                return Judgement(
-                    divergence=math.inf, mismatch=mismatch.of_dtype(self._label(name), self._dtypes[name], right)
-                )
+                return mismatch.of_dtype(self._label(name), self._dtypes[name], right)
+        return None
+
+    def _compare(self) -> Judgement:
+        if malformed := self._of_shape_or_dtype():
+            return Judgement(divergence=math.inf, mismatch=malformed)
         worst = {name: self._worst(name, claim) for name, claim in self._claims.items()}
         while (failing := [name for name, ratio in worst.items() if ratio > 1]) and self._refine():
             worst |= {name: self._worst(name, self._claims[name]) for name in failing}
@@ -321,22 +344,36 @@ class Comparison:
 
     @cached_property
     def _estimates(self) -> Iterator[sensitivity.Sensitivity]:
+        """A suspended generator that held its owner would be a cycle, and keep gigabytes until Python collected."""
+        return Comparison._estimate(weakref.proxy(self))
+
+    def _estimate(self) -> Iterator[sensitivity.Sensitivity]:
         if self._rule.exact or self._call is self._own:
             return
         if not (is_classified(self._own.op) or self._sides_with_the_reference(self._call)):
             raise NoReference(Reason.RANDOM)  # its draws would pass for sensitivity
         given = (self._call, self._outputs, self._claims, self._units)
-        if self._rule.products and self._inputs_are_finite and not self._rule.claims:
-            yield from sensitivity.of_products(self._call, self._claims, max(self._units.values()))
-        else:
+        if is_known := self._has_closed_form and self._inputs_are_finite:
+            yield from self._in_closed_form()
+        if not (is_known and self._rule.products):
             yield from (sensitivity.elementwise if self._elementwise else sensitivity.by_noise)(*given)
         if self._longest > _SHORT_SUM and self._own.op.family in traits.LONG_SUMS:
             yield sensitivity.combine(self._sensitivity, sensitivity.of_partial_sums(*given), torch.maximum)
 
+    @property
+    def _has_closed_form(self) -> bool:
+        """Of its sensitivity."""
+        return bool(self._rule.products or self._rule.norms) and not (self._rule.claims or self._call is self._own)
+
+    def _in_closed_form(self) -> Iterator[sensitivity.Sensitivity]:
+        estimate = sensitivity.of_products if self._rule.products else sensitivity.of_norms
+        return estimate(self._call, self._claims, max(self._units.values()))
+
     @cached_property
     def _inputs_are_finite(self) -> bool:
         values = (sparse.values_of(tensor) for _, tensor in self._own.tensors(*_READ))
-        return all(bool(tensor.to(widened(tensor.dtype)).isfinite().all()) for tensor in values)
+        wide = (one if one.itemsize > 1 else one.double() for one in values if is_inexact(one.dtype) and one.numel())
+        return all(math.isfinite(sensitivity.largest(tensor)) for tensor in wide)
 
     @cached_property
     def _terms(self) -> float:
@@ -381,35 +418,43 @@ class Comparison:
             return claim.expected + gap.nan_to_num(0.0).clamp(-reach, reach)
         return claim.expected + torch.where(gap > up / 2, up, torch.where(gap < -down / 2, -down, 0.0))
 
-    def _tolerance(self, name: str, claim: Claim) -> torch.Tensor:
+    def _tolerance(self, name: str, claim: Claim, *, is_finite: bool = False) -> torch.Tensor:
+        """Each pass over a large tensor counts. With `is_finite`, it holds only if the expected values are."""
         dtype, response = self._dtype_of(name), self._sensitivity.get(name)
-        slack = claim.actual.new_zeros((), dtype=torch.float64) + (0.0 if claim.slack is None else claim.slack)
-        if self._rule.exact:
-            return slack
-        if not (is_inexact(dtype) and is_inexact(claim.actual.dtype)):
-            return slack
-        size = claim.expected.to(widened(claim.expected.dtype)).abs().nan_to_num_(0.0, 0.0)
+        if self._rule.exact or not (is_inexact(dtype) and is_inexact(claim.actual.dtype)):
+            return claim.actual.new_zeros((), dtype=torch.float64) + (0.0 if claim.slack is None else claim.slack)
+        size = claim.expected.to(widened(claim.expected.dtype)).abs()
+        size = size if is_finite else size.nan_to_num_(0.0, 0.0)
         if self._rule.normwise and size.numel() and size.dim():
             size = size.amax(tuple(range(-min(size.dim(), 2), 0)), keepdim=True)
         scale, wide_scale = (scales[name] for scales in self._scales) if name in self._dtypes else (0.0, 0.0)
-        for more in (_finite(claim.scale), scale, _finite(self._own.part.scale if self._own.part else None)):
-            size = size + more if torch.is_tensor(more) or more else size  # each pass over a large tensor counts
         unit, accumulator = self._precision.unit(dtype), self._precision.accumulator(dtype)
         summing = max(2 * math.sqrt(self._terms) * accumulator, min(self._drift(dtype), _MOST_DRIFT))
-        slack = slack + wide_scale * roundings(accumulator) * accumulator
-        allowed = size.mul_(roundings(unit) * unit + summing) + (slack + torch.finfo(dtype).tiny)
+        sizes = (_finite(claim.scale), scale, _finite(self._own.part.scale if self._own.part else None), size)
+        terms = [(torch.finfo(dtype).tiny, 1.0), (claim.slack, 1.0), (wide_scale, roundings(accumulator) * accumulator)]
+        terms += [(one, roundings(unit) * unit + summing) for one in sizes]
         if response is not None:
             coarsest = max(*self._units.values(), unit)
-            allowed = allowed + response * (roundings(coarsest) + summing / coarsest)
-        return allowed
+            terms.append((response, roundings(coarsest) + summing / coarsest))
+        return _weighted_sum(terms)
 
     def _worst(self, name: str, claim: Claim) -> float:
+        worst = float(self._worst_if_finite(name, claim))
+        return worst if worst < math.inf else float(self._ratio(name, claim).max())
+
+    def _worst_if_finite(self, name: str, claim: Claim) -> torch.Tensor:
+        """The largest of `_ratio`, in fewer passes. It is NaN or Inf where that takes a closer look."""
         actual, expected = claim.actual, claim.expected
+        if not actual.numel():
+            return torch.tensor(0.0, device=CPU)
+        if not self._rule.exact and actual.dtype == expected.dtype == torch.float64:
+            claim = claim._replace(expected=self._across_steps(name, claim))
+            return sensitivity.largest((actual - claim.expected).div_(self._tolerance(name, claim, is_finite=True)))
         if self._rule.exact and is_inexact(actual.dtype) and is_inexact(expected.dtype) and name in self._dtypes:
             expected = expected.to(self._dtypes[name]).to(expected.dtype)  # a cast rounds, and is then exact
-        if not actual.numel() or (actual.dtype == expected.dtype and _equal(actual, expected)):
-            return 0.0
-        return float(self._ratio(name, claim).max())
+        if actual.dtype != expected.dtype:
+            return torch.tensor(math.inf, device=CPU)
+        return torch.where(_differ(actual, expected), math.inf, 0.0)
 
     def _ratio(self, name: str, claim: Claim) -> torch.Tensor:
         """Each element's error over its tolerance."""
@@ -466,11 +511,21 @@ def _has_stalled(claim: Claim, wrong: torch.Tensor) -> bool:
     return bool(shortfall > 0.9 * (actual - expected).abs().sum())
 
 
-def _equal(left: torch.Tensor, right: torch.Tensor) -> bool:
+def _differ(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     try:
-        return torch.equal(left, right)
+        return torch.tensor(not torch.equal(left, right), device=CPU) if left.is_cpu else (left != right).any()
     except NotImplementedError:  # types with no arithmetic
-        return torch.equal(*(side.contiguous().view(-1).view(torch.uint8) for side in (left, right)))
+        return _differ(*(side.contiguous().view(-1).view(torch.uint8) for side in (left, right)))
+
+
+def _weighted_sum(terms: list[tuple[torch.Tensor | float | None, float]]) -> torch.Tensor:
+    """In float64, with one op for each tensor. A number on the CPU goes with the tensors of any device."""
+    numbers = sum(term * weight for term, weight in terms if isinstance(term, int | float))
+    total = torch.tensor(numbers, dtype=torch.float64, device=CPU)
+    for term, weight in terms:
+        if isinstance(term, torch.Tensor):
+            total = torch.add(total, term.double(), alpha=weight)
+    return total
 
 
 def _finite(scale: torch.Tensor | float | None) -> torch.Tensor | float:

@@ -1,12 +1,14 @@
 """Going over every element of one call on its accelerator. The CPU stays the judge."""
 
 import contextlib
+import math
+from collections.abc import Hashable
 
 import torch
 
 from dispatchdbg.model.errors import describe
 from dispatchdbg.ops import slices
-from dispatchdbg.ops.comparison import Judgement
+from dispatchdbg.ops.comparison import Comparison, Judgement
 from dispatchdbg.ops.pieces import Piece
 from dispatchdbg.ops.reference_devices import Accelerator, multiplications
 from dispatchdbg.ops.registry import NoReference, Split, rule_for
@@ -29,11 +31,18 @@ def glance(subject: Subject) -> Judgement:
     return subject.judge(pieces)
 
 
+def _greatest(ratios: list[torch.Tensor]) -> float:
+    """With one wait for the device. A NaN counts as infinite."""
+    groups = ([ratio for ratio in ratios if ratio.is_cpu == is_cpu] for is_cpu in (True, False))
+    values = [value for group in groups if group for value in torch.stack(group).tolist()]
+    return math.inf if any(map(math.isnan, values)) else max(values, default=0.0)
+
+
 class EveryElement:
     """Owns what the pieces of one call have shown so far."""
 
-    def __init__(self, subject: Subject, accelerator: Accelerator) -> None:
-        self._subject, self._accelerator = subject, accelerator
+    def __init__(self, subject: Subject, accelerator: Accelerator, signature: Hashable) -> None:
+        self._subject, self._accelerator, self._signature = subject, accelerator, signature
         self._together = Judgement(divergence=0.0)
         self.covered: set[str] = set()  # the outputs of which anything was asked
 
@@ -71,9 +80,49 @@ class EveryElement:
         """The first piece that looks wrong, made small enough for the CPU."""
         shapes, most = self._subject.shapes, self._accelerator.piece
         for split in self._subject.splits(most) or [Split([])]:
+            if self._clears_in_partial_sums(split) or self._clears_at_first_look(split):
+                continue
             if piece := next(filter(self._looks_wrong, Piece(split).divided(shapes, most)), None):
                 return next(filter(self._looks_wrong, piece.divided(shapes, slices.PIECE)), piece)
         return None
+
+    def _clears_at_first_look(self, split: Split) -> bool:
+        """Most results pass with no noise. Pieces can then be larger, and the host need not wait for each."""
+        subject, accelerator = self._subject, self._accelerator
+        rule, place = rule_for(subject.call.op), accelerator.place_for_first_look
+        if (rule.condense and not rule.products) or self._signature in accelerator.needing_noise:
+            return False
+        ratios, covered, note = list[torch.Tensor](), set[str](), None
+        for piece in Piece(split).divided(subject.shapes, place.piece):
+            if piece.largest(subject.shapes) > place.piece:
+                return False
+            comparison, more = subject.first_look(subject.take(piece, place))
+            ratios += more
+            covered.update(self._covered_by(comparison, piece))
+            note = note or comparison.caveat
+            del comparison  # it holds the piece's tensors
+        if is_clear := (worst := _greatest(ratios)) <= 1:
+            self._together.include(Judgement(divergence=worst, note=note))
+            self.covered |= covered
+        else:
+            accelerator.needing_noise.add(self._signature)
+        return is_clear
+
+    def _clears_in_partial_sums(self, split: Split) -> bool:
+        """A small product of two large factors, such as a weight's gradient. Its pieces would read them many times."""
+        subject, place, whole = self._subject, self._accelerator.place, Piece(split)
+        if not rule_for(subject.call.op).products:
+            return False
+        large = {name for name, size in whole.sizes(subject.shapes).items() if size > place.piece}
+        if len(large) < 2 or large & subject.outputs.keys():
+            return False
+        if (taken := subject.condensed(whole, place, place.device)) is None:
+            return False
+        _, judgement = subject.compare(taken)
+        if is_clear := not (judgement.unchecked or judgement.mismatch or judgement.note):
+            self._together.include(judgement)
+            self.covered.update(whole.names(subject.outputs).values())
+        return is_clear
 
     def _looks_wrong(self, piece: Piece) -> bool:
         subject = self._subject
@@ -81,5 +130,8 @@ class EveryElement:
         if judgement.unchecked:
             raise NoReference(judgement.unchecked)
         self._together.include(judgement)
-        self.covered.update(whole for own, whole in piece.names(subject.outputs).items() if comparison.covers(own))
+        self.covered.update(self._covered_by(comparison, piece))
         return bool(judgement.mismatch)
+
+    def _covered_by(self, comparison: Comparison, piece: Piece) -> list[str]:
+        return [whole for own, whole in piece.names(self._subject.outputs).items() if comparison.covers(own)]

@@ -62,6 +62,7 @@ class Operator:
         # A result that is a mutated argument again is listed once, under the argument's name.
         self.fresh = [self.role == Role.VIEW or not _is_written(result) for result in schema.returns]
         self._all_fresh = all(self.fresh)
+        self._accesses = {name: self._access(parameter) for name, parameter in self.parameters.items()}
 
     def _role(self) -> Role:
         if self.namespace in ("profiler", "prim") or self.base in ("_coalesced_", "_indices", "_values"):
@@ -92,7 +93,11 @@ class Operator:
         return {**dict(zip(self.parameters, args, strict=False)), **kwargs}
 
     def access(self, name: str, arguments: Mapping[str, Any]) -> Access:
-        parameter = self.parameters[name]
+        return self._accesses[name] or (Access.UPDATE if arguments.get("training", True) else Access.READ)
+
+    def _access(self, parameter: Any) -> Access | None:
+        """None for running statistics, which only training updates."""
+        name = parameter.name
         if self.role in (Role.VIEW, Role.ALLOCATE):
             return Access.NONE
         if self.is_collective:
@@ -101,7 +106,7 @@ class Operator:
             overwritten = self.role == Role.COMPUTE and (parameter.is_out or _OVERWRITES.fullmatch(self.base))
             return Access.WRITE if overwritten else Access.UPDATE
         if name in ("running_mean", "running_var") and _UPDATES_STATISTICS.fullmatch(self.base):
-            return Access.UPDATE if arguments.get("training", True) else Access.READ
+            return None
         if (self.base, name) in _UNDECLARED_WRITES:
             return Access.UPDATE
         shape_only = self.role == Role.COMPUTE and name == "self" and _READS_SHAPE_ONLY.fullmatch(self.base)

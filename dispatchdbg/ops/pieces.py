@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, Self
 
 import torch
@@ -20,6 +21,7 @@ Runs = list[range]
 Shapes = Mapping[str, torch.Size]
 
 
+@lru_cache(1 << 14)
 def member_of(name: str) -> int | None:
     """The position of a tensor in its list."""
     return int(name[name.index("[") + 1 : -1]) if name.endswith("]") else None

@@ -28,12 +28,21 @@ def multiplications(call: Call, tensors: dict[str, torch.Tensor]) -> float:
     return math.sqrt(math.prod(largest)) if rule_for(call.op).products else 0.0
 
 
+class Signatures(set[Hashable]):
+    """Of calls. Dynamic shapes make new ones without end, so it forgets."""
+
+    def add(self, signature: Hashable) -> None:
+        if len(self) >= _MOST_SIGNATURES:
+            self.clear()
+        super().add(signature)
+
+
 class Accelerator:
     """A device that computes references. It owns a stream, so that the program's cached blocks stay as they are."""
 
     def __init__(self, device: torch.device, piece: int = LARGEST_PIECE) -> None:
         """Raises RuntimeError or TypeError if it has no float64."""
-        self.device, self.piece = device, piece
+        self.device, self.piece, self.needing_noise = device, piece, Signatures()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         if self._stream:
             room = max(torch.cuda.mem_get_info(device)[0] // 2 // _BYTES_AN_ELEMENT, SMALLEST_PIECE)
@@ -56,6 +65,11 @@ class Accelerator:
     @property
     def place(self) -> Place:
         return Place(self.device, self.piece)
+
+    @property
+    def place_for_first_look(self) -> Place:
+        """That holds less than half as many tensors."""
+        return Place(self.device, self.piece if self.piece == SMALLEST_PIECE else 2 * self.piece)
 
     def is_too_slow_for(self, multiplications: float) -> bool:
         return self.slowdown > _SLOW and multiplications > _MOST_SLOW_SECONDS * self._multiplications_a_second
@@ -96,7 +110,7 @@ class ReferenceDevices:
 
     def __init__(self, allowance: float | None = None) -> None:
         self._allowance = _ALLOWANCE if allowance is None else allowance
-        self._seen: set[Hashable] = set()
+        self.glanced_at = Signatures()
 
     def accelerator_for(self, call: Call) -> Accelerator | None:
         """The call's own device, if it can safely run the reference. Solvers and the like can kill a context."""
@@ -121,11 +135,3 @@ class ReferenceDevices:
         if affords := cost <= self._allowance:
             self._allowance -= cost
         return affords
-
-    def has_seen(self, signature: Hashable) -> bool:
-        return signature in self._seen
-
-    def saw(self, signature: Hashable) -> None:
-        if len(self._seen) >= _MOST_SIGNATURES:
-            self._seen.clear()
-        self._seen.add(signature)

@@ -73,6 +73,7 @@ class Rule:
     scale: Callable[[Call], Scale] | None = None  # the size of terms that cancel inside it
     wide_scale: Callable[[Call], Scale] | None = None  # the same, where they cancel in float32
     spread: Callable[[Call, torch.Tensor, float], torch.Tensor] | None = None  # see `sensitivity.of_products`
+    norms: Callable[[Call], Outputs] | None = None  # see `sensitivity.of_norms`
     origin: Callable[[Call], float] | None = None  # the size of what it adds to its `coordinates`, if not 1
     blocks: Callable[[Call], list[list[int]]] | None = None  # see `sensitivity.by_noise`
     # These get the call as it was made.

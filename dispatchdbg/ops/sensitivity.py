@@ -18,6 +18,7 @@ from dispatchdbg.ops.registry import Claim, Claims, NoReference, rule_for
 Sensitivity = dict[str, torch.Tensor]
 _MayJump = Callable[[torch.Tensor, torch.Tensor], bool]  # whether a change of some values is worth a second nudge
 MOST_DRAWS = 24
+REACH = 1.5  # roundings, by which noise moves an input at most
 _DRAWS_OF_A_BLOCK = 8
 _FRONTS = (1 / 7, 3 / 7, 5 / 7)  # not halves and quarters, where terms that repeat would all have cancelled
 _STEP = 8  # a nudge has crossed a step if it moves a result this many times as far as a second nudge does
@@ -32,6 +33,12 @@ def on_edge(name: str) -> str:
 def steps(name: str) -> tuple[str, str]:
     """The keys, in a Sensitivity, of how far an output jumps up and down where a nudge takes it over a step."""
     return f"{name} steps up", f"{name} steps down"
+
+
+def largest(values: torch.Tensor) -> torch.Tensor:
+    """The greatest magnitude, or NaN. A GPU finds it in one pass, for which the CPU's kernel is slow."""
+    found: torch.Tensor = values.abs().max() if values.is_cpu else torch.linalg.vector_norm(values, math.inf)
+    return found
 
 
 def _is_perturbed(call: Call, name: str, value: Any) -> bool:
@@ -57,7 +64,8 @@ def _is_like(other: Claim | None, claim: Claim) -> TypeGuard[Claim]:
 
 
 def _change(before: Claim, after: Claim) -> torch.Tensor:
-    change = (after.expected - before.expected).abs()
+    change = after.expected - before.expected
+    change = change.abs() if change.is_complex() else change.abs_()
     if after.actual is not before.actual:
         change += (after.actual - before.actual).abs().nan_to_num(0.0, 0.0)
     return change
@@ -82,7 +90,8 @@ def _moved(
         change = _change(claim, other)
         if not bool(change.sum() < math.inf):
             sensitivity[on_edge(name)] = (other.expected.isfinite() != claim.expected.isfinite()).double()
-        sensitivity[name] = change.nan_to_num_(0.0, 0.0)
+            change.nan_to_num_(0.0, 0.0)
+        sensitivity[name] = change
         is_plain = other.actual is claim.actual and not claim.expected.is_complex() and change.numel()
         if is_plain and may_jump and may_jump(change, claim.expected) and _is_like(last := further().get(name), claim):
             second = _change(other, last)
@@ -97,12 +106,14 @@ def _as_steps(name: str, jump: torch.Tensor) -> Sensitivity:
 
 
 def _any_moves_far(unit: float, change: torch.Tensor, expected: torch.Tensor) -> bool:
-    return bool((change > _STEP * unit * expected.abs()).any())
+    return bool((change > expected.abs().mul_(_STEP * unit)).any())
 
 
 def _moves_far_for_its_tensor(unit: float, change: torch.Tensor, expected: torch.Tensor) -> bool:
     """In any large tensor some sum cancels, and then moves by many roundings of itself."""
-    return bool(change.max() > _STEP**2 * unit * expected.abs().nan_to_num(0.0, 0.0).max())
+    if not math.isfinite(size := float(largest(expected))):
+        size = float(expected.abs().nan_to_num_(0.0, 0.0).max())
+    return float(change.max()) > _STEP**2 * unit * size
 
 
 def combine(
@@ -161,8 +172,8 @@ def by_noise(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]
 
         def factors(shape: Sequence[int]) -> torch.Tensor:
             shape = block if block and value is call.first else shape
-            noise = torch.empty(shape, dtype=torch.float64, device=device).uniform_(-1.5, 1.5, generator=generator)
-            return noise.mul_(times * units[name]).add_(1)
+            noise, reach = torch.empty(shape, dtype=torch.float64, device=device), REACH * times * units[name]
+            return noise.uniform_(1 - reach, 1 + reach, generator=generator)
 
         if not isinstance(value, torch.Tensor):
             return value * factors(()).item()
@@ -184,11 +195,11 @@ def _pooled(sensitivity: torch.Tensor) -> torch.Tensor:
     """Raise elements that moved little by chance towards what their row and column suggest."""
     if sensitivity.numel() < 16:
         return sensitivity
-    table = sensitivity.nan_to_num(0.0, 0.0).reshape(-1, sensitivity.shape[-1])
-    typical = table.mean(1, keepdim=True) * (table.mean(0) / table.mean().clamp_min(1e-300))
-    if 1 in table.shape:
-        typical = table.mean().expand(table.shape)
-    return torch.maximum(sensitivity, torch.minimum(typical.reshape(sensitivity.shape), _MOST_POOLING * sensitivity))
+    table = sensitivity.reshape(-1, sensitivity.shape[-1])
+    columns = table.mean(0)
+    mean = columns.mean()
+    typical = mean if 1 in table.shape else table.mean(1, keepdim=True) * (columns / mean.clamp_min(1e-300))
+    return typical.clamp(table, _MOST_POOLING * table).reshape(sensitivity.shape)
 
 
 def squared(call: Call) -> Call:
@@ -196,12 +207,14 @@ def squared(call: Call) -> Call:
 
     def square(name: str, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return (
-                sparse.map_values(value, lambda x: x.abs().square().to(x.dtype)) if is_inexact(value.dtype) else value
-            )
+            return sparse.map_values(value, _squared_magnitude) if is_inexact(value.dtype) else value
         return abs(value) ** 2 if name in ("alpha", "beta") else value
 
     return call.map(square, torch.Tensor | int | float | complex)
+
+
+def _squared_magnitude(values: torch.Tensor) -> torch.Tensor:
+    return values.abs().square().to(values.dtype) if values.is_complex() else values.square()
 
 
 def of_products(call: Call, base: Claims, unit: float) -> Iterator[Sensitivity]:
@@ -214,8 +227,19 @@ def of_products(call: Call, base: Claims, unit: float) -> Iterator[Sensitivity]:
     for name in base.keys() & sizes.keys():
         squares = dense(sizes[name]).abs().double()
         squares = spread(call, squares, unit) if spread else squares
-        sensitivity[name] = squares.sqrt().nan_to_num(math.inf, math.inf) * (1.5 * unit)
+        sensitivity[name] = squares.sqrt_().nan_to_num_(math.inf, math.inf).mul_(REACH * unit)
     yield sensitivity
+
+
+def of_norms(call: Call, base: Claims, unit: float) -> Iterator[Sensitivity]:
+    """The same for an op whose rule gives the 2-norm of each element's terms.
+
+    `by_noise` finds more in the end, but needs many runs to get this far in every element of a large tensor.
+    """
+    if norms := rule_for(call.op).norms:
+        yield {
+            name: size.nan_to_num_(0.0, 0.0).mul_(REACH * unit) for name, size in norms(call).items() if name in base
+        }
 
 
 def of_partial_sums(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]) -> Sensitivity:

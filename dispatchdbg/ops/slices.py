@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from dispatchdbg.model.events import Access
@@ -34,7 +35,7 @@ def splits_of(call: Call) -> list[Split]:
         if not is_elementwise(call.op) or _is_short_list(call):
             return []
         return [Split(elementwise_axes(call), members=len(call.first) if isinstance(call.first, list | tuple) else 0)]
-    except (RuntimeError, IndexError, TypeError, ArithmeticError, StopIteration):  # empty, or about to be refused
+    except (RuntimeError, ValueError, IndexError, TypeError, ArithmeticError, StopIteration):  # empty, or malformed
         return []
 
 
@@ -89,7 +90,7 @@ def elementwise_axes(call: Call) -> list[Axis]:
     axes = []
     for suffix, shapes in groups.items():
         out = [name for name, _ in call.tensors(Access.WRITE) if name in shapes and not shapes[name].numel()]
-        shape = torch.broadcast_shapes(*(shape for name, shape in shapes.items() if name not in out))
+        shape = np.broadcast_shapes(*(shape for name, shape in shapes.items() if name not in out))  # torch's is slow
         results = [*out, *(name + suffix for name in call.result_names() if name.isdigit())]
         for back, size in zip(range(-len(shape), 0), shape, strict=True):
             dims = {name: back for name, own in shapes.items() if len(own) >= -back and own[back] == size}

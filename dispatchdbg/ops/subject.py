@@ -1,6 +1,7 @@
 """A call under test, and comparing pieces of it with the reference, on the CPU or on an accelerator."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -34,8 +35,9 @@ class Subject:
 
     def update(self, call: Call, outputs: Outputs) -> None:
         self.call, self.outputs, self.tensors = call, outputs, {**outputs, **dict(call.tensors())}
+        vars(self).pop("shapes", None)
 
-    @property
+    @cached_property
     def shapes(self) -> Shapes:
         return {name: sparse.values_of(tensor).shape for name, tensor in self.tensors.items()}
 
@@ -55,18 +57,32 @@ class Subject:
 
     def take(self, piece: Piece, place: Place | None = None) -> Taken:
         """Raises NoReference if it is too large. The CPU judges a condensed call, wherever its partials were made."""
-        largest, call = piece.largest(self.shapes), None
-        condense = None if any(map(sparse.is_sparse, self.tensors.values())) else rule_for(self.call.op).condense
-        if condense and largest > (place.piece if place else slices.MOST_WHOLE):
-            call = piece.call(self.call)
-            if (small := condense(call, place or Place(CPU, slices.PIECE))) is not None:
-                return Taken(piece, reference.snapshot(small), call, CPU)
+        largest = piece.largest(self.shapes)
+        is_large = largest > (place.piece if place else slices.MOST_WHOLE)
+        if is_large and (taken := self.condensed(piece, place or Place(CPU, slices.PIECE), CPU)):
+            return taken
         if largest > (4 * place.piece if place else self._most):
             raise NoReference(Reason.TOO_LARGE)
         device = place.device if place else CPU
-        return Taken(piece, reference.snapshot(call or piece.call(self.call), device), None, device)
+        return Taken(piece, reference.snapshot(piece.call(self.call), device), None, device)
+
+    def condensed(self, piece: Piece, place: Place, judge: torch.device) -> Taken | None:
+        """None if the op's rule has no way to."""
+        if (condense := rule_for(self.call.op).condense) is None or any(map(sparse.is_sparse, self.tensors.values())):
+            return None
+        small = condense(call := piece.call(self.call), place)
+        return Taken(piece, reference.snapshot(small, judge), call, judge) if small else None
 
     def compare(self, taken: Taken) -> tuple[Comparison, Judgement]:
+        comparison, outputs = self._comparison(taken)
+        return comparison, comparison.judge(outputs, len(self.outputs) > 1)
+
+    def first_look(self, taken: Taken) -> tuple[Comparison, list[torch.Tensor]]:
+        comparison, outputs = self._comparison(taken)
+        return comparison, comparison.first_look(outputs, len(self.outputs) > 1)
+
+    def _comparison(self, taken: Taken) -> tuple[Comparison, Outputs]:
+        """And the outputs that it is to get."""
         piece, own, made, device = taken
         outputs, positions = self.outputs, None
         if made or not piece.is_whole:
@@ -76,8 +92,7 @@ class Subject:
             outputs, positions = {"0": tensor}, {"0": positions[name]}
         has_carry = own.part and own.part.terms  # which is wide, and so hides the input's dtype
         made = made or (self.call if piece.is_whole or has_carry else None)
-        comparison = Comparison(own, self.precision, self._on_cpu, positions, made, device)
-        return comparison, comparison.judge(outputs, len(self.outputs) > 1)
+        return Comparison(own, self.precision, self._on_cpu, positions, made, device), outputs
 
     def judge(self, pieces: Iterable[Piece | Taken]) -> Judgement:
         """On the CPU, until one is wrong or cannot be checked."""

@@ -1,3 +1,4 @@
+import math
 import random
 
 import pytest
@@ -60,11 +61,11 @@ def test_attention_is_divided_along_its_queries_and_keys(kind):
 
 
 @pytest.mark.parametrize("option", ["shadow", "spot_check"])
-@pytest.mark.parametrize("faulty", [True, False])
-def test_one_wrong_element_of_a_large_tensor_is_found_as_the_program_runs(path, option, faulty):
+@pytest.mark.parametrize("error", [1.0, math.nan, 0.0])
+def test_one_wrong_element_of_a_large_tensor_is_found_as_the_program_runs(path, option, error):
     def spoil(result, *_):
-        if faulty and result.numel() > 23_456_789:
-            result.view(-1)[23_456_789] += 1
+        if result.numel() > 23_456_789:
+            result.view(-1)[23_456_789] += error
         return result
 
     stock.remember()
@@ -72,7 +73,8 @@ def test_one_wrong_element_of_a_large_tensor_is_found_as_the_program_runs(path, 
     with planted(aten.tanh.default, spoil, "CUDA"), dispatchdbg.trace(path, **{option: True}) as recording:
         x.tanh().mul_(2).softmax(-1).sum().item()
     report = recording.report
-    assert [finding.evidence["position"] for finding in report.findings] == [list(divmod(23_456_789, 8000))] * faulty
+    wrong = [finding.evidence["position"] for finding in report.findings if finding.kind != "non-finite"]
+    assert wrong == [list(divmod(23_456_789, 8000))] * (error != 0)
     assert (report.coverage.checked, report.coverage.sampled) == (5, 0)
 
 

@@ -4,12 +4,16 @@ import gc
 import math
 import random
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 
-from dispatchdbg.ops import stock
+from dispatchdbg.ops import comparison, reference, sensitivity, stock
+from dispatchdbg.ops.call import Call
+from dispatchdbg.ops.operator import operator_of
 from dispatchdbg.ops.reference_devices import ReferenceDevices
+from dispatchdbg.ops.subject import Subject
 from tests.indivisible import calls, judge_twins
 from tests.judging import StandInDevices, assert_right, judge, planted, sliced_above
 
@@ -129,6 +133,65 @@ def test_a_replaced_kernel_is_not_its_own_reference():
     with sliced_above(64), planted(aten.neg.default, spoil):
         found = judge(aten.neg.default, torch.arange(1000.0), devices=ReferenceDevices(math.inf))
     assert found.mismatch.evidence["position"] == [777]
+
+
+@pytest.mark.parametrize("wrong", [1.0, math.nan, math.inf])
+@pytest.mark.parametrize("func", [aten.mul.Tensor, aten.mm.default, aten.maximum.default], ids=str)
+def test_a_first_look_clears_no_wrong_element(func, wrong):
+    devices, (left, right) = StandInDevices(512), torch.randn(2, 64, 64)
+    with sliced_above(64):
+        assert_right(judge(func, left, right, devices=devices))
+        assert not devices.accelerator.needing_noise
+        found = judge(func, left, right, spoil=lambda out: out["0"][37, 21].add_(wrong), devices=devices)
+    assert found.mismatch.evidence["position"] == [37, 21]
+
+
+def test_a_weight_gradient_is_cleared_in_partial_sums_and_blamed_in_pieces():
+    def gradient(**how):
+        geometry = ([1, 1], [1, 1], [1, 1], False, [0, 0], 1, [False, True, False])
+        return judge(aten.convolution_backward.default, upstream, x, weight, None, *geometry, devices=devices, **how)
+
+    (upstream, x), weight, devices = torch.randn(2, 16, 6, 8, 8), torch.randn(6, 6, 3, 3), StandInDevices(1024)
+    with sliced_above(128), mock.patch.object(Subject, "take", autospec=True, side_effect=Subject.take) as take:
+        assert_right(gradient())
+        take.reset_mock()  # of the glance at a first call
+        assert_right(gradient())
+        assert not take.called
+        found = gradient(spoil=lambda out: out["1"][4, 2, 1, 1].add_(0.01))
+    assert found.mismatch.evidence["position"] == [4, 2, 1, 1]
+
+
+@pytest.mark.parametrize("shape", [(32, 6, 14, 14), (64, 4), (2, 3, 8)], ids=str)
+@pytest.mark.parametrize("shift", [0, 3])
+def test_batch_norms_closed_form_allows_no_more_than_noise(shape, shift):
+    torch.manual_seed(0)
+    x, upstream = torch.randn(2, *shape).double() + shift
+    variance, mean = torch.var_mean(x, [0, *range(2, x.dim())], correction=0)
+    op, weight = operator_of(aten.native_batch_norm_backward.default), torch.randn_like(mean)
+    call = Call(op, op.bind((upstream, x, weight, None, None, mean, variance.rsqrt(), True, 0.0, [True] * 3), {}))
+    claims = reference.claims_for(call, outputs := call.run())
+    *_, by_noise = sensitivity.by_noise(call, outputs, claims, dict.fromkeys(call.arguments, 2.0**-8))
+    (closed,) = sensitivity.of_norms(call, claims, 2.0**-8)
+    assert closed.keys() == outputs.keys()
+    for name, size in closed.items():  # the noise is random, so it falls short in a few elements
+        assert (size / by_noise[name]).median() < 1 and (size / by_noise[name]).max() < comparison.MARGIN
+
+
+def test_a_piece_that_needed_noise_is_freed_at_once():
+    def watched(*args):
+        claims = claims_for(*args)
+        storages.extend(weakref.ref(claim.expected.untyped_storage()) for claim in claims.values())
+        return claims
+
+    storages, claims_for = [], reference.claims_for
+    devices, x = StandInDevices(512), torch.randn(64, 64) + 100
+    gc.disable()
+    try:
+        with sliced_above(256), mock.patch.object(reference, "claims_for", watched):
+            assert_right(judge(aten.native_layer_norm.default, x, [64], None, None, 1e-5, devices=devices))
+        assert devices.accelerator.needing_noise and not any(storage() is not None for storage in storages)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("devices", [None, StandInDevices(512)], ids=["cpu", "accelerator"])

@@ -1,7 +1,7 @@
 """Fused attention, in every back end, from its definition."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -50,7 +50,8 @@ class _Problem:
         ):
             raise NoReference(Reason.ATTENTION_VARIANT)
         query, key, value = (cls.turned(call, call[name]) for name in ("query", "key", "value"))
-        key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
+        if key.shape[1] != query.shape[1] or value.shape[1] != query.shape[1]:
+            key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
         return cls(call, query, key, value, call.get("scale", query.shape[-1] ** -0.5), 1 - call.get("dropout_p", 0.0))
 
     @staticmethod
@@ -73,7 +74,7 @@ class _Problem:
         mask = next((mask for name in _MASKS if (mask := self.call.get(name)) is not None), None)
         for start in range(0, max(length, 1), step):
             rows = slice(start, min(start + step, length))
-            scores = self.query[:, :, rows] @ self.key.mT * self.scale
+            scores = (self.query[:, :, rows] * self.scale) @ self.key.mT
             if mask is not None:
                 part = mask.expand(*mask.shape[:-2], length, width)[..., rows, :]
                 scores = scores.masked_fill(~part, -math.inf) if part.dtype == torch.bool else scores + part
@@ -96,10 +97,14 @@ class _Problem:
         # FlashAttention on CUDA aligns its diagonal with the last key, and the others with the first.
         shift = width - length if kind == 2 or ("flash" in call.op.base and "cpu" not in call.op.base) else 0
         positions = partial(torch.arange, device=self.query.device)
-        ahead = (
-            positions(self.key.shape[2]) - positions(rows.start, rows.stop)[:, None] + (first_key - first_query - shift)
-        )
-        return torch.logical_or((ahead > right) & (right >= 0), (ahead < -left) & (left >= 0))
+        keys = positions(first_key, first_key + self.key.shape[2])
+        own = positions(first_query + shift + rows.start, first_query + shift + rows.stop)[:, None]
+        hidden: torch.Tensor = keys > own + right if right >= 0 else keys < own - left
+        return hidden | (keys < own - left) if min(left, right) >= 0 else hidden
+
+
+def _joined(blocks: Sequence[torch.Tensor]) -> torch.Tensor:
+    return blocks[0] if len(blocks) == 1 else torch.cat(list(blocks), 2)
 
 
 def _free(where: torch.Tensor) -> torch.Tensor:
@@ -121,7 +126,7 @@ def _forward(call: Call, outputs: Outputs) -> Claims:
             else (weights.square() @ problem.value.square()).sqrt()
         )
         parts.append((weights @ problem.value, size, total, dead))
-    result, size, total, dead = (torch.cat(pieces, 2) for pieces in zip(*parts, strict=True))
+    result, size, total, dead = (_joined(pieces) for pieces in zip(*parts, strict=True))
     result, size, free = (problem.turned(call, tensor) for tensor in (result, size, _free(dead)))
     claims = (
         {"0": Claim(outputs["0"], result, size, free)}
@@ -147,32 +152,30 @@ def _backward(call: Call, outputs: Outputs) -> Claims:
     query, key, value, dropout = problem.query, problem.key, problem.value, problem.keep < 1
     upstream, result = problem.turned(call, call.first), problem.turned(call, call["out"])
     # With dropout the mask is unknown, so what adds up here are bounds. Without, they are the squares of the terms.
-    magnitude = torch.abs if dropout else torch.square
     expected, sizes = ([torch.zeros_like(tensor) for tensor in (query, key, value)] for _ in range(2))
-    dead_rows, by_score, totals = [], [], []
+    scaled_key, dead_rows, by_score, totals = key * problem.scale, [], [], []
     for rows, weights, total, dead in problem.blocks():
-        gradient = upstream[:, :, rows]
-        terms, by_weight = gradient * result[:, :, rows], gradient @ value.mT
-        centre = terms.sum(-1, keepdim=True)
-        scores = weights * (by_weight - centre)
-        spread = weights * (by_weight.abs() / problem.keep + centre.abs() + terms.square().sum(-1, keepdim=True).sqrt())
-        for into, form, of_scores, of_weights in (
-            (expected, torch.positive, scores, weights),
-            (sizes, magnitude, spread, weights / problem.keep),
-        ):
-            of_scores = form(of_scores * problem.scale)
-            into[0][:, :, rows] = of_scores @ form(key)
-            into[1] += of_scores.mT @ form(query[:, :, rows])
-            into[2] += form(of_weights).mT @ form(gradient)
+        # The scores are the large tensors, so factors go on the others.
+        gradient, asking = upstream[:, :, rows], query[:, :, rows] * problem.scale
+        terms, kept = gradient * result[:, :, rows], gradient / problem.keep
+        centre, by_weight = terms.sum(-1, keepdim=True), kept @ value.mT
+        if not dropout:
+            scores = (by_weight - centre).mul_(weights)
+            _add_gradients(expected, rows, scores, weights, asking, scaled_key, gradient)
+        spread = by_weight.abs_().add_(centre.abs() + terms.square().sum(-1, keepdim=True).sqrt()).mul_(weights)
+        if dropout:
+            _add_gradients(sizes, rows, spread, weights, asking.abs(), scaled_key.abs(), kept.abs())
+        else:
+            _add_gradients(sizes, rows, *map(torch.square, (spread, weights, asking, scaled_key, gradient)))
+            by_score += [(scores, spread, dead)] if "3" in outputs else []
         dead_rows.append(dead & (gradient != 0).any(-1, keepdim=True))
         totals.append(total.abs().nan_to_num(0.0, 0.0))
-        by_score += [(scores, spread, dead)] if "3" in outputs else []
-    dead = torch.cat(dead_rows, 2)
+    dead = _joined(dead_rows)
     # A kernel rebuilds each weight as exp(score - logsumexp). Both are rounded to float32, and nothing renormalizes.
     # A score is also no more precise than the products in it, which are larger where they cancel.
     largest_key = torch.nn.functional.pad(key.square(), (0, 0, 0, 1)).amax(2, keepdim=True)
     products = ((query.square() @ largest_key.mT).sqrt() * abs(problem.scale)).nan_to_num(0.0, 0.0)
-    by_row = torch.maximum(torch.cat(totals, 2), products) * _EXPONENT_ERROR
+    by_row = torch.maximum(_joined(totals), products) * _EXPONENT_ERROR
     by_head = torch.nn.functional.pad(by_row, (0, 0, 0, 1)).amax(2, keepdim=True)
     rows_free = [(dead, by_row), *[(dead.any(2, keepdim=True), by_head)] * 2]
     claims, actual = {}, {}
@@ -192,13 +195,21 @@ def _backward(call: Call, outputs: Outputs) -> Claims:
         provable = len(actual) == 3 and not dead.any()
         return claims | (_identities(call, actual, upstream, result, by_head) if provable else {})
     if by_score and outputs["3"].shape == (*query.shape[:3], key.shape[2]):
-        scores, spread, dead = (torch.cat(pieces, 2) for pieces in zip(*by_score, strict=True))
+        scores, spread, dead = (_joined(pieces) for pieces in zip(*by_score, strict=True))
         claims["3"] = Claim(outputs["3"], scores, spread, _free(dead) + (by_row * spread).nan_to_num(0.0))
     return claims
 
 
+def _add_gradients(into: list[torch.Tensor], rows: slice, *factors: torch.Tensor) -> None:
+    """What some rows add to the gradients of the query, the key and the value."""
+    by_score, weights, query, key, upstream = factors
+    into[0][:, :, rows] = by_score @ key
+    into[1] += by_score.mT @ query
+    into[2] += weights.mT @ upstream
+
+
 def _per_key_head(tensor: torch.Tensor, heads: int) -> torch.Tensor:
-    return torch.unflatten(tensor, 1, (heads, -1)).sum(2)
+    return tensor if tensor.shape[1] == heads else torch.unflatten(tensor, 1, (heads, -1)).sum(2)
 
 
 def _identities(

@@ -33,7 +33,7 @@ def _resizing(
     dim: int, arguments: tuple[str, ...] = ("size", "input_size", "input_sizes")
 ) -> Callable[[Call, int], Call]:
     def resize(call: Call, count: int) -> Call:
-        names = [name for name in arguments if name in call.arguments]
+        names = [name for name in arguments if call.arguments.get(name) is not None]
         return call.with_arguments(**{name: [*call[name][:dim], count, *call[name][dim + 1 :]] for name in names})
 
     return resize

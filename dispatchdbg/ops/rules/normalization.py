@@ -38,9 +38,8 @@ def _batch_norm(call: Call) -> Outputs:
     )
     inverse = (variance + call.get("eps", call.get("epsilon"))).rsqrt()
     inverse = inverse.masked_fill(inverse.isinf(), 0) if training else inverse
-    result = (x - _by_channel(mean, x)) * _by_channel(inverse, x) * _by_channel(call["weight"], x, 1) + _by_channel(
-        call["bias"], x
-    )
+    factor = _by_channel(inverse, x) * _by_channel(call["weight"], x, 1)
+    result = (x - _by_channel(mean, x)).mul_(factor).add_(_by_channel(call["bias"], x))
     if not training:
         return named(call, result)
     count = x.numel() / max(x.shape[1], 1)
@@ -70,6 +69,23 @@ def _partial_sums(call: Call) -> list[list[int]]:
     kept = dict.fromkeys([*((dim,) for dim in _others(call.first)), tuple(range(2, len(shape)))])
     blocks = ([size if dim in dims else 1 for dim, size in enumerate(shape)] for dims in kept)
     return [block for block in blocks if math.prod(block) > 1]
+
+
+@provides("norms", "native_batch_norm_backward cudnn_batch_norm_backward")
+def _gradient_terms(call: Call) -> Outputs:
+    """The input's gradient is `weight * invstd * (g - mean(g) - normal * mean(g * normal))`."""
+    x, gradient = call["input"], call.get("grad_out", call.get("grad_output"))
+    if not call.get("train", True) or not x.numel():
+        return {}
+    inverse, others = call.get("save_invstd", call.get("save_var")), _others(x)
+    centred, count = x - _by_channel(call["save_mean"], x), x.numel() // x.shape[1]
+    products = gradient * centred
+    total = products.sum(others)
+    of_weight, of_bias = (torch.linalg.vector_norm(terms, dim=others) for terms in (products, gradient))
+    slope = _by_channel(total.hypot(of_weight) * inverse.square() / count, x)
+    of_input = centred.mul_(slope).hypot_(torch.as_tensor(_by_channel(of_bias / count, x))).hypot_(gradient)
+    factor = abs(_by_channel(inverse, x) * _by_channel(call["weight"], x, 1))
+    return named(call, of_input.mul_(factor), of_weight * inverse.abs(), of_bias)
 
 
 @provides("reference", "batch_norm_stats")

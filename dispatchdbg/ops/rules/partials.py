@@ -86,15 +86,17 @@ def _as_a_sum(call: Call, name: str, axes: list[Axis], place: Place) -> Call | N
     is_small = Piece().largest(shapes) <= slices.largest_slice()
     if is_small or not all(is_inexact(tensor.dtype) for _, tensor in call.tensors()) or "out" in call.arguments:
         return None
-    results: list[torch.Tensor] = []
-    for piece in Piece(Split(axes)).divided(shapes, place.piece):
+    total = squares = torch.zeros((), dtype=torch.float64, device=place.device)
+    for number, piece in enumerate(Piece(Split(axes)).divided(shapes, place.piece)):
         chunk = reference.widen(reference.snapshot(piece.call(call), place.device), {})
-        if results and "beta" in call.op.parameters:  # the first chunk has added it
+        if number and "beta" in call.op.parameters:  # the first chunk has added it
             chunk = chunk.with_arguments(beta=0)
-        total = reference.expected_outputs(chunk)[name]
-        results += _stand_ins(total, reference.expected_outputs(sensitivity.squared(chunk))[name].abs().sqrt())
-    terms = math.prod(axis.size for axis in axes)
-    return Call(_SUM, {"self": torch.stack(results), "dim": [0]}, part=Part(shapes, terms=terms))
+        result = reference.expected_outputs(chunk)[name]
+        # Partial results that cancel each other are rounded too.
+        squares = squares + reference.expected_outputs(sensitivity.squared(chunk))[name].abs() + result.abs().square()
+        total = total + result
+    size, terms = squares.sqrt() * sensitivity.REACH, math.prod(axis.size for axis in axes)
+    return Call(_SUM, {"self": total[None], "dim": [0]}, part=Part(shapes, scale=size, terms=terms))
 
 
 @provides("condense", "mm addmm bmm baddbmm mv addmv dot vdot")
