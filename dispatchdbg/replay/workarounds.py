@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 
+from dispatchdbg.analysis.errors import mismatch
 from dispatchdbg.model.errors import DispatchdbgError
 from dispatchdbg.model.events import COMPILED_REGION, GRAPH_REPLAY
 from dispatchdbg.model.findings import Finding, FindingKind
@@ -25,6 +26,8 @@ Result = dict[str, str]
 def add_to(findings: Sequence[Finding], worker: Worker, seconds: float = SECONDS) -> None:
     deadline = time.monotonic() + seconds
     for finding in filter(_fails_alone, findings):
+        if mismatch.is_in_the_arguments(finding):  # a cast or a move of every input would only hide the mistake
+            continue
         try:
             results = _try_all(finding, worker, deadline)
         except (DispatchdbgError, OutOfTime) as reason:
@@ -56,12 +59,17 @@ def _try_all(finding: Finding, worker: Worker, deadline: float) -> dict[str, Res
             raise DispatchdbgError("the recorded device is not here")
         # A workaround proves nothing unless the op fails without it. For a fatal op, the replay just showed that.
         confirm = finding.kind not in _FATAL and None in loaded.workarounds.values()
-        if confirm and isolated.attempt(seconds=deadline - time.monotonic()).kind != finding.kind:
+        symptom = isolated.attempt(seconds=deadline - time.monotonic()) if confirm else None
+        if symptom and symptom.kind != finding.kind:
             raise DispatchdbgError("run again by itself, the op does not fail")
-        return {
+        results = {
             workaround: {"result": "not tried", "detail": reason} if reason else _try(isolated, workaround, deadline)
             for workaround, reason in loaded.workarounds.items()
         }
+    # An error that no other kernel changes comes from torch's check of the arguments.
+    if symptom and symptom.kind == FindingKind.OP_ERROR and all(one == _result(symptom) for one in results.values()):
+        return {}
+    return results
 
 
 def _try(isolated: IsolatedOp, workaround: str, deadline: float) -> Result:

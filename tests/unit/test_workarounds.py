@@ -76,6 +76,32 @@ def test_an_op_that_raises_gets_only_the_workarounds_that_apply(path):
     assert (finding.kind, results(finding)) == ("op-error", {"float64": "works"})
 
 
+def test_a_program_that_mixes_dtypes_is_not_told_to_widen_them(tmp_path):
+    trace, _ = support.record(tmp_path, support.ROOT / "examples" / "promoted.py")
+    report = dispatchdbg.bisect(trace)
+    (finding,) = report.findings
+    assert (finding.evidence["mismatch"], finding.evidence["reproduced"]) == ("dtype", True)
+    assert "`mat1` is float64 because of this line" in str(report)
+    assert (finding.help, "ways_out" in finding.evidence) == ([], False)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        pytest.param(lambda x: x.half() @ x.T, id="half and float"),
+        pytest.param(lambda x: x.T @ x.T, id="shapes"),
+        pytest.param(lambda x: x + x.to("meta"), id="devices"),
+        pytest.param(lambda x: x.topk(9), id="a message that names no shape"),
+    ],
+)
+def test_an_error_in_the_arguments_gets_no_workarounds(path, mistake):
+    with pytest.raises(RuntimeError), dispatchdbg.trace(path):
+        mistake(torch.rand(3, 4))
+    report = dispatchdbg.bisect(path)
+    assert [(finding.kind, finding.help) for finding in report.findings] == [("op-error", [])]
+    assert "way out" not in str(report)
+
+
 def test_an_attempt_that_hangs_is_stopped(path, kernel, monkeypatch):
     record_tanh(path)
     monkeypatch.setenv("FAULT", "hang")

@@ -18,6 +18,9 @@ _ABOUT_DEVICES = re.compile(r"device|\bcuda\b|\bmeta\b", re.IGNORECASE)
 _ABOUT_DTYPES = re.compile(r"type|not implemented for '")
 _ABOUT_SHAPES = re.compile(r"size|shape|dimension|\bdim\b|channels|elements|broadcast|\b\d-?D\b|length", re.IGNORECASE)
 _ABOUT_VALUES = re.compile(r"out of bounds|index out of range|invalid values|\bnan\b|\binf\b", re.IGNORECASE)
+_LACKS_KERNEL = re.compile(
+    r"(not implemented|unsupported|not supported).*(half|bfloat16|float8)|in half precision", re.IGNORECASE
+)
 _DTYPE_WORDS = {
     "float32": "float", "float64": "double", "float16": "half", "int64": "long", "int32": "int", "int16": "short",
     "int8": "char", "uint8": "byte", "complex64": "complexfloat", "complex128": "complexdouble",
@@ -68,6 +71,11 @@ def add_to(finding: Finding, trace: Trace, failure: Failure, event: Event | None
         width = max((len(one.ref.name) for one in odd), default=0)
         finding.details = [f"{one.ref.name:<{width}}  {one.ref} on {one.ref.device}" for one in odd[:_MOST_OPERANDS]]
     return len(finding.related) > known
+
+
+def is_in_the_arguments(finding: Finding) -> bool:
+    """Whether the call itself is wrong. It is not if torch only lacks a kernel for its low precision."""
+    return "mismatch" in finding.evidence and not _LACKS_KERNEL.search(finding.message)
 
 
 def _operands_of(trace: Trace, failure: Failure) -> list[TensorRef]:
