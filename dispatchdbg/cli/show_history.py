@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from dispatchdbg.analysis.diff.arrays import Array
+from dispatchdbg.analysis.arrays import Array
 from dispatchdbg.analysis.history import notes
 from dispatchdbg.analysis.history.curves import Curve, curves_of
 from dispatchdbg.analysis.history.series import ALL, History

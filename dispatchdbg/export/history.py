@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dispatchdbg.analysis.diff.arrays import Array, numbers
+from dispatchdbg.analysis.arrays import Array, numbers
 from dispatchdbg.analysis.history import jumps
 from dispatchdbg.analysis.history.curves import Curve, curves_of
 from dispatchdbg.analysis.history.series import ALL, History

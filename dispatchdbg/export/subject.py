@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dispatchdbg.analysis.arrays import Array, inverse
 from dispatchdbg.analysis.diff import Differ
-from dispatchdbg.analysis.diff.arrays import Array, inverse
 from dispatchdbg.analysis.diff.columns import Run
 from dispatchdbg.model.events import Event
 from dispatchdbg.model.findings import Finding, Related

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dispatchdbg.analysis.diff.arrays import Array, Texts, numbers
+from dispatchdbg.analysis.arrays import Array, Texts, numbers
 from dispatchdbg.analysis.nonfinite import deliberate
 from dispatchdbg.analysis.selection import is_computing, is_one_of
 from dispatchdbg.export.subject import Subject

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
+from dispatchdbg.analysis.arrays import Array
 from dispatchdbg.analysis.diff import environment, operators, resume
-from dispatchdbg.analysis.diff.arrays import Array
 from dispatchdbg.analysis.diff.causes import Causes, Ops
 from dispatchdbg.analysis.diff.columns import Run
 from dispatchdbg.analysis.diff.drift import FLOOR, JUMP, SURE, Drift

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dispatchdbg.analysis.diff.arrays import Array, inverse, join, mix, positions
+from dispatchdbg.analysis.arrays import Array, inverse, join, mix, positions
 from dispatchdbg.analysis.diff.columns import Run
 from dispatchdbg.analysis.diff.regions import Regions
 

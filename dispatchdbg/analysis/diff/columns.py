@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dispatchdbg.analysis.arrays import Array, Texts, group_hashes, group_max, group_sums, mix, numbers, text_hash
 from dispatchdbg.analysis.diff import operators
-from dispatchdbg.analysis.diff.arrays import Array, Texts, group_hashes, group_max, group_sums, mix, numbers, text_hash
 from dispatchdbg.analysis.selection import is_one_of
 from dispatchdbg.model.events import COMPILED_REGION, Access, Event, Kind, Phase, Role, Source, Status
 from dispatchdbg.model.indexed import digested_elements

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dispatchdbg.analysis.arrays import Array, inverse
 from dispatchdbg.analysis.diff import operators
-from dispatchdbg.analysis.diff.arrays import Array, inverse
 from dispatchdbg.analysis.diff.columns import Run, Table
 from dispatchdbg.analysis.diff.drift import JUMP, norm_of, peak_of, relative_errors
 from dispatchdbg.analysis.diff.pairs import Pairs

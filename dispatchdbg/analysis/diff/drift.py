@@ -7,8 +7,8 @@ its `Response` says. A jump is an error many times that.
 
 import numpy as np
 
+from dispatchdbg.analysis.arrays import Array, group_max
 from dispatchdbg.analysis.diff import operators
-from dispatchdbg.analysis.diff.arrays import Array, group_max
 from dispatchdbg.analysis.diff.columns import Run, Table, have_like_digests
 from dispatchdbg.analysis.diff.operators import Response
 from dispatchdbg.analysis.diff.pairs import Pairs

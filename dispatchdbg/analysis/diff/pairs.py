@@ -4,8 +4,8 @@ from functools import cached_property
 
 import numpy as np
 
+from dispatchdbg.analysis.arrays import Array, group_max, inverse, join
 from dispatchdbg.analysis.diff.alignment import Alignment
-from dispatchdbg.analysis.diff.arrays import Array, group_max, inverse, join
 from dispatchdbg.analysis.diff.columns import SOURCES, Run, have_like_digests
 from dispatchdbg.analysis.diff.regions import Regions
 from dispatchdbg.model.events import Source

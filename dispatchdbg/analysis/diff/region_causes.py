@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dispatchdbg.analysis.diff.arrays import Array
+from dispatchdbg.analysis.arrays import Array
 from dispatchdbg.analysis.diff.causes import Causes
 from dispatchdbg.analysis.diff.drift import JUMP, SURE
 from dispatchdbg.analysis.diff.pairs import Pairs

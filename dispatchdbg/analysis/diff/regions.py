@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from dispatchdbg.analysis.diff.arrays import Array
+from dispatchdbg.analysis.arrays import Array
 from dispatchdbg.analysis.diff.columns import Run
 from dispatchdbg.model.events import GRAPH, Frame, TensorRef
 from dispatchdbg.model.graph import Graph, Node, is_backward, position_in, tagged

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dispatchdbg.analysis.arrays import Array
 from dispatchdbg.analysis.diff import operators
-from dispatchdbg.analysis.diff.arrays import Array
 from dispatchdbg.analysis.diff.columns import Run
 from dispatchdbg.analysis.diff.drift import FLOOR, JUMP, Side, norm_of, peak_of
 from dispatchdbg.analysis.diff.operators import Response

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dispatchdbg.analysis.diff.arrays import Array
+from dispatchdbg.analysis.arrays import Array
 from dispatchdbg.analysis.diff.columns import Run
 from dispatchdbg.analysis.diff.stored import Stored
 from dispatchdbg.devices.host import digest_memory

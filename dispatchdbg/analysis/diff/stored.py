@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dispatchdbg.analysis.diff.arrays import Array
+from dispatchdbg.analysis.arrays import Array
 from dispatchdbg.analysis.diff.columns import Run, rounding_of
 from dispatchdbg.devices.host import as_numbers, digest_memory
 from dispatchdbg.devices.layout import layout_of

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dispatchdbg.analysis.diff.arrays import Array
+from dispatchdbg.analysis.arrays import Array
 from dispatchdbg.analysis.history.series import ALL, History
 from dispatchdbg.model.names import TensorRole
 from dispatchdbg.store.step_summaries import ROLES

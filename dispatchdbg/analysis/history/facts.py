@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from dispatchdbg.analysis.diff.arrays import Array, text_hash
+from dispatchdbg.analysis.arrays import Array, text_hash
 from dispatchdbg.analysis.history.series import History
 from dispatchdbg.analysis.history.writes import BACKWARD, firsts, lasts, peaks
 from dispatchdbg.model.names import FROZEN, OPTIMIZED, TensorRole

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dispatchdbg.analysis.diff.arrays import Array, Texts, mix, numbers, positions
+from dispatchdbg.analysis.arrays import Array, Texts, mix, numbers, positions
 from dispatchdbg.analysis.history.writes import FORWARD, WRITE, firsts, joined
 from dispatchdbg.analysis.selection import as_mask, is_one_of
 from dispatchdbg.model.events import Kind, Phase

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dispatchdbg.analysis.diff.arrays import Array, mix, numbers, positions, text_hash
+from dispatchdbg.analysis.arrays import Array, mix, numbers, positions, text_hash
 from dispatchdbg.analysis.history.writes import FORWARD, WRITE, joined, lasts
 from dispatchdbg.analysis.selection import as_mask, is_one_of
 from dispatchdbg.model.events import Phase

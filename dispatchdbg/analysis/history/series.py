@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from dispatchdbg.analysis.diff.arrays import Array, numbers, positions
+from dispatchdbg.analysis.arrays import Array, numbers, positions
 from dispatchdbg.analysis.history import writes as writing
 from dispatchdbg.analysis.history.modules import ModuleOutputs
 from dispatchdbg.analysis.history.named import NamedWrites, last_of_each_step

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dispatchdbg.analysis.diff.arrays import Array, Texts, mix, numbers
+from dispatchdbg.analysis.arrays import Array, Texts, mix, numbers
 from dispatchdbg.analysis.history import writes as writing
 from dispatchdbg.analysis.history.series import History
 from dispatchdbg.analysis.history.writes import FORWARD, OPTIMIZER, joined, peaks

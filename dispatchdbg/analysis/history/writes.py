@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dispatchdbg.analysis.diff.arrays import Array, Texts, numbers
+from dispatchdbg.analysis.arrays import Array, Texts, numbers
 from dispatchdbg.analysis.selection import as_mask, is_computing, is_one_of
 from dispatchdbg.model.events import Access, Phase, is_floating
 from dispatchdbg.model.indexed import DIGESTED_ELEMENTS

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dispatchdbg.analysis.diff.arrays import Array, Texts, numbers
+from dispatchdbg.analysis.arrays import Array, Texts, numbers
 from dispatchdbg.analysis.diff.columns import Table, Tensors
 from dispatchdbg.analysis.ranks.members import Call, Member
 from dispatchdbg.analysis.selection import is_computing, is_one_of

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from dispatchdbg.analysis import gaps
-from dispatchdbg.analysis.diff.arrays import numbers
+from dispatchdbg.analysis.arrays import numbers
 from dispatchdbg.analysis.diff.columns import Tensors
 from dispatchdbg.analysis.ranks.members import Member
 from dispatchdbg.analysis.selection import is_computing, matching
