@@ -85,10 +85,13 @@ class Origin(NamedTuple):
         return places[::-1]
 
 
+def rows_or_elements(rows: list[int], ref: TensorRef) -> str:
+    return rows_text(rows, "row" if ref.shape[1:] else "element")
+
+
 def _where(held: Held) -> str:
-    ref, text = held.ref, ""
-    if held.rows:
-        text = f" in {rows_text(held.rows)}" if ref.shape[1:] else f" in {rows_text(held.rows, 'element')}"
+    ref = held.ref
+    text = f" in {rows_or_elements(held.rows, ref)}" if held.rows else ""
     size = ref.numel * ref.itemsize
     if ref.name.startswith("tensors[") and size < ref.nbytes and not (ref.extent[0] % size or ref.nbytes % size):
         text += f" (sample {ref.extent[0] // size} of the {ref.nbytes // size:,} in its storage)"
