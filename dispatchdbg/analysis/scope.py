@@ -7,20 +7,18 @@ from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dispatchdbg.analysis import gaps
 from dispatchdbg.analysis.selection import as_mask, is_computing, is_one_of, matching, mentions
+from dispatchdbg.analysis.uses import Mask, Uses, field_of
 from dispatchdbg.model import patterns
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import UsageError
 from dispatchdbg.model.events import GRAPH_REPLAY, Access, Event, Kind, Role
 from dispatchdbg.model.findings import Conclusions, Finding
 from dispatchdbg.store.reader import Trace
-
-_Mask = npt.NDArray[np.bool_]
 
 
 class Span(NamedTuple):
@@ -61,12 +59,12 @@ class Scope:
     def _names_module(self, module: str | None) -> bool:
         return any(patterns.names_module(word, module) for word in self.only)
 
-    def _in_steps(self, batch: pa.RecordBatch) -> _Mask:
+    def _in_steps(self, batch: pa.RecordBatch) -> Mask:
         steps = batch["step"].to_numpy()
         computes = as_mask(is_computing(batch))
         return computes & np.isin(steps, list(filter(self.has_step, np.unique(steps).tolist())))
 
-    def _wanted(self, batch: pa.RecordBatch) -> _Mask:
+    def _wanted(self, batch: pa.RecordBatch) -> Mask:
         """With each replay of a CUDA graph, since its ops have names and modules of their own."""
         if not self.only:
             return self._in_steps(batch)
@@ -100,7 +98,9 @@ class Scope:
         for batch in _backward(trace, span):
             roots = self._wanted(batch) | as_mask(is_one_of(batch["kind"], Kind.LAUNCH))
             indices, computes = batch["index"].to_numpy(), as_mask(is_computing(batch))
-            reads, writes = _storages(batch["inputs"], Access.READ, Access.UPDATE), _storages(batch["outputs"], *Access)
+            uses = Uses.of(batch)
+            is_read = as_mask(is_one_of(field_of(batch, "access"), Access.READ, Access.UPDATE)) & ~uses.is_output
+            reads, writes = uses.by_row(is_read, len(batch)), uses.by_row(uses.is_output, len(batch))
             for row in np.flatnonzero(computes & (span.start <= indices) & (indices < span.stop))[::-1].tolist():
                 if roots[row] or not storages.isdisjoint(writes[row]):
                     ops.add(int(indices[row]))
@@ -165,15 +165,3 @@ def _backward(trace: Trace, span: Span) -> Iterator[pa.RecordBatch]:
         indices = trace.decode(number, ["index"])["index"]
         if indices[0].as_py() < span.stop and indices[-1].as_py() >= span.start:
             yield trace.decode(number, ["index", "kind", "role", "step", "op", "module", "inputs", "outputs"])
-
-
-def _storages(column: pa.Array, *accesses: str) -> list[list[int]]:
-    """For each row, those of its tensors that have one of these accesses."""
-    refs, rows = column.flatten(), [list[int]() for _ in range(len(column))]
-    chosen = is_one_of(refs.field("access"), *accesses)
-    parents, storages = (
-        array.filter(chosen).to_numpy() for array in (pc.list_parent_indices(column), refs.field("storage"))
-    )
-    for row, storage in zip(parents.tolist(), storages.tolist(), strict=True):
-        rows[row].append(storage)
-    return rows

@@ -13,6 +13,8 @@ from dispatchdbg.model.events import Event
 from dispatchdbg.store.reader import Trace
 
 Numbers = npt.NDArray[np.int64]
+Mask = npt.NDArray[np.bool_]
+RowsAndStorages = tuple[Numbers, Numbers]
 
 
 def field_of(batch: pa.RecordBatch, name: str) -> pa.Array:
@@ -26,7 +28,7 @@ class Uses(NamedTuple):
     row: Numbers
     event: Numbers
     storage: Numbers
-    is_output: npt.NDArray[np.bool_]
+    is_output: Mask
     newest: int  # the highest id of a storage
 
     @classmethod
@@ -36,6 +38,16 @@ class Uses(NamedTuple):
         is_output = np.arange(len(row)) >= len(inputs)
         storage = field_of(batch, "storage").to_numpy()
         return cls(row, batch["index"].to_numpy()[row], storage, is_output, int(storage.max(initial=0)))
+
+    def where(self, mask: Mask) -> RowsAndStorages:
+        return self.row[mask], self.storage[mask]
+
+    def by_row(self, mask: Mask, count: int) -> list[list[int]]:
+        """For each of the batch's `count` rows, the storages that the mask picks."""
+        lists: list[list[int]] = [[] for _ in range(count)]
+        for row, storage in zip(self.row[mask].tolist(), self.storage[mask].tolist(), strict=True):
+            lists[row].append(storage)
+        return lists
 
 
 USES = Summary(["index", "inputs", "outputs"], Uses.of)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Collection, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -14,12 +14,12 @@ from dispatchdbg.analysis.nonfinite.operators import HOST_READS, UNSCALE
 from dispatchdbg.analysis.nonfinite.stored import StoredValues
 from dispatchdbg.analysis.passes import Summary
 from dispatchdbg.analysis.selection import as_mask, is_computing, is_one_of, plain_values
+from dispatchdbg.analysis.uses import Uses
 from dispatchdbg.model.events import Access, Kind, Phase, extent
 from dispatchdbg.model.indexed import DIGESTED_ELEMENTS, digested_elements
 from dispatchdbg.model.overlap import View
 from dispatchdbg.store.reader import Trace
 
-_T = TypeVar("_T")
 _Ints = npt.NDArray[np.int64]
 _Flags = npt.NDArray[np.bool_]
 
@@ -131,7 +131,7 @@ def _refs(column: pa.LargeListArray) -> list[list[Ref]]:
     named = (plain_values(refs.field(name)) for name in ("name", "access", "dtype", "storage"))
     homes = (range(len(refs)), [refs] * len(refs), [None] * len(refs), [None] * len(refs))
     made = map(Ref._make, zip(*named, *(array.tolist() for array in numbers), *homes, strict=True))
-    return _by_row(column, made)
+    return [list(itertools.islice(made, count)) for count in pc.list_value_length(column).to_numpy().tolist()]
 
 
 class Scanner:
@@ -197,7 +197,8 @@ def downstream(trace: Trace, starts: Collection[int], storages: Collection[int])
         picked = np.isin(batch["index"].to_numpy(), wanted)
         if not (picked.any() or np.isin(batch["inputs"].flatten().field("storage").to_numpy(), list(storages)).any()):
             continue
-        read, written = (_storages_by_row(batch[name]) for name in ("inputs", "outputs"))
+        uses = Uses.of(batch)
+        read, written = uses.by_row(~uses.is_output, len(batch)), uses.by_row(uses.is_output, len(batch))
         reached = set(storages)
         computes = as_mask(is_computing(batch))
         reads = computes | as_mask(is_one_of(batch["op"], *HOST_READS))
@@ -206,14 +207,6 @@ def downstream(trace: Trace, starts: Collection[int], storages: Collection[int])
                 picked[row] = True
                 reached.update(written[row])
         yield from _rows(batch, picked)
-
-
-def _storages_by_row(column: pa.LargeListArray) -> list[list[int]]:
-    return _by_row(column, iter(column.flatten().field("storage").to_numpy().tolist()))
-
-
-def _by_row(column: pa.LargeListArray, items: Iterator[_T]) -> list[list[_T]]:
-    return [list(itertools.islice(items, count)) for count in pc.list_value_length(column).to_numpy().tolist()]
 
 
 def _rows(batch: pa.RecordBatch, picked: _Flags) -> list[Row]:

@@ -15,6 +15,7 @@ from dispatchdbg.analysis.passes import Pass
 from dispatchdbg.analysis.races.steps import BY_VALUES
 from dispatchdbg.analysis.races.survey import works
 from dispatchdbg.analysis.selection import as_mask, is_one_of
+from dispatchdbg.analysis.uses import Uses
 from dispatchdbg.model import collectives
 from dispatchdbg.model.collectives import OF, WAITER, Waiter
 from dispatchdbg.model.events import COMPILED_REGION, Access, Event, Kind, Phase, Role, Status, Sync, TensorRef
@@ -76,11 +77,9 @@ class InFlight(Pass):
         self._last = int(index[-1])
         if not (self._flights or self._suspects or _HAS_HANDLES.at(self.trace, number)):
             return
-        tensors = self.trace.decode(number, ("inputs", "outputs"))
-        rows, storages = _storages(tensors["inputs"])
-        result_rows, results = _storages(tensors["outputs"])
-        working = works(batch)[rows]
-        rows, storages = rows[working], storages[working]
+        uses = Uses.of(self.trace.decode(number, ("index", "inputs", "outputs")))
+        rows, storages = uses.where(~uses.is_output & works(batch)[uses.row])
+        result_rows, results = uses.where(uses.is_output)
         stops = as_mask(pc.match_substring(batch["detail"], '"collective"')) | as_mask(is_one_of(batch["op"], *_WAITS))
         if self.trace.info.options.get("steps"):  # the wait may be in a step that was not recorded
             stops |= np.diff(steps, prepend=self._step) > 1
@@ -164,11 +163,6 @@ class InFlight(Pass):
             self._suspects[flight.index] = _Use(flight.index, event.index, names)
             if len(self._suspects) > _MOST_KEPT:
                 del self._suspects[next(iter(self._suspects))]
-
-
-def _storages(column: pa.Array) -> tuple[Any, Any]:
-    """The row and the storage of each tensor."""
-    return pc.list_parent_indices(column).to_numpy(), column.flatten().field("storage").to_numpy()
 
 
 def _function(event: Event) -> tuple[str, str] | int:

@@ -40,13 +40,6 @@ class Row(NamedTuple):
     keeps: list[int]  # those of `writes` that it covers only in part
 
 
-def _by_row(uses: Uses, mask: np.ndarray, count: int) -> list[list[int]]:
-    lists: list[list[int]] = [[] for _ in range(count)]
-    for row, storage in zip(uses.row[mask].tolist(), uses.storage[mask].tolist(), strict=True):
-        lists[row].append(storage)
-    return lists
-
-
 def _rows(batch: pa.RecordBatch) -> list[Row]:
     uses, access, shapes = Uses.of(batch), field_of(batch, "access"), field_of(batch, "shape")
     size = field_of(batch, "itemsize").to_numpy().astype(np.int64)
@@ -60,7 +53,7 @@ def _rows(batch: pa.RecordBatch) -> list[Row]:
         is_written | (uses.is_output & as_mask(is_one_of(batch["role"], Role.ALLOCATE))[uses.row])
     ) & is_memory
     in_part = is_written & (size < field_of(batch, "nbytes").to_numpy())
-    storages = (_by_row(uses, mask, len(batch)) for mask in (is_read, is_written, in_part))
+    storages = (uses.by_row(mask, len(batch)) for mask in (is_read, is_written, in_part))
     names = ("index", "kind", "role", "step", "thread", "forward", "detail")
     rows = []
     for index, kind, role, *rest in zip(*(plain_values(batch[name]) for name in names), *storages, strict=True):
