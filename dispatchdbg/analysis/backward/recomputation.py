@@ -55,9 +55,9 @@ def examine(trace: Trace, spans: Spans, accesses: Accesses) -> Iterator[tuple[Re
         return
     search, examined = _Search(trace, accesses), Counter[object]()
     for run in sorted(runs, key=lambda one: one.again.begin.index):
-        storages, ends, strangers = search.differing(run), search.differing_outputs(run), search.strangers(run)
-        examined[key := (*run.first.begin.stack, len(storages), len(ends), len(strangers))] += 1
-        if not (storages or ends or strangers) or examined[key] > _MOST_ALIKE:
+        storages, ends, reads = search.differing(run), search.differing_outputs(run), search.unmatched_reads(run)
+        examined[key := (*run.first.begin.stack, len(storages), len(ends), len(reads))] += 1
+        if not (storages or ends or reads) or examined[key] > _MOST_ALIKE:
             continue
         first, again = spans.ops(run.first), [one for one in spans.ops(run.again) if one.index < run.stop]
         if run.is_by_hand and not _is_same_code(first, again):
@@ -67,7 +67,7 @@ def examine(trace: Trace, spans: Spans, accesses: Accesses) -> Iterator[tuple[Re
             _at_the_end(*pair, first, again, differences) for pair in ends
         ]
         proven = [one for one in found if one and one.cause and one.first] or filter(
-            None, map(search.of_stranger, strangers)
+            None, map(search.of_unmatched_read, reads)
         )
         if difference := min(proven, key=lambda one: one.op.index, default=None):
             yield run, _finding(run, difference)
@@ -114,7 +114,7 @@ class _Search:
             if min(at) >= 0 and len({*accesses.writes["hash"][at]}) > 1
         ]
 
-    def strangers(self, run: Recomputation) -> list[int]:
+    def unmatched_reads(self, run: Recomputation) -> list[int]:
         """Reads, by the backward of one of the block's ops, of an older tensor that the first run never had.
 
         torch stops a recomputation before its last op, so only the tensors that this op was given can show a fault.
@@ -127,7 +127,7 @@ class _Search:
         own = self._accesses.rows["thread"][self._accesses.row_of(run.first.begin.index)]
         return [read for read in old.tolist() if self._accesses.forward_readers(reads["storage"][read]) <= {own}]
 
-    def of_stranger(self, read: int) -> _Difference | None:
+    def of_unmatched_read(self, read: int) -> _Difference | None:
         reads = self._accesses.reads
         reader = self._trace.event(int(self._accesses.rows["index"][reads["row"][read]]))
         forward = self._trace.event(reader.forward or 0)

@@ -69,24 +69,24 @@ def examine(job: list[Member], found: Conclusions) -> bool:
 
 
 def _report(calls: _Calls) -> None:
-    camps: list[_Calls] = []
+    variants: list[_Calls] = []
     for member, call in calls:
-        camp = next((camp for camp in camps if not _differ(camp[0][1], call)), None)
-        if camp is None:
-            camps.append(camp := [])
-        camp.append((member, call))
-    camps.sort(key=lambda camp: (len(camp), -(camp[0][0].rank or 0)))
-    said = [f"{named(member.rank for member, _ in camp)} called {_described(camp[0][1])}" for camp in camps]
-    member, call = camps[0][0]
+        variant = next((variant for variant in variants if not _differ(variant[0][1], call)), None)
+        if variant is None:
+            variants.append(variant := [])
+        variant.append((member, call))
+    variants.sort(key=lambda variant: (len(variant), -(variant[0][0].rank or 0)))
+    said = [f"{named(member.rank for member, _ in variant)} called {_described(variant[0][1])}" for variant in variants]
+    member, call = variants[0][0]
     finding = Finding.at(call.event, FindingKind.BAD_INPUT, f"ranks disagree about {call.title}: {'; '.join(said[:4])}")
     finding.related += [
-        Related.at(camp[0][1].event, "peer", text) for camp, text in zip(camps[1:8], said[1:], strict=False)
+        Related.at(variant[0][1].event, "peer", text) for variant, text in zip(variants[1:8], said[1:], strict=False)
     ]
     finding.evidence = {
         "collective": {"group": call.channel.group, "sequence": call.sequence},
         "calls": {str(one.rank): _described(own) for one, own in calls},
     }
-    if len(camps[0]) == len(camps[1]):
+    if len(variants[0]) == len(variants[1]):
         finding.notes.append("as many ranks made one call as the other, so either may be the wrong one")
     finding.help.append("every rank of a group must make the same collectives in the same order; look for a branch")
     member.add(finding)

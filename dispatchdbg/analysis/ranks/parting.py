@@ -140,10 +140,12 @@ class Cause:
 
 def add_extent(finding: Finding, partings: list[Parting], parameters: int) -> None:
     """`partings` are those of the finding's parameter, and `parameters` is how many part in all."""
-    camps = [partings[0].ranks[0], *(one.ranks[1] for one in partings)]
-    finding.evidence["replicas"] |= {"equal_ranks": camps, "parameters": parameters}
-    if len(camps) > 2:
-        finding.notes.append(f"it ends with {len(camps):,} different values on {named(itertools.chain(*camps))}")
+    equal_ranks = [partings[0].ranks[0], *(one.ranks[1] for one in partings)]
+    finding.evidence["replicas"] |= {"equal_ranks": equal_ranks, "parameters": parameters}
+    if len(equal_ranks) > 2:
+        finding.notes.append(
+            f"it ends with {len(equal_ranks):,} different values on {named(itertools.chain(*equal_ranks))}"
+        )
     if parameters > 1:
         finding.notes.append(f"{parameters:,} parameters part in all; this is the first")
 

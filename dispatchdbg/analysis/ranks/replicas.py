@@ -127,14 +127,14 @@ class _Search:
             yield _Replicas(alike, None)
 
     def _partings(self, replicas: _Replicas) -> list[Parting]:
-        """Of one parameter from each other camp, against one of the largest camp."""
-        camps: dict[object, list[Parameter]] = defaultdict(list)
+        """Of one parameter with each other final value, against one with the most common."""
+        by_final_value: dict[object, list[Parameter]] = defaultdict(list)
         for parameter in replicas.parameters:
-            camps[parameter.final].append(parameter)
-        if len(camps) == 1 or any(map(self._is_exchanged, replicas.parameters)):
+            by_final_value[parameter.final].append(parameter)
+        if len(by_final_value) == 1 or any(map(self._is_exchanged, replicas.parameters)):
             return []
-        usual, *others = sorted(camps.values(), key=lambda camp: (-len(camp), -len(camp[0].versions)))
-        found = [parting.between(usual, camp, self._first_update(usual[0])) for camp in others]
+        usual, *others = sorted(by_final_value.values(), key=lambda equal: (-len(equal), -len(equal[0].versions)))
+        found = [parting.between(usual, equal, self._first_update(usual[0])) for equal in others]
         if any(one and one.met_again for one in found):
             return []
         return [
