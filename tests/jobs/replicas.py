@@ -198,6 +198,100 @@ def loaded(rank, faulty):
     train(model, torch.optim.SGD(model.parameters(), lr=0.1), 2)
 
 
+def sparse(_, faulty):
+    model = DistributedDataParallel(nn.Embedding(50, 4, sparse=True, device=device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        (model.module if faulty else model)(torch.randint(50, (5,), device=device)).square().sum().backward()
+        optimizer.step()  # sparse
+
+
+def sparse_skipped(rank, faulty):
+    model = DistributedDataParallel(nn.Embedding(50, 4, sparse=True, device=device))
+    optimizer = torch.optim.SparseAdam(model.parameters(), lr=0.1)
+    for step in range(3):
+        optimizer.zero_grad()
+        model(torch.randint(50, (5,), device=device)).square().sum().backward()
+        if not (faulty and rank == step == 1):
+            optimizer.step()  # sparse_skipped
+
+
+def sparse_scheduled(rank, faulty):
+    model = DistributedDataParallel(nn.Embedding(50, 4, sparse=True, device=device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(torch.randint(50, (5,), device=device)).square().sum().backward()
+        optimizer.step()  # sparse_scheduled
+        if rank == 0 or not faulty:
+            scheduler.step()
+
+
+def sparse_by_hand(rank, faulty):
+    """Two tables of one shape, whose gradients the loop reduces."""
+    tables = broadcast(nn.ModuleList(nn.Embedding(50, 4, sparse=True, device=device) for _ in range(2)))
+    optimizer = torch.optim.Adagrad(tables.parameters(), lr=0.1)
+    for step in range(3):
+        optimizer.zero_grad()
+        users, items = torch.randint(50, (2, 5), device=device)
+        (tables[0](users) * tables[1](items)).sum().backward()
+        average([parameter.grad for parameter in tables.parameters()])
+        if not (faulty and rank == step == 1):
+            optimizer.step()  # sparse_by_hand
+
+
+def average_in_two_halves(tensors, into_list=False):
+    """An all_reduce, as a reduce_scatter and then an all_gather."""
+    flat = torch.cat([tensor.flatten() for tensor in tensors])
+    shard = flat.new_empty(len(flat) // dist.get_world_size())
+    dist.reduce_scatter_tensor(shard, flat)
+    shard /= dist.get_world_size()
+    if into_list:
+        dist.all_gather(list(flat.chunk(dist.get_world_size())), shard)
+    else:
+        dist.all_gather_into_tensor(flat, shard)
+    for tensor, piece in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(piece.view_as(tensor))
+
+
+def halves_left_out(_, faulty):
+    model = broadcast(network())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss_of(model).backward()
+        average_in_two_halves([parameter.grad for parameter in model.parameters()][: -1 if faulty else None])
+        optimizer.step()  # halves_left_out
+
+
+def halves_skipped(rank, faulty):
+    model = broadcast(network())
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in range(3):
+        optimizer.zero_grad()
+        loss_of(model).backward()
+        average_in_two_halves([parameter.grad for parameter in model.parameters()], into_list=True)
+        if not (faulty and rank == step == 1):
+            optimizer.step()  # halves_skipped
+
+
+def halves_scheduled(rank, faulty):
+    torch.manual_seed(0)
+    model = network()
+    torch.manual_seed(rank)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss_of(model).backward()
+        average_in_two_halves([parameter.grad for parameter in model.parameters()])
+        optimizer.step()  # halves_scheduled
+        if rank == 0 or not faulty:
+            scheduler.step()
+
+
 def train(model, optimizer, steps, after=lambda step: None):
     for step in range(steps):
         optimizer.zero_grad()
@@ -272,3 +366,56 @@ def best_loaded_by_one(rank, _):
     train(model, torch.optim.SGD(model.parameters(), lr=0.1), 2)
     if rank == 0:
         model.module.load_state_dict(first)
+
+
+def sharded_update(rank, _):
+    """ZeRO by hand: the same two collectives, with the update of each rank's shard between them."""
+    model, size = broadcast(network()), dist.get_world_size()
+    shard = nn.Parameter(nn.utils.parameters_to_vector(model.parameters()).detach().chunk(size)[rank].clone())
+    optimizer = torch.optim.SGD([shard], lr=0.1 * (1 + rank))
+    for step in range(3):
+        model.zero_grad()
+        loss_of(model).backward()
+        flat, shard.grad = torch.cat([one.grad.flatten() for one in model.parameters()]), torch.empty_like(shard)
+        dist.reduce_scatter_tensor(shard.grad, flat)
+        optimizer.step()
+        dist.all_gather_into_tensor(flat, shard.detach())
+        for one, piece in zip(model.parameters(), flat.split([p.numel() for p in model.parameters()]), strict=True):
+            if step < 2 or rank == 0:  # only the rank that saves the model needs the last weights
+                one.data.copy_(piece.view_as(one))
+
+
+def local_sgd_in_halves(*_):
+    model = broadcast(network())
+
+    def after(step):
+        if step % 2:
+            average_in_two_halves([parameter.data for parameter in model.parameters()])
+
+    train(model, torch.optim.SGD(model.parameters(), lr=0.1), 5, after)
+
+
+def pieces_of_one_gather(rank, _):
+    """Shards from one seed. Each takes its own piece of the gathered gradient."""
+    torch.manual_seed(0)
+    model, size = nn.Linear(8, 4, bias=False, device=device), dist.get_world_size()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        dist.reduce_scatter_tensor(shard := torch.empty(4, 8, device=device), torch.randn(4 * size, 8, device=device))
+        dist.all_gather(pieces := [torch.empty_like(shard) for _ in range(size)], shard)
+        model.weight.grad = pieces[rank]
+        optimizer.step()
+
+
+def sparse_table_for_each_rank(rank, _):
+    """Model-parallel embeddings from one seed, beside a replicated table of the same shape."""
+    torch.manual_seed(0)
+    shared, own = (nn.Embedding(50, 4, sparse=True, device=device) for _ in range(2))
+    torch.manual_seed(rank)
+    tables = nn.ModuleList([DistributedDataParallel(shared), own])
+    optimizer = torch.optim.SGD(tables.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        batch = torch.randint(50, (5,), device=device)
+        (tables[0](batch) * tables[1](batch)).sum().backward()
+        optimizer.step()

@@ -3,6 +3,9 @@
 import pytest
 
 import dispatchdbg
+from dispatchdbg.analysis.ranks import Member
+from dispatchdbg.analysis.ranks.dataflow import Dataflow
+from dispatchdbg.model.findings import Conclusions
 from tests import jobs
 
 CAUSES = {
@@ -19,6 +22,13 @@ CAUSES = {
     "clipped_by_own_norm": ("0.weight", 0, "is given another `other`"),
     "subgroup": ("0.weight", 0, "is reduced apart"),
     "loaded": ("0.weight", 0, "aten.copy_ runs on rank 0, and not on rank 1"),
+    "sparse": ("weight", 0, "no collective reduced the gradient"),
+    "sparse_skipped": ("weight", 1, "rank 1 skipped the update that rank 0 made"),
+    "sparse_scheduled": ("weight", 1, "their hyperparameters differ"),
+    "sparse_by_hand": ("0.weight", 1, "rank 1 skipped the update that rank 0 made"),
+    "halves_left_out": ("3.bias", 0, "no collective reduced the gradient"),
+    "halves_skipped": ("0.weight", 1, "rank 1 skipped the update that rank 0 made"),
+    "halves_scheduled": ("0.weight", 1, "their hyperparameters differ"),
 }
 NOTED = ["beside_the_wrapper", "ones_beside_the_wrapper"]
 HEALTHY = [
@@ -30,6 +40,10 @@ HEALTHY = [
     "best_loaded_by_one",
     "slices_of_one_broadcast",
     "pipeline_stages",
+    "sharded_update",
+    "local_sgd_in_halves",
+    "pieces_of_one_gather",
+    "sparse_table_for_each_rank",
 ]
 
 
@@ -45,6 +59,12 @@ def test_the_first_parameter_its_step_and_the_cause_are_named(folder, name):
     finding = jobs.assert_found_and_twin_is_not(folder, "replicas", name.removesuffix("_last"), "wrong-result", name)
     assert (finding.evidence["replicas"]["parameter"], finding.evidence["replicas"]["step"]) == (parameter, step)
     assert cause in finding.message
+
+
+@pytest.mark.parametrize(("name", "count"), [("halves_left_out", 3), ("sharded_update", 0)])
+def test_a_gather_completes_a_reduction_unless_the_shard_was_updated(folder, name, count):
+    member = Member(dispatchdbg.load(folder / name / "rank0.arrow"), Conclusions())
+    assert len(Dataflow(member).two_step_reductions) == count
 
 
 def test_it_can_be_ignored(folder):

@@ -1,7 +1,9 @@
 """Where the values of one rank's tensors came from: a collective, or that rank's own backward pass."""
 
+import bisect
 import heapq
 import re
+from collections import defaultdict
 from collections.abc import Container, Iterator
 from functools import cache
 from typing import NamedTuple
@@ -12,7 +14,7 @@ import pyarrow.compute as pc
 
 from dispatchdbg.analysis.arrays import Array, Texts, numbers
 from dispatchdbg.analysis.diff.columns import Table, Tensors
-from dispatchdbg.analysis.ranks.members import Call, Member
+from dispatchdbg.analysis.ranks.members import Call, Channel, Member
 from dispatchdbg.analysis.selection import is_computing, is_one_of
 from dispatchdbg.model import traits
 from dispatchdbg.model.collectives import PASSES_ON
@@ -38,13 +40,23 @@ def _slot_of(name: str) -> int:
     return int(found[1]) if (found := re.search(r"\[([0-9]{1,9})\]$", name)) else -1
 
 
+def _sparse_shapes(tensors: Tensors) -> Array:
+    """For the indices and the values of a sparse tensor, which follow it, the hash of its shape. Otherwise 0."""
+    is_part = tensors.names.map(lambda name: name.endswith((".indices", ".values")), bool)
+    whole = np.maximum.accumulate(np.where(is_part, 0, np.arange(len(is_part))))
+    return np.where(is_part, tensors.shape[whole], np.uint64(0))
+
+
 @cache
 def _carries(op: str) -> bool:
     return bool(_CARRIES.fullmatch(traits.base_name(op)))
 
 
 class Dataflow:
-    """`reads` and `writes` have a row for each tensor of each op that computes."""
+    """`reads` and `writes` have a row for each tensor of each op that computes.
+
+    In `calls`, an all_gather that completes a reduce_scatter is the all_reduce that the two amount to.
+    """
 
     def __init__(self, member: Member) -> None:
         self.member, self.reads, self.writes = member, Table(), Table()
@@ -54,6 +66,11 @@ class Dataflow:
             self._add(batch.filter(pc.and_not(computes, is_one_of(batch["op"], *PASSES_ON))))
         self._by_storage = np.argsort(self.writes.storage, kind="stable")
         self._storages = self.writes.storage[self._by_storage]
+        self._sparse_reductions = self._find_sparse_reductions()
+        self.two_step_reductions = {
+            index: call._replace(family="all_reduce") for index, call in self.calls.items() if self._completes(call)
+        }
+        self.calls |= self.two_step_reductions
 
     def _add(self, batch: pa.RecordBatch) -> None:
         is_read = is_one_of(batch["inputs"].flatten().field("access"), Access.READ, Access.UPDATE)
@@ -66,13 +83,38 @@ class Dataflow:
             "is_gradient": (phases.map(Phase.BACKWARD.__eq__, bool) & ~carries)[writes.row],
             "hash": numbers(writes.flat.field("digest").field("hash")),
         }
-        for table, tensors, columns in ((self.reads, reads, {}), (self.writes, writes, more)):
+        # The sparse gradients of several tables may share their indices, which are the batch itself.
+        is_index = reads.names.map(lambda name: name.endswith(".indices"), bool)
+        for table, tensors, columns in ((self.reads, reads, {"is_index": is_index}), (self.writes, writes, more)):
             table.add(
                 **columns,
                 **{name: getattr(tensors, name) for name in ("storage", "start", "stop", "itemsize", "numel")},
                 slot=np.where(is_over_lists[tensors.row], tensors.names.map(_slot_of, np.int32), -1),
                 index=index[tensors.row],
+                sparse_shape=_sparse_shapes(tensors),
             )
+
+    def _find_sparse_reductions(self) -> dict[int, list[int]]:
+        """Rows of `writes`, by `sparse_shape`. A shape that several groups reduce could be mixed up, and has none."""
+        found, channels = defaultdict[int, list[int]](list), defaultdict[int, set[Channel]](set)
+        for write in np.flatnonzero(self.writes.sparse_shape).tolist():
+            if (call := self.calls.get(self.writes.index[write])) and call.family == "all_reduce":
+                found[shape := self.writes.sparse_shape[write]].append(write)
+                channels[shape].add(call.channel)
+        return {shape: writes for shape, writes in found.items() if len(channels[shape]) == 1}
+
+    def _completes(self, call: Call) -> bool:
+        """Whether it gathers what a reduce_scatter left, at most scaled or cast. ZeRO mixes in a shard's weights."""
+        if call.family != "all_gather":
+            return False
+        reads = self.reads_at(call.event.index)
+        while len(large := reads[self.reads.numel[reads] > 1]) == 1 and len(writes := self.writers(large[0])) == 1:
+            if earlier := self.calls.get(self.writes.index[writes[0]]):
+                return earlier.family == "reduce_scatter" and earlier.channel == call.channel
+            if not self.writes.carries[writes[0]]:
+                break
+            reads = self.inputs_of(writes[0])
+        return False
 
     def write_at(self, index: int, storage: int, start: int) -> int:
         """The row of an op's write to a byte."""
@@ -102,7 +144,13 @@ class Dataflow:
         latest: dict[object, int] = {}
         for piece, row in zip(pieces, rows.tolist(), strict=True):
             latest.setdefault(piece, row)
-        return list(latest.values())
+        return list(latest.values()) or self._sparse_reduction_before(read)
+
+    def _sparse_reduction_before(self, read: int) -> list[int]:
+        """Gloo gives a sparse tensor new indices and values, which no op writes, so only its shape links the two."""
+        writes = self._sparse_reductions.get(self.reads.sparse_shape[read], [])
+        count = bisect.bisect_left(writes, self.reads.index[read], key=self.writes.index.__getitem__)
+        return writes[count - 1 : count] if count else []
 
     def _ancestors(self, reads: Array, skipped: Container[int] = ()) -> Iterator[tuple[int, int]]:
         """Latest first, the writes that some reads carry element by element, each with the offset into it."""
@@ -110,7 +158,7 @@ class Dataflow:
         seen: set[int] = set()
 
         def follow(rows: Array, offset: int, numel: float) -> None:
-            for read in rows.tolist():
+            for read in rows[~self.reads.is_index[rows]].tolist():
                 if self.reads.storage[read] not in skipped and (self.reads.numel[read] > 1 or numel == 1):  # no factor
                     for write in set(self.writers(read)) - seen:
                         seen.add(write)
@@ -130,16 +178,21 @@ class Dataflow:
     def source(self, write: int, start: int | None = None) -> Source | None:
         """What a write brings into a tensor, apart from its own earlier value. `start` is the tensor's first byte."""
         if call := self.calls.get(self.writes.index[write]):
-            return Source(
-                call, 0 if start is None else int(start - self.writes.start[write]) // self.writes.itemsize[write]
-            )
+            offset = 0 if start is None else int(start - self.writes.start[write]) // self.writes.itemsize[write]
+            return Source(call, self._delivered_before(write) + offset)
         return self.source_of(self.inputs_of(write), [self.writes.storage[write]])
 
     def source_of(self, reads: Array, skipped: Container[int] = ()) -> Source | None:
         for write, offset in self._ancestors(reads, skipped):
             if (call := self.calls.get(self.writes.index[write])) or self.writes.is_gradient[write]:
-                return Source(call, offset)
+                return Source(call, self._delivered_before(write) + offset)
         return None
+
+    def _delivered_before(self, write: int) -> int:
+        """The pieces that an all_gather puts in a list are different elements of one result."""
+        if (index := self.writes.index[write]) not in self.two_step_reductions:
+            return 0
+        return int(self.writes.numel[np.searchsorted(self.writes.index, index) : write].sum())
 
     def sent_storages(self, call: Call) -> set[int]:
         """Those whose values a collective is given, whether as they are, or flattened, cast or scaled."""

@@ -61,6 +61,9 @@ class _Search:
         # Tracing values back is the costly part, and a sharded job may reduce nothing but its loss.
         if not self._families <= _PLAIN:
             largest = max((ref.numel for call in calls if call.family in _TIES for ref in call.event.inputs), default=0)
+            if {"reduce_scatter", "all_gather"} <= self._families:
+                for call in self._flow(job[0]).two_step_reductions.values():
+                    largest = max(largest, sum(ref.numel for ref in call.event.inputs))
             apart = [
                 one for one in apart if largest > 1 and min(stop - start for _, start, stop in one.spans) <= 8 * largest
             ]
