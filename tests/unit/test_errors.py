@@ -47,7 +47,7 @@ def test_the_programs_own_exception_is_blamed_on_no_line(path):
 
 def test_a_refused_value_is_no_mismatch_though_its_message_has_a_shape(path):
     with pytest.raises(ValueError, match="of shape"), dispatchdbg.trace(path) as recording:
-        torch.distributions.Normal(torch.zeros(3), -torch.ones(3))
+        torch.distributions.Normal(torch.zeros(3), -torch.ones(3), validate_args=True)
     assert (recording.report.verdict, recording.report.findings) == ("inconclusive", [])
 
 
