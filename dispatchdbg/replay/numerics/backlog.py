@@ -8,6 +8,7 @@ date. So whatever reads it or sets it must either queue behind them, or `settle`
 import json
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -45,7 +46,7 @@ _T = TypeVar("_T")
 OnBacklog = Callable[[int, bool], None]  # gets the first op to be queued and False, then the last one and True
 
 
-@dataclass
+@dataclass(eq=False)
 class Family:
     """Calls that differ only in shapes and numbers. It has a screen once one of them has passed the whole check."""
 
@@ -66,7 +67,7 @@ class Plan:
         self.wide_constants: dict[torch.dtype | None, Call] = {}  # by the dtype of the first output
 
 
-@dataclass
+@dataclass(slots=True)
 class Queued:
     """An op that has run."""
 
@@ -74,9 +75,13 @@ class Queued:
     plan: Plan
     inputs: list[Snapshot | Form]  # a Form where the op does not read the tensor
     generator: list[memoryview] | None
+    family: Family
     is_wanted: bool  # if not, it ran only because later ops need its outputs
     outputs: dict[str, Snapshot] = field(default_factory=dict)
     live: Outputs = field(default_factory=dict)  # Python numbers, and outputs that are not laid out as recorded
+    replayed: dict[str, Digest] = field(default_factory=dict)  # the outputs' digests, once they are on the host
+    is_screened: bool = False
+    divergence: float | None = None  # if the screen has cleared it: its worst error over the tolerance
 
     def call(self) -> Call:
         """On the host, as it was before it ran."""
@@ -86,14 +91,16 @@ class Queued:
     def results(self) -> Outputs:
         return {name: one.native() for name, one in self.outputs.items()} | self.live
 
-    def digests(self) -> dict[str, Digest]:
-        outputs = self.outputs
-        return {ref.name: outputs[ref.name].digest(ref.digest) for ref in self.event.outputs if ref.name in outputs}
+    def digest(self) -> None:
+        for ref in self.event.outputs:
+            if (one := self.outputs.get(ref.name)) is not None:
+                self.replayed[ref.name] = one.digest(ref.digest)
 
-    def screened(self, screen: Screen) -> float | None:
-        if not self.plan.only_widens:
-            return screen.clear(self._prepared, self._wide_results(), self._prepared)
-        return screen.clear(self._wide, self._wide_results(), self._intact)
+    def screen(self) -> None:
+        """It does nothing until the family has a screen."""
+        if (screen := self.family.screen) and self.is_wanted:
+            wide, intact = (self._wide, self._intact) if self.plan.only_widens else (self._prepared, self._prepared)
+            self.is_screened, self.divergence = True, screen.clear(wide, self._wide_results(), intact)
 
     def _wide_results(self) -> Outputs:
         if rule_for(self.plan.template.op).own_dtype:
@@ -127,17 +134,14 @@ def _zeros(form: Form, dtype: torch.dtype | None = None) -> torch.Tensor:
 
 
 class Backlog(Replayer):
-    """A Replayer that can queue ops. It owns their snapshots, and calls `conclude` for each when it settles them.
-
-    `conclude` also gets what the screen made of the op: its worst error over the tolerance, or None.
-    """
+    """A Replayer that can queue ops. It owns their snapshots, and calls `conclude` for each when it settles them."""
 
     def __init__(
         self,
         trace: Trace,
         setup: Setup,
         on_progress: OnProgress,
-        conclude: Callable[[Queued, Family, float | None], None],
+        conclude: Callable[[Queued], None],
         on_backlog: OnBacklog,
     ) -> None:
         super().__init__(trace, setup, on_progress)
@@ -145,7 +149,7 @@ class Backlog(Replayer):
         self._queue: list[Queued | Callable[[], None]] = []
         self._arenas: dict[tuple[str, torch.dtype], Arena] = {}
         self._plans: dict[tuple[str | None, ...], Plan | None] = {}
-        self._families: dict[tuple[object, ...], Family] = {}
+        self._families: dict[tuple[object, ...], Family] = defaultdict(Family)
         self._applied: dict[str, Any] = {}  # the settings in force, as far as they are known
         self._used, self._latest, self._is_queueing = 0, 0, False
 
@@ -197,7 +201,8 @@ class Backlog(Replayer):
             self._snapshot(ref, form) if is_wanted and ref.access in _READ else form
             for ref, form in zip(event.inputs, forms, strict=False)
         ]
-        queued = Queued(event, plan, inputs, self._generators.get(event.thread), is_wanted)
+        key = (plan.kind, *[(ref.dtype, not ref.shape) for ref in (*event.inputs, *event.outputs)])
+        queued = Queued(event, plan, inputs, self._generators.get(event.thread), self._families[key], is_wanted)
         if not self._queue:
             self._on_backlog(event.index, False)
         self._latest = event.index
@@ -248,6 +253,7 @@ class Backlog(Replayer):
                 arena.land()
                 arena.widen()
         with self._setup.spare_threads(), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            _examine([item for item in queue if isinstance(item, Queued)])
             for item in queue:
                 if isinstance(item, Queued):
                     self._judge(item)
@@ -258,13 +264,10 @@ class Backlog(Replayer):
         self._on_backlog(self._latest, True)
 
     def _judge(self, queued: Queued) -> None:
-        event = queued.event
-        key = (queued.plan.kind, *[(ref.dtype, not ref.shape) for ref in (*event.inputs, *event.outputs)])
-        family, divergence = self._families.get(key) or self._families.setdefault(key, Family()), None
-        if family.screen and queued.is_wanted:
+        if not queued.is_screened:  # an op before it in this queue may have given its family a screen
             with stock.in_use():
-                divergence = queued.screened(family.screen)
-        self._conclude(queued, family, divergence)
+                queued.screen()
+        self._conclude(queued)
 
     @contextmanager
     def rebuilt(self, queued: Queued) -> Iterator[Call]:
@@ -316,6 +319,18 @@ class Backlog(Replayer):
 @lru_cache(256)
 def _settings(text: str | None) -> dict[str, Any]:
     return dict(json.loads(text or "{}"))
+
+
+def _examine(ops: list[Queued]) -> None:
+    """Digest and screen them. That needs no order, and one family after another keeps its code in the CPU's caches."""
+    families = defaultdict(list)
+    for queued in ops:
+        queued.digest()
+        families[queued.family].append(queued)
+    with stock.in_use():
+        for members in families.values():
+            for queued in members:
+                queued.screen()
 
 
 def _nothing() -> None:

@@ -24,7 +24,7 @@ from dispatchdbg.ops.kernels import launch_of
 from dispatchdbg.ops.registry import is_classified, rule_for
 from dispatchdbg.ops.screen import Screen
 from dispatchdbg.ops.tally import tally
-from dispatchdbg.replay.numerics.backlog import Backlog, Family, OnBacklog, Queued
+from dispatchdbg.replay.numerics.backlog import Backlog, OnBacklog, Queued
 from dispatchdbg.replay.numerics.cuda_graphs import GraphChecker
 from dispatchdbg.replay.numerics.kernels import KernelChecker
 from dispatchdbg.replay.numerics.mismatch import DigestMismatch
@@ -221,9 +221,8 @@ class Checker(CheckState):
         if not is_classified(call.op):
             self.memory.mark_escaped(event)
 
-    def _conclude_queued(self, queued: Queued, family: Family, divergence: float | None) -> None:
-        """`divergence` is None unless the screen has cleared the op."""
-        event, replayed = queued.event, queued.digests()
+    def _conclude_queued(self, queued: Queued) -> None:
+        event, family, replayed, divergence = queued.event, queued.family, queued.replayed, queued.divergence
         if not queued.is_wanted and (left_out := self.scope.leaves_out(event)):
             return self._leave_out(event, left_out, self.replayer.trust_in(event), replayed)
         trust, digests = self.replayer.trust_in(event), Digests.of(event, replayed, family.scratch)
