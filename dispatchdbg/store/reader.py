@@ -212,8 +212,13 @@ class Trace:
         return self.columns(*schema.EVENTS.names)
 
     def events(self, start: int = 0) -> Iterator[Event]:
+        return self.picked(None, start)
+
+    def picked(self, test: Callable[[pa.RecordBatch], pa.Array] | None, start: int = 0) -> Iterator[Event]:
+        """Like `where`, for a reader that goes through most events. The test gets every column."""
         for number in range(max(self._batch_of(start), 0), len(self._bounds)):
             batch = self._decode_whole(number)
+            batch = batch.filter(test(batch)) if test else batch
             for row in range(0, len(batch), _ROWS_AT_ONCE):
                 yield from (event for event in self._events(batch.slice(row, _ROWS_AT_ONCE)) if event.index >= start)
 

@@ -6,9 +6,12 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+import numpy as np
+import pyarrow as pa
 import torch
 
 from dispatchdbg.analysis import flow
+from dispatchdbg.analysis.selection import as_mask, is_computing, is_one_of
 from dispatchdbg.devices.base import as_bytes
 from dispatchdbg.devices.host import memory
 from dispatchdbg.model.coverage import Reason
@@ -33,6 +36,7 @@ from dispatchdbg.replay.runtime.allowlist import is_plausible
 from dispatchdbg.replay.runtime.cuda_graphs import Captures
 from dispatchdbg.replay.runtime.memory import POISON, Memory, Skipped, Trust
 from dispatchdbg.replay.runtime.setup import Setup
+from dispatchdbg.store.arrays import find
 from dispatchdbg.store.reader import Trace
 
 if TYPE_CHECKING:
@@ -85,7 +89,15 @@ class Replayer:
         last_uses = self._last_uses
         if start > 0:  # of an earlier part, what the skipped events were the last to use
             self.free([storage for index, storages in last_uses.items() if index < start for storage in storages])
-        for event in self._trace.events(start):
+        frees = np.sort(np.fromiter(last_uses, np.int64))
+
+        def matters(batch: pa.RecordBatch) -> pa.Array:
+            """A third of the rows are views, which cost more to decode than to pass over."""
+            indices = batch["index"].to_numpy()
+            is_work = as_mask(is_computing(batch)) | as_mask(is_one_of(batch["kind"], Kind.VALUE))
+            return pa.array(is_work | (find(frees, indices) >= 0) | (indices >= stop))
+
+        for event in self._trace.picked(matters, start):
             if event.index >= stop:
                 return
             if event.kind == Kind.VALUE:
