@@ -44,6 +44,7 @@ def main(config: str) -> None:
 
 
 def _serve(requests: Iterable[str], send: Send, config: WorkerConfig) -> None:
+    gc.disable()  # what the imports make stays alive
     if not config.imports:
         keep_pandas_out()
     sys.path += [folder for folder in config.search_path if folder not in sys.path]
@@ -65,6 +66,7 @@ def _serve(requests: Iterable[str], send: Send, config: WorkerConfig) -> None:
     # Freezing keeps torch's objects out of every full collection. It must come before the user's imports, since their
     # Triton kernels are found through `gc.get_objects`, which leaves frozen objects out.
     gc.freeze()
+    gc.enable()
     setup = Setup(trace.info, config.device, config.imports, config.exhaustive)
     warnings.simplefilter("ignore")
     replaying = ReplayWorker(trace, setup, send)

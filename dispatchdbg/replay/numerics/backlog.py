@@ -261,6 +261,7 @@ class Backlog(Replayer):
                     item()
         for arena in arenas:
             arena.used = 0
+        queue.clear()  # before `on_backlog` lets the garbage collector run again
         self._on_backlog(self._latest, True)
 
     def _judge(self, queued: Queued) -> None:

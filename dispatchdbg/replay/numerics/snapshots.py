@@ -16,12 +16,13 @@ class Arena:
     """Snapshots of one dtype from one device. After `land`, they can be read on the host."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, capacity: int) -> None:
-        self.used, self._dtype, self._itemsize = 0, dtype, dtype.itemsize
+        self.used, self._itemsize = 0, dtype.itemsize
         self._host = torch.empty(capacity * dtype.itemsize, dtype=torch.uint8, device="cpu")
         self._staged = None if device.type == "cpu" else torch.empty_like(self._host, device=device)
         self.address = self._host.data_ptr()
         self._bytes = memory(self.address, len(self._host))
-        self.native = self.wide = self._host.view(dtype)
+        self.native = self._host.view(dtype)
+        self.wide = torch.empty_like(self.native, dtype=widened(dtype))
 
     def take(self, storage: torch.UntypedStorage, offset: int, span: int) -> int:
         """Queue a copy of some elements, and give its position. It waits for no device."""
@@ -41,7 +42,7 @@ class Arena:
 
     def widen(self) -> None:
         """`wide` is a copy, which a reference may overwrite."""
-        self.wide = self.native[: self.used].to(widened(self._dtype), copy=True)
+        self.wide[: self.used].copy_(self.native[: self.used])
 
 
 class Snapshot:

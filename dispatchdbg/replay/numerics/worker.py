@@ -54,6 +54,8 @@ class ReplayWorker:
                 raise
         else:
             self._send_results(finished=True, divergences=checker.divergences)
+        finally:
+            gc.enable()
 
     def release(self) -> None:
         """The passes that follow need the memory."""
@@ -98,4 +100,6 @@ class ReplayWorker:
         self._send_news(at=event.index, running=running)
 
     def _on_backlog(self, index: int, is_settled: bool) -> None:
+        # A queue is many thousand objects that all die when it is settled. A collection would only walk through them.
+        (gc.enable if is_settled else gc.disable)()
         self._send_news(at=index, running=False, unjudged=None if is_settled else index)
