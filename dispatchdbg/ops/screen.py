@@ -8,7 +8,7 @@ with the same ones. Its arithmetic is numpy's, which costs less on small arrays.
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,29 @@ _DRAWS = 4
 _NOISE = 1 << 16  # numbers that are drawn once, and then reused
 _Array = npt.NDArray[np.float64]
 _Sensitivity = Mapping[str, torch.Tensor]
+
+
+class _Unequal(Exception):
+    """A claim fails whatever the tolerance."""
+
+
+class _Gap:
+    """How far a result is from the expected one, and how far it may be, for each element."""
+
+    __slots__ = ("_allowed", "_error", "_given", "_right")
+
+    def __init__(self, given: _Array, right: _Array, allowed: _Array) -> None:
+        self._given, self._right, self._allowed, self._error = given, right, allowed, np.abs(given - right)
+
+    def worst(self, more: _Array | None = None) -> float:
+        """The largest error over what is allowed, with `more` added to that."""
+        ratio = self._error / (self._allowed if more is None else self._allowed + more)
+        if not ratio.size:
+            return 0.0
+        worst: float = ratio.item(ratio.argmax()) if ratio.ndim else float(ratio)  # quicker than `max`. A NaN wins
+        if worst < math.inf:
+            return worst
+        return float(np.where(self._given == self._right, 0.0, ratio).max())  # equal infinities, as in a mask
 
 
 class Screen:
@@ -67,7 +90,7 @@ class Screen:
             worst = self._worst(wide(), outputs, intact)
             if self._decomposes and worst <= 1 and (other := reference.decomposed(intact())):
                 worst = max(worst, self._worst(other, outputs, lambda: replace(intact(), through=other.through)))
-        except (NoReference, RuntimeError, LookupError, ValueError, TypeError, AssertionError):
+        except (_Unequal, NoReference, RuntimeError, LookupError, ValueError, TypeError, AssertionError):
             return None
         return worst if worst <= 1 else None
 
@@ -78,54 +101,58 @@ class Screen:
         return {name: Claim(outputs[name], expected[name]) for name in self._covered}
 
     def _worst(self, call: Call, outputs: Outputs, intact: Callable[[], Call]) -> float:
-        worst, failing = 0.0, {}
+        worst, failing, gaps = 0.0, {}, {}
         for name, claim in self._claims(call, outputs).items():
-            if (ratio := self._ratio(name, claim)) <= 1:
+            if (gap := self._gap(name, claim)) is None:
+                continue
+            if (ratio := gap.worst()) <= 1:
                 worst = max(worst, ratio)
             else:
-                failing[name] = claim
+                failing[name], gaps[name] = claim, gap
         if not (failing and self._nudges):
             return math.inf if failing else worst
-        call = intact()
+        call, factor = intact(), roundings(self._unit)
         if self._rule.scale or self._rule.wide_scale:
-            failing = {name: self._scaled(name, claim, call) for name, claim in failing.items()}
+            scales = [scale(call) if scale else 0.0 for scale in (self._rule.scale, self._rule.wide_scale)]
+            failing = {name: self._scaled(name, claim, scales) for name, claim in failing.items()}
+            gaps = {name: gap for name, claim in failing.items() if (gap := self._gap(name, claim))}
         for response in self._responses(call, outputs, failing):
-            ratios = [self._ratio(name, claim, response.get(name)) for name, claim in failing.items()]
+            ratios = [
+                gap.worst(_finite(response[name]) * factor if name in response else None) for name, gap in gaps.items()
+            ]
             if all(ratio <= 1 for ratio in ratios):
-                return max(worst, *ratios)
+                return max([worst, *ratios])
         return math.inf
 
-    def _scaled(self, name: str, claim: Claim, call: Call) -> Claim:
+    def _scaled(self, name: str, claim: Claim, scales: list[Any]) -> Claim:
         """With the size of the terms that cancel inside the op."""
-        found = (scale(call) if scale else 0.0 for scale in (self._rule.scale, self._rule.wide_scale))
-        own, wide = (_finite(scale.get(name, 0.0) if isinstance(scale, dict) else scale) for scale in found)
+        own, wide = (_finite(scale.get(name, 0.0) if isinstance(scale, dict) else scale) for scale in scales)
         unit = min(self._precision.unit(self._dtypes[name]), roundoff(torch.float32))
         return claim._replace(scale=torch.as_tensor(own), slack=torch.as_tensor(wide * roundings(unit) * unit))
 
-    def _ratio(self, name: str, claim: Claim, response: torch.Tensor | None = None) -> float:
+    def _gap(self, name: str, claim: Claim) -> _Gap | None:
+        """None if the two are equal. Raises _Unequal if they differ where no rounding could explain it."""
         actual, expected, scale, slack = claim
-        if actual.dtype != expected.dtype and actual.is_floating_point() and expected.is_floating_point():
-            actual, expected = actual.double(), expected.double()
-        if actual.shape != expected.shape or (name in self._dtypes and actual.dtype != expected.dtype):
-            return math.inf
-        like = name if name in self._dtypes else self._coarsest
-        if self._rule.exact or like not in self._tolerances or actual.dtype != torch.float64:
+        is_output = name in self._dtypes
+        tolerance = self._tolerances.get(name if is_output else self._coarsest or "")
+        if actual.dtype != expected.dtype:
+            if actual.is_floating_point() and expected.is_floating_point():
+                actual, expected = actual.double(), expected.double()
+            elif is_output:
+                raise _Unequal
+        if actual.shape != expected.shape:
+            raise _Unequal
+        if self._rule.exact or tolerance is None or actual.dtype != torch.float64:
             if self._rule.exact and name in self._tolerances and self._dtypes[name] != expected.dtype:
                 expected = expected.to(self._dtypes[name]).to(actual.dtype)
             if torch.equal(actual, expected):
-                return 0.0
+                return None
             if self._rule.exact or slack is None or not expected.dtype == actual.dtype == torch.float64:
-                return math.inf
-        relative, floor = self._tolerances.get(like or "", (0.0, 0.0))
-        right, given = expected.numpy(), actual.numpy()
-        size = np.abs(right) if scale is None else np.abs(right) + _finite(scale)
-        allowed = size * relative + (floor if slack is None else floor + np.asarray(slack))
-        if response is not None:
-            allowed = allowed + _finite(response) * roundings(self._unit)
-        ratio = np.abs(given - right) / allowed
-        if not ratio.size or (worst := ratio.max()) < math.inf:
-            return float(worst) if ratio.size else 0.0
-        return float(np.where(given == right, 0.0, ratio).max())  # equal infinities, as in a mask
+                raise _Unequal
+        relative, floor = tolerance or (0.0, 0.0)
+        right = expected.numpy()
+        allowed = (np.abs(right) if scale is None else np.abs(right) + _finite(scale)) * relative
+        return _Gap(actual.numpy(), right, allowed + (floor if slack is None else floor + np.asarray(slack)))
 
     def _responses(self, call: Call, outputs: Outputs, base: Claims) -> Iterator[_Sensitivity]:
         """Ever better estimates of how far the reference moves when its inputs move by half a rounding."""
@@ -145,26 +172,31 @@ class Screen:
             yield found
 
     def _nudged(self, call: Call, draw: int, times: int) -> Call:
-        factors, used = _factors(self._unit * times), 997 * draw
+        unit, used = self._unit * times, 997 * draw
 
         def nudge(name: str, tensor: torch.Tensor) -> torch.Tensor:
             nonlocal used
             if name not in self._perturbed or tensor.dtype != torch.float64:
                 return tensor.clone()
-            count = tensor.numel()
-            start, used = used % _NOISE, used + count
-            enough = factors if start + count <= len(factors) else factors.repeat(count // _NOISE + 1)
-            return tensor * enough[start : start + count].view(tensor.shape)
+            start, used = used % _NOISE, used + tensor.numel()
+            return tensor * _factors(unit, start, tensor.shape)
 
         return call.map_leaves(nudge)
 
 
 @cache
-def _factors(unit: float) -> torch.Tensor:
+def _noise(unit: float, periods: int) -> torch.Tensor:
     noise = np.random.default_rng(0).uniform(-0.5, 0.5, _NOISE)
-    return torch.from_numpy(np.tile(1 + unit * noise, 2))
+    return torch.from_numpy(np.tile(1 + unit * noise, periods))
+
+
+@lru_cache(4096)
+def _factors(unit: float, start: int, shape: torch.Size) -> torch.Tensor:
+    count = shape.numel()
+    return _noise(unit, count // _NOISE + 2)[start : start + count].view(shape)
 
 
 def _finite(values: torch.Tensor | float) -> _Array:
     array = values.numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
-    return np.where(np.isfinite(array), array, 0.0)
+    is_finite = np.isfinite(array)
+    return array if np.count_nonzero(is_finite) == array.size else np.where(is_finite, array, 0.0)
