@@ -88,6 +88,8 @@ def hash_memory(address: int, layout: Layout) -> int:
     if 0 in layout.shape:
         return 0
     flat, hashed = _flat(address, layout), 0
+    if len(flat) <= _CHUNK and layout.itemsize < 8:
+        return int(flat.dot(_keys_of_small(len(flat))[0]))
     for chunk, start in enumerate(range(0, len(flat), _CHUNK)):
         words = flat[start : start + _CHUNK]
         first, second, *_ = _keys(chunk, len(words))

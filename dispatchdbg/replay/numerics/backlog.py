@@ -215,6 +215,7 @@ class Backlog(Replayer):
         for ref, form in zip(event.outputs, forms[len(inputs) :], strict=True):
             if (placed := self.memory.bind(ref, outputs)) is not None:
                 queued.outputs[ref.name] = self._snapshot(ref, form)
+                self.memory.keep_view(ref, placed)
                 if placed is outputs[ref.name]:
                     del outputs[ref.name]
         queued.live, self._queue[-1] = outputs, queued

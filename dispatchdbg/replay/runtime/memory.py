@@ -54,6 +54,10 @@ def _allocate(ref: TensorRef, device: torch.device) -> torch.UntypedStorage:
     return storage[shift:] if shift else storage
 
 
+def _view_key(ref: TensorRef) -> tuple[object, ...]:
+    return ref.dtype, ref.shape, ref.stride, ref.offset, ref.traits
+
+
 class Memory:
     """Owns a replay's storages, by recorded storage id, and tracks how far each can be trusted."""
 
@@ -113,12 +117,17 @@ class Memory:
 
     def view(self, ref: TensorRef) -> torch.Tensor:
         """Like `tensor`, but it may give the same object again. It is for ops that leave its layout as it is."""
-        views, key = self.slot(ref).views, (ref.dtype, ref.shape, ref.stride, ref.offset, ref.traits)
+        views, key = self.slot(ref).views, _view_key(ref)
         if (tensor := views.get(key)) is None:
             if len(views) >= _MOST_VIEWS:
                 views.clear()
             tensor = views[key] = self.tensor(ref)
         return tensor
+
+    def keep_view(self, ref: TensorRef, tensor: torch.Tensor) -> None:
+        """Let `view` give a tensor that `bind` gave, and that nothing else will use."""
+        if not (views := self.slot(ref).views):
+            views[_view_key(ref)] = tensor
 
     def load(self, event: Event, pieces: list[memoryview] | None) -> None:
         """Apply a value event. With no pieces, its bytes never reached the file."""

@@ -55,6 +55,9 @@ class _Filled(Call):
 
     written: tuple[str, ...] = ()
 
+    def run_on_copies(self) -> Outputs:
+        return super().run_on_copies() if self.written else self.run()
+
     def outputs(self, result: Any) -> Outputs:
         if type(result) is not torch.Tensor or len(self.op.fresh) != 1:
             return super().outputs(result)
