@@ -113,6 +113,10 @@ class Source(StrEnum):
     GRAPH = "graph"  # the definition of a compiled region
 
 
+# Python 3.11 is slow to look up an enum's member, and these are asked for each row.
+_READS, _COMPUTING = (Access.READ, Access.UPDATE), (Role.COMPUTE, Role.OPAQUE)
+
+
 class Frame(NamedTuple):
     file: str
     line: int
@@ -204,7 +208,7 @@ class TensorRef(_Nameable):
 
     @property
     def is_read(self) -> bool:
-        return self.access in (Access.READ, Access.UPDATE)
+        return self.access in _READS
 
     @property
     def label(self) -> str | None:
@@ -289,7 +293,7 @@ class Event:
     @property
     def computes(self) -> bool:
         """Whether coverage counts this event."""
-        return self.role in (Role.COMPUTE, Role.OPAQUE)
+        return self.role in _COMPUTING
 
     @property
     def name(self) -> str:

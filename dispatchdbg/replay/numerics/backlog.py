@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -41,6 +42,9 @@ _NUMBER = re.compile(r"(?<=[ \[])-?(?!0(?:\.0)?[,}\]])[0-9][0-9.e+-]*")  # 0 oft
 _READ_BY_REFERENCES = ("default_dtype", "flush_denormal")
 _READ, _WRITTEN = (Access.READ, Access.UPDATE), (Access.WRITE, Access.UPDATE)
 _OF_NO_STORAGE = (Source.GENERATOR, Source.GRAPH)
+_USUAL = {(Kind.OP, Role.COMPUTE, Status.RETURNED, progress) for progress in (None, Progress.FINISHED)}
+_LOST = Trust.LOST  # Python 3.11 is slow to look up an enum's member
+_place = attrgetter("storage", "shape", "stride", "offset")
 _T = TypeVar("_T")
 
 OnBacklog = Callable[[int, bool], None]  # gets the first op to be queued and False, then the last one and True
@@ -62,6 +66,7 @@ class Plan:
         self.template, self.device, self.settings = Template(event, call), device, event.settings
         self.has_domain = domain_of(call.op.name) is not None
         self.is_asynchronous = bool(call.get("non_blocking"))
+        self.keeps_dtypes = rule.own_dtype
         self.only_widens = not (rule.prepare or rule.narrow or rule.own_dtype)
         self.kind = (event.op, event.device, event.flags, _NUMBER.sub("", event.args or ""))
         self.wide_constants: dict[torch.dtype | None, Call] = {}  # by the dtype of the first output
@@ -103,10 +108,12 @@ class Queued:
             self.is_screened, self.divergence = True, screen.clear(wide, self._wide_results(), intact)
 
     def _wide_results(self) -> Outputs:
-        if rule_for(self.plan.template.op).own_dtype:
+        if self.plan.keeps_dtypes:
             return self.results()
         results = {name: one.wide() for name, one in self.outputs.items()}
-        return results | {name: one.to(widened(one.dtype)) for name, one in self.live.items()}
+        for name, tensor in self.live.items():
+            results[name] = tensor.to(widened(tensor.dtype))
+        return results
 
     def _wide(self) -> Call:
         return self._filled([one.wide() if isinstance(one, Snapshot) else _zeros(one) for one in self.inputs])
@@ -119,7 +126,7 @@ class Queued:
 
     def _filled(self, tensors: list[torch.Tensor]) -> Call:
         template, known = self.plan.template, self.plan.wide_constants
-        dtype = next((one.form.dtype for one in self.outputs.values()), None)
+        dtype = next(iter(self.outputs.values())).form.dtype if self.outputs else None
         if dtype not in known:
             known[dtype] = reference.widen(reference.snapshot(template.constants), self.results())
         return template.fill(tensors, known[dtype])
@@ -155,17 +162,16 @@ class Backlog(Replayer):
 
     def admit(self, event: Event) -> tuple[Plan, list[Form]] | None:
         """For a small, ordinary op: its plan, and the forms of its inputs and outputs. Raises Skipped."""
-        is_usual = event.kind == Kind.OP and event.role == Role.COMPUTE and event.status == Status.RETURNED
-        if not is_usual or event.progress not in (None, Progress.FINISHED) or event.device in self._setup.cpu_fallback:
+        if (event.kind, event.role, event.status, event.progress) not in _USUAL:
             return None
-        if event.detail and not event.details.keys() <= {"result", "direct"}:
+        if event.device in self._setup.cpu_fallback or (event.detail and not _is_plain_detail(event.detail)):
             return None
         forms, size = [], 0
         for ref in (*event.inputs, *event.outputs):
             form = form_of(ref)
             if form is None or form.size > SMALL or (ref.offset + form.span) * ref.itemsize > ref.nbytes:
                 return None
-            if self.memory.slot(ref).trust == Trust.LOST or ref.device not in self._setup.devices:
+            if self.memory.slot(ref).trust == _LOST or ref.device not in self._setup.devices:
                 return None
             forms.append(form)
             size += form.span
@@ -323,6 +329,11 @@ def _settings(text: str | None) -> dict[str, Any]:
     return dict(json.loads(text or "{}"))
 
 
+@lru_cache(256)
+def _is_plain_detail(text: str) -> bool:
+    return bool(json.loads(text).keys() <= {"result", "direct"})
+
+
 def _examine(ops: list[Queued]) -> None:
     """Digest and screen them. That needs no order, and one family after another keeps its code in the CPU's caches."""
     families = defaultdict(list)
@@ -341,11 +352,11 @@ def _nothing() -> None:
 
 def _keeps_its_layouts(event: Event) -> bool:
     """An `out=` op may resize its argument. Outputs begin with the mutated arguments."""
-    written = [ref for ref in event.inputs if ref.access in _WRITTEN]
-    return len(written) <= len(event.outputs) and all(
-        (one.storage, one.shape, one.stride, one.offset) == (other.storage, other.shape, other.stride, other.offset)
-        for one, other in zip(written, event.outputs, strict=False)
-    )
+    outputs = iter(event.outputs)
+    for ref in event.inputs:
+        if ref.access in _WRITTEN and not ((output := next(outputs, None)) and _place(ref) == _place(output)):
+            return False
+    return True
 
 
 def _may_overlap(event: Event) -> bool:

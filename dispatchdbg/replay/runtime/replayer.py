@@ -211,7 +211,11 @@ class Replayer:
         return self._values.pieces(event.index, details["stop"] - details["start"]) if self._values else None
 
     def trust_in(self, event: Event) -> Trust:
-        return max((self.memory.trust(ref) for ref in event.inputs if ref.is_read), default=Trust.EXACT)
+        worst = Trust.EXACT
+        for ref in event.inputs:
+            if ref.is_read and self.memory.slot(ref).trust > worst:  # seldom, and cheaper to ask than `trust`
+                worst = max(worst, self.memory.trust(ref))
+        return worst
 
     def device_of(self, event: Event) -> torch.device:
         return self.memory.device(event.device or "cpu")

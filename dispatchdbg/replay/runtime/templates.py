@@ -58,10 +58,13 @@ class _Filled(Call):
     def run_on_copies(self) -> Outputs:
         return super().run_on_copies() if self.written else self.run()
 
+    def run(self) -> Outputs:
+        return super().run() if self.through or self.autocast else self.outputs(self.op.call(**self.arguments))
+
     def outputs(self, result: Any) -> Outputs:
         if type(result) is not torch.Tensor or len(self.op.fresh) != 1:
             return super().outputs(result)
-        outputs = {name: self.arguments[name] for name in self.written}
+        outputs = {name: self.arguments[name] for name in self.written} if self.written else {}
         if self.op.fresh[0]:
             outputs["0"] = result
         return outputs
