@@ -29,9 +29,14 @@ def memory(address: int, length: int) -> memoryview:
     return _MEMORY[address - _BASE : address - _BASE + length] if length else memoryview(bytearray())
 
 
-def _make_keys(chunk: int) -> _Keys:
+def _first_keys(chunk: int) -> npt.NDArray[Any]:
     t = _STEPS + np.uint32((chunk * _CHUNK * KEY_STEP + KEY_START) % 2**32)
-    first = (t ^ t >> 15 | 1) * t
+    keys: npt.NDArray[Any] = (t ^ t >> 15 | 1) * t
+    return keys
+
+
+def _make_keys(chunk: int) -> _Keys:
+    first = _first_keys(chunk)
     second = first * np.uint32(KEY_SECOND)
     a, b = ((key & 0x807FFFFF | 0x3F000000).view(np.float32).astype(np.float64) for key in (first, second))
     return first.astype(np.uint64), second, _ONES, a, b
@@ -92,6 +97,9 @@ def hash_memory(address: int, layout: Layout) -> int:
         return int(flat.dot(_keys_of_small(len(flat))[0]))
     for chunk, start in enumerate(range(0, len(flat), _CHUNK)):
         words = flat[start : start + _CHUNK]
+        if chunk >= _CACHED_CHUNKS and layout.itemsize < 8:  # making the other keys would take most of the time
+            hashed += int(words.dot(_first_keys(chunk)[: len(words)].astype(np.uint64)))
+            continue
         first, second, *_ = _keys(chunk, len(words))
         if layout.itemsize == 8:
             hashed += int((words >> 32).dot(second))

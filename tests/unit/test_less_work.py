@@ -5,6 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dispatchdbg
+from dispatchdbg.devices.host import digest_memory, hash_memory
+from dispatchdbg.devices.layout import layout_of
 from tests import lookups, small_ops, support
 from tests.bench.screen import compare
 
@@ -23,6 +25,14 @@ def test_one_wrong_call_among_many(path):
 def test_the_screen_clears_no_fault_that_the_check_finds(options):
     counts = compare(lambda: small_ops.train("cpu", 1, **options), "cpu", faults=3)
     assert counts["found"] > 200 and counts["cleared"] > 200 and not counts["cleared, but found"], counts
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
+@pytest.mark.parametrize("count", [1, 2**13, 2**13 + 1, 2**20 + 2**13 + 5])
+def test_the_hash_alone_is_that_of_the_digest(dtype, count):
+    tensor = (torch.arange(count) % 251 + 1).to(getattr(torch, dtype))
+    layout = layout_of(0, dtype, tensor.itemsize, (count,), (1,), 0)
+    assert hash_memory(tensor.data_ptr(), layout) == digest_memory(tensor.data_ptr(), layout).hash
 
 
 FATAL = """
