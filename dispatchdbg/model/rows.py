@@ -14,3 +14,8 @@ def rows_text(rows: Sequence[int], noun: str = "row") -> str:
     if rest := sum(last - first + 1 for first, last in runs[_MOST_RUNS:]):
         words.append(f"{rest:,} more")
     return f"{noun}{'s' * (len(rows) > 1)} {' and '.join(filter(None, [', '.join(words[:-1]), words[-1]]))}"
+
+
+def rows_of(rows: Sequence[int], shape: Sequence[int]) -> str:
+    """A vector's rows are its elements."""
+    return rows_text(rows, "row" if shape[1:] else "element")

@@ -24,7 +24,7 @@ from dispatchdbg.model.events import Event, Kind, Phase, Source, TensorRef, is_d
 from dispatchdbg.model.findings import Related
 from dispatchdbg.model.intervals import is_within
 from dispatchdbg.model.names import FROZEN
-from dispatchdbg.model.rows import rows_text
+from dispatchdbg.model.rows import rows_of
 from dispatchdbg.store.reader import Trace
 
 _OUTLIER = 50  # times the mean magnitude
@@ -85,13 +85,9 @@ class Origin(NamedTuple):
         return places[::-1]
 
 
-def rows_or_elements(rows: list[int], ref: TensorRef) -> str:
-    return rows_text(rows, "row" if ref.shape[1:] else "element")
-
-
 def _where(held: Held) -> str:
     ref = held.ref
-    text = f" in {rows_or_elements(held.rows, ref)}" if held.rows else ""
+    text = f" in {rows_of(held.rows, ref.shape)}" if held.rows else ""
     size = ref.numel * ref.itemsize
     if ref.name.startswith("tensors[") and size < ref.nbytes and not (ref.extent[0] % size or ref.nbytes % size):
         text += f" (sample {ref.extent[0] // size} of the {ref.nbytes // size:,} in its storage)"

@@ -2,10 +2,10 @@
 
 import contextlib
 
-from dispatchdbg.analysis.history.sources import rows_or_elements
 from dispatchdbg.model.errors import DispatchdbgError
 from dispatchdbg.model.events import Event, TensorRef
 from dispatchdbg.model.findings import Finding, FindingKind
+from dispatchdbg.model.rows import rows_of
 from dispatchdbg.replay.ipc.client import OutOfTime, Worker, WorkerDied
 from dispatchdbg.store.reader import Trace
 
@@ -28,7 +28,7 @@ def _add_own(trace: Trace, finding: Finding, worker: Worker) -> None:
     is_everywhere = ref and ref.digest and ref.digest.nan + ref.digest.inf == ref.numel
     if ref and not is_everywhere and (rows := _rows(trace, worker, event, side, ref, None)):
         evidence["rows"] = rows
-        finding.notes.insert(0, f"the {evidence['value']} is only in {rows_or_elements(rows, ref)} of {ref}")
+        finding.notes.insert(0, f"the {evidence['value']} is only in {rows_of(rows, ref.shape)} of {ref}")
 
 
 def _add_start(trace: Trace, finding: Finding, worker: Worker) -> None:
@@ -41,7 +41,7 @@ def _add_start(trace: Trace, finding: Finding, worker: Worker) -> None:
         ref = next(ref for ref in event.outputs if ref.name == start["output"])
         if rows := _rows(trace, worker, event, "outputs", ref, start["limit"]):
             start["rows"] = rows
-            place.message += f"; the large values are in {rows_or_elements(rows, ref)}"
+            place.message += f"; the large values are in {rows_of(rows, ref.shape)}"
 
 
 def _rows(trace: Trace, worker: Worker, event: Event, side: str, ref: TensorRef, limit: float | None) -> list[int]:
