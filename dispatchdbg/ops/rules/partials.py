@@ -32,9 +32,13 @@ def _stand_ins(total: torch.Tensor, norm: torch.Tensor) -> list[torch.Tensor]:
     return [size, -size, total]
 
 
+def _reduced(call: Call) -> list[int]:
+    return sorted(dim % call.first.dim() for dim in reduced(call))
+
+
 @provides("condense", "sum mean amax amin max min any all linalg_vector_norm")
 def _of_reduction(call: Call, place: Place) -> Call | None:
-    x, dims = call.first, sorted(dim % call.first.dim() for dim in reduced(call))
+    x, dims = call.first, _reduced(call)
     if len(call.result_names()) > 1 or call.get("ord") == 0 or "out" in call.arguments or "other" in call.arguments:
         return None
     if len(dims) < x.dim() and x.numel() <= slices.largest_slice():
@@ -52,6 +56,42 @@ def _in_chunks(call: Call, dims: list[int], place: Place) -> Call:
         results += _stand_ins(result, torch.linalg.vector_norm(chunk, 2, dims, True)) if is_rounded else [result]
     partials = torch.cat(results, dims[0])
     return call.with_arguments(self=partials * (partials.numel() / x.numel()) if call.op.base == "mean" else partials)
+
+
+def _is_huge_and_real(call: Call) -> bool:
+    has_out = any(call.tensors(Access.WRITE))
+    return bool(call.first.is_floating_point() and call.first.numel() > slices.largest_slice() and not has_out)
+
+
+@provides("condense", "logsumexp")
+def _of_exponentials(call: Call, place: Place) -> Call | None:
+    return _in_chunks(call, _reduced(call), place) if _is_huge_and_real(call) else None
+
+
+@provides("condense", "aminmax")
+def _of_extremes(call: Call, place: Place) -> Call | None:
+    if not _is_huge_and_real(call):
+        return None
+    dims = _reduced(call)
+    chunks = _chunks(call.first, dims, place)
+    ends = [end(chunk, dims, keepdim=True) for chunk in chunks for end in (torch.amin, torch.amax)]
+    return call.with_arguments(self=torch.cat(ends, dims[0]))
+
+
+@provides("condense", "var std var_mean std_mean")
+def _of_moments(call: Call, place: Place) -> Call | None:
+    """Shorter rows with the same mean and variance. Noise would move a very short one too far."""
+    x, dims = call.first, _reduced(call)
+    count = math.prod(x.shape[dim] for dim in dims)
+    if not _is_huge_and_real(call) or count <= slices.MOST_WHOLE or "correction" not in call.op.parameters:
+        return None
+    pairs = max(slices.PIECE * count // x.numel() // 2, 1)
+    mean = sum(chunk.sum(dims, keepdim=True) for chunk in _chunks(x, dims, place)) / count
+    squares = [(chunk - mean).square_().sum(dims, keepdim=True) for chunk in _chunks(x, dims, place)]
+    deviation = (torch.stack(squares).sum(0) / count).sqrt()
+    rows = torch.cat([mean - deviation, mean + deviation], dims[0])
+    rows = rows.repeat([pairs if dim == dims[0] else 1 for dim in range(x.dim())])
+    return call.with_arguments(self=rows, correction=call.get("correction", 1) * 2 * pairs / count)
 
 
 @provides("condense", "_foreach_norm _foreach_max")
