@@ -62,6 +62,14 @@ def test_what_is_left_out_does_not_stand_in_the_way_of_clean(job):
     assert out.endswith("left out at your request: all but steps 0-2,5; all but addmm,sin\n")
 
 
+@pytest.mark.parametrize("scope", [{"steps": 5}, {"only": "addmm"}], ids=str)
+def test_a_wrong_op_that_is_left_out_but_needed_stands_in_the_way_of_clean(path, scope):
+    record(path)
+    report = dispatchdbg.bisect(path, **scope)
+    assert report.verdict == "inconclusive" and "aten.sin (step 3, " in str(report)
+    assert dispatchdbg.bisect(path, **scope | {"steps": 2}).verdict == "clean"
+
+
 def test_only_what_the_wanted_ops_depend_on_is_run(path):
     trace, scope = record(path), Scope("3", ["1"])
     (span,) = scope.spans(trace)

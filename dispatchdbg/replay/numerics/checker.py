@@ -46,6 +46,10 @@ _IN_PART = (
     "the run digested only the indexed elements. A write beyond them that the replay does not repeat shows only if an "
     "op reads it, or with --check-inputs"
 )
+_NOT_COMPARED = (
+    "was left out, but gave another result in the run than in the replay, so the ops that depend on it could not be "
+    "compared with the run. Bisect with it included"
+)
 
 
 class Checker(CheckState):
@@ -126,7 +130,14 @@ class Checker(CheckState):
 
     def _leave_out(self, event: Event, reason: Reason, trust: Trust, replayed: dict[str, Digest]) -> None:
         self.conclusions.coverage.skip_many(reason, 1)
-        self.propagate(event, Digests.of(event, replayed, set(map(str, traits.scratch(event.op or "")))), trust, None)
+        digests, reasons = (
+            Digests.of(event, replayed, set(map(str, traits.scratch(event.op or "")))),
+            self.conclusions.inconclusive_reasons,
+        )
+        is_suspect = trust == Trust.EXACT and digests.differing and self.classifier.is_suspect(event, digests)
+        if is_suspect and not any(_NOT_COMPARED in one for one in reasons):
+            reasons.append(f"{event.name} (step {event.step}, {event.place}) {_NOT_COMPARED}")
+        self.propagate(event, digests, trust, None)
 
     def _check_alone(self, event: Event) -> None:
         failure, killed = self.trace.info.failure, event.progress == Progress.STARTED

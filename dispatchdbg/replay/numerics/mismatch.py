@@ -6,7 +6,7 @@ from functools import cached_property
 
 from dispatchdbg.analysis import concurrency, corruption, races
 from dispatchdbg.model.digest import Digest
-from dispatchdbg.model.events import Event, TensorRef
+from dispatchdbg.model.events import Event, Kind, TensorRef
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind
 from dispatchdbg.model.indexed import overwrites
 from dispatchdbg.ops import flags
@@ -14,9 +14,9 @@ from dispatchdbg.ops.arguments import DTYPES
 from dispatchdbg.ops.check import Check
 from dispatchdbg.ops.mismatch import output_label
 from dispatchdbg.ops.operator import Operator
-from dispatchdbg.ops.precision import roundings
+from dispatchdbg.ops.precision import Precision, roundings
 from dispatchdbg.ops.registry import is_classified, rule_for, uses_libraries
-from dispatchdbg.replay.runtime.digests import are_close, beyond_rounding
+from dispatchdbg.replay.runtime.digests import Digests, are_close, beyond_rounding
 from dispatchdbg.replay.runtime.indexed import IndexedPart
 from dispatchdbg.replay.runtime.memory import Memory
 from dispatchdbg.replay.runtime.setup import Setup
@@ -62,7 +62,7 @@ class MismatchClassifier:
             may_vary = rule_for(case.op).unrepeatable or event.settings.get("cudnn_benchmark")
             if not same_setup or may_vary or not case.repeats():
                 return None
-            if not beyond_tolerance and not self._is_bit_stable(case):
+            if not beyond_tolerance and not self._is_bit_stable(case.op, event):
                 # A GPU's libraries choose among algorithms by the memory that happens to be free.
                 if event.device != "cpu" and (expectation or self._is_another_algorithm(case, recorded)):
                     return None
@@ -71,12 +71,26 @@ class MismatchClassifier:
             return f"gave another result in the run than in the replay: either it is unstable, or {other_cause}"
         return self._finding(case, recorded, same_setup)
 
-    @staticmethod
-    def _is_bit_stable(case: DigestMismatch) -> bool:
-        """Whether nothing but its inputs and settings decides this op's bits, on one set-up."""
-        if uses_libraries(case.op):
+    def is_suspect(self, event: Event, digests: Digests) -> bool:
+        """For an op on the recorded inputs that is not judged: whether no other algorithm explains its digests."""
+        op = self._setup.operator(event.op or "") if event.kind == Kind.OP else None
+        if event.device in self._setup.cpu_fallback or (op and rule_for(op).unwritten):
             return False
-        return case.event.device == "cpu" or case.op.pointwise or rule_for(case.op).exact
+        precision = Precision.of(op, event.settings) if op and not rule_for(op).unrepeatable else None
+        if op and precision and self._is_bit_stable(op, event) and not self._setup.differences.get(event.device or ""):
+            return True
+
+        def is_close(ref: TensorRef) -> bool:
+            unit = precision.unit(DTYPES[ref.dtype]) if precision else 1.0
+            drift = _OTHER_ALGORITHM * roundings(unit) * unit
+            return not ref.digest or are_close(ref.digest, digests.replayed[ref.name], ref.numel, drift)
+
+        return not all(map(is_close, digests.differing))
+
+    @staticmethod
+    def _is_bit_stable(op: Operator, event: Event) -> bool:
+        """Whether nothing but its inputs and settings decides this op's bits, on one set-up."""
+        return not uses_libraries(op) and (event.device == "cpu" or op.pointwise or rule_for(op).exact)
 
     @staticmethod
     def _is_another_algorithm(case: DigestMismatch, recorded: Digest) -> bool:
