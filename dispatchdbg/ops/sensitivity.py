@@ -173,7 +173,7 @@ def by_noise(call: Call, outputs: Outputs, base: Claims, units: dict[str, float]
         def factors(shape: Sequence[int]) -> torch.Tensor:
             shape = block if block and value is call.first else shape
             noise, reach = torch.empty(shape, dtype=torch.float64, device=device), REACH * times * units[name]
-            return noise.uniform_(1 - reach, 1 + reach, generator=generator)
+            return noise.uniform_(-reach, reach, generator=generator).add_(1)
 
         if not isinstance(value, torch.Tensor):
             return value * factors(()).item()

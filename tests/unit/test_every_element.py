@@ -161,6 +161,14 @@ def test_a_weight_gradient_is_cleared_in_partial_sums_and_blamed_in_pieces():
     assert found.mismatch.evidence["position"] == [4, 2, 1, 1]
 
 
+def test_partial_sums_allow_for_a_running_total_that_cancels_late():
+    left, right = torch.full((1 << 18,), 0.1), torch.tensor([3.0, -1.0, -1.0, -1.0]).repeat_interleave(1 << 16)
+    in_order = torch.tensor((left * right).numpy().cumsum()[-1])  # numpy keeps its total in float32
+    with sliced_above(512):
+        assert not judge(aten.dot.default, left, right, gives=in_order).mismatch
+        assert judge(aten.dot.default, left, right, gives=in_order + 2000).mismatch
+
+
 @pytest.mark.parametrize("shape", [(32, 6, 14, 14), (64, 4), (2, 3, 8)], ids=str)
 @pytest.mark.parametrize("shift", [0, 3])
 def test_batch_norms_closed_form_allows_no_more_than_noise(shape, shift):

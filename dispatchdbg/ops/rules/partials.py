@@ -126,7 +126,7 @@ def _as_a_sum(call: Call, name: str, axes: list[Axis], place: Place) -> Call | N
     is_small = Piece().largest(shapes) <= slices.largest_slice()
     if is_small or not all(is_inexact(tensor.dtype) for _, tensor in call.tensors()) or "out" in call.arguments:
         return None
-    total = squares = torch.zeros((), dtype=torch.float64, device=place.device)
+    total = squares = peak = torch.zeros((), dtype=torch.float64, device=place.device)
     for number, piece in enumerate(Piece(Split(axes)).divided(shapes, place.piece)):
         chunk = reference.widen(reference.snapshot(piece.call(call), place.device), {})
         if number and "beta" in call.op.parameters:  # the first chunk has added it
@@ -135,7 +135,10 @@ def _as_a_sum(call: Call, name: str, axes: list[Axis], place: Place) -> Call | N
         # Partial results that cancel each other are rounded too.
         squares = squares + reference.expected_outputs(sensitivity.squared(chunk))[name].abs() + result.abs().square()
         total = total + result
-    size, terms = squares.sqrt() * sensitivity.REACH, math.prod(axis.size for axis in axes)
+        peak = peak.maximum(total.abs())
+    # The sizes that `sensitivity.of_products` and `of_partial_sums` would find.
+    size = torch.maximum(squares.sqrt() * sensitivity.REACH, (peak - total.abs()) / 2)
+    terms = math.prod(axis.size for axis in axes)
     return Call(_SUM, {"self": total[None], "dim": [0]}, part=Part(shapes, scale=size, terms=terms))
 
 
