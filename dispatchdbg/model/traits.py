@@ -126,6 +126,12 @@ def base_name(op: str) -> str:
     return name if name.endswith("__") else name.removesuffix("_")
 
 
+def is_in_place(op: str) -> bool:
+    """By its name. `__irshift__` is, and `__rshift__` is not."""
+    name = op.partition(".")[2].partition(".")[0]
+    return name.startswith("__i") if name.startswith("__") else name.endswith("_")
+
+
 def scratch(op: str) -> Outputs:
     """Outputs that no check may look at."""
     return _SCRATCH.get(base_name(op), ())

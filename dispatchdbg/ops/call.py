@@ -117,7 +117,7 @@ class Call:
     def result_names(self) -> list[str]:
         """What the op's results are called in `outputs`: by position, or by the `out` argument that receives each."""
         outs = [name for name, parameter in self.op.parameters.items() if parameter.is_out]
-        if not outs and self.op.base.endswith("_"):
+        if not outs and self.op.is_in_place:
             return [next(iter(self.op.parameters))]
         return outs or [str(position) for position in range(len(self.op.schema.returns))]
 

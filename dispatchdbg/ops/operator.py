@@ -61,6 +61,7 @@ class Operator:
         )
         # A result that is a mutated argument again is listed once, under the argument's name.
         self.fresh = [self.role == Role.VIEW or not _is_written(result) for result in schema.returns]
+        self.is_in_place = traits.is_in_place(self.name)
         self._all_fresh = all(self.fresh)
         self._accesses = {name: self._access(parameter) for name, parameter in self.parameters.items()}
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from dispatchdbg.analysis.arrays import Array
 from dispatchdbg.analysis.diff.columns import Run
+from dispatchdbg.model import traits
 from dispatchdbg.model.events import GRAPH, Frame, TensorRef
 from dispatchdbg.model.graph import Graph, Node, is_backward, position_in, tagged
 from dispatchdbg.store.graphs import StoredGraphs
@@ -130,7 +131,7 @@ def _last_writer(graph: Graph, value: int) -> Node | None:
     names, found = {value}, None
     for node in graph.nodes:
         if node.reads and node.reads[0] in names:
-            in_place = node.op.rpartition(".")[0].endswith("_")
+            in_place = traits.is_in_place(node.op)
             found = node if in_place else found
             if in_place or _REARRANGES.fullmatch(node.op) or _TAKES_PART.fullmatch(node.op):
                 names.update(node.results)

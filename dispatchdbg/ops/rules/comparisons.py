@@ -34,7 +34,7 @@ def _in_common_dtype(call: Call, *names: str) -> Call:
 
 @provides("prepare", "eq ne lt le gt ge", compared=("self", "other"))
 def _promote_operands(call: Call) -> Call:
-    is_in_place = call.op.base.endswith("_")  # its result has the dtype that `self` had
+    is_in_place = call.op.is_in_place  # its result has the dtype that `self` had
     promoted = _in_common_dtype(call, "self", "other")
     return promoted.with_arguments(self=call["self"]) if is_in_place else promoted
 

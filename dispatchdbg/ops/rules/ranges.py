@@ -152,7 +152,7 @@ def of_scan(call: Call) -> list[Axis]:
     if is_inexact(kind) != is_inexact(x.dtype) or (is_inexact(kind) and kind.itemsize < x.itemsize):
         return []  # each term is converted before it is added
     carries, wide = _Carries(call.op.family, dim), widened(x.dtype) if is_inexact(kind) else torch.int64
-    if not is_inexact(kind) and (kind != wide or call.op.base.endswith("_")) and x.dtype != wide:
+    if not is_inexact(kind) and (kind != wide or call.op.is_in_place) and x.dtype != wide:
         return []  # it wraps around sooner than the carry would
 
     def cut(piece: Call, run: range) -> Call:
