@@ -1,4 +1,4 @@
-"""Calls that only halos, offsets, carries or partial results can divide, and planting one wrong element in them."""
+"""Calls that are awkward to divide into pieces, and planting one wrong element in them."""
 
 import random
 
@@ -46,6 +46,12 @@ def _attention(randn):
         )
 
 
+def _group_norm_backward(randn):
+    x, weight, sizes = randn(8, 12, 20), randn(12), (8, 12, 20, 3)
+    _, mean, inverse = aten.native_group_norm(x, weight, weight, *sizes, 1e-5)
+    return aten.native_group_norm_backward.default, randn(*x.shape), x, mean, inverse, weight, *sizes, [True] * 3
+
+
 def calls(device):
     """Each is an op, its arguments and its keywords. All are large next to 64 elements."""
     chooser, generator = random.Random(0), torch.Generator().manual_seed(0)
@@ -89,6 +95,19 @@ def calls(device):
         (aten._foreach_sqrt.default, *lists(1)),
         (aten._foreach_norm.Scalar, *lists(1)),
         (aten.native_layer_norm.default, randn(100, 30), [30], randn(30), randn(30), 1e-5),
+        (aten.__rshift__.Scalar, (long * 1000).long(), 3),
+        (aten.__ilshift__.Scalar, (long * 1000).long(), 3),
+        (aten._fft_r2c.default, randn(40, 64), [1], 0, True),
+        (aten._fft_c2r.default, torch.fft.rfft2(randn(30, 8, 16)), [1, 2], 2, 16),
+        (aten.repeat.default, randn(3, 500), [2, 2, 1]),
+        (aten.select_backward.default, randn(30, 40), [30, 3, 40], -2, 1),
+        (aten.index.Tensor, randn(5, 600), [torch.tensor([4, 0, 0], **here)]),
+        (aten.index_put.default, randn(3, 2, 500), [randn(3, 2) > 0], randn(500), True),
+        (aten.mse_loss.default, randn(50, 60), randn(50, 60), 0),
+        (aten.huber_loss_backward.default, randn(1)[0], randn(3, 1000), randn(3, 1000), 1, 0.5),
+        (aten._prelu_kernel_backward.default, randn(20, 3, 50), randn(20, 3, 50), randn(1, 3, 1)),
+        (aten._upsample_bilinear2d_aa.default, randn(4, 8, 9, 9), [5, 5], False),
+        _group_norm_backward(randn),
         (aten.topk.default, randn(100, 30), 5),
         (aten.native_dropout.default, long, 0.3, True),
         *_convolutions(chooser, randn),

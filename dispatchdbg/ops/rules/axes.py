@@ -1,6 +1,8 @@
 """Along which dimensions each family of ops can be checked on slices. Elementwise ops need no entry."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -9,7 +11,7 @@ from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.operator import leaves
 from dispatchdbg.ops.registry import Axis, Split, declare, provides
 from dispatchdbg.ops.rules import ranges
-from dispatchdbg.ops.slices import largest_slice
+from dispatchdbg.ops.slices import elementwise_axes, largest_slice
 
 declare(
     """clone copy _to_copy fill zero where masked_fill zeros_like ones_like full_like rand_like randn_like randint_like
@@ -17,7 +19,7 @@ declare(
     gelu gelu_backward silu silu_backward mish mish_backward elu elu_backward celu leaky_relu leaky_relu_backward
     hardtanh hardtanh_backward hardswish hardswish_backward hardsigmoid hardsigmoid_backward softplus softplus_backward
     threshold threshold_backward softshrink softshrink_backward hardshrink hardshrink_backward log_sigmoid_backward
-    floor_divide polar complex lift_fresh_copy normal""",
+    floor_divide polar complex lift_fresh_copy normal __irshift__""",
     elementwise=True,
 )
 
@@ -95,6 +97,62 @@ def _by_index(call: Call) -> list[Split]:
 def _rearranging(call: Call) -> list[Split]:
     mirrored = ranges.of_flip(call) if call.op.base == "flip" else []
     return [Split([*_shared(call, call.first, _except(call.first, call["dims"])), *mirrored])] if call["dims"] else []
+
+
+@provides("splits", "_fft_r2c _fft_c2c _fft_c2r")
+def _per_signal(call: Call) -> list[Split]:
+    return [Split(_shared(call, call.first, _except(call.first, call["dim"])))]
+
+
+@provides("splits", "repeat")
+def _not_repeated(call: Call) -> list[Split]:
+    x = call.first
+    return [Split(_shared(call, x, [back for back in range(-x.dim(), 0) if call["repeats"][back] == 1]))]
+
+
+@provides("splits", "select_backward")
+def _around_a_selection(call: Call) -> list[Split]:
+    gradient, selected = call.first, call["dim"] % len(call["input_sizes"])
+    places = ((size, dim, dim + (dim >= selected)) for dim, size in enumerate(gradient.shape))
+    return [Split([Axis(size, {"grad_output": dim, "0": at}, _resizing(at)) for size, dim, at in places])]
+
+
+@provides("splits", "index _unsafe_index index_put _index_put_impl _unsafe_index_put")
+def _after_the_indices(call: Call) -> list[Split]:
+    indices, names = call["indices"], ["self", "values", *call.result_names()]
+    is_mask = [one is not None and one.dtype in (torch.bool, torch.uint8) for one in indices]
+    taken = sum(one.dim() if masks else 1 for one, masks in zip(indices, is_mask, strict=True))
+    backs = range(taken - call.first.dim(), 0)
+    return [Split([Axis(call.first.shape[back], dict.fromkeys(names, back)) for back in backs])]
+
+
+@provides("splits", "_prelu_kernel _prelu_kernel_backward")
+def _by_element(call: Call) -> list[Split]:
+    return [Split(elementwise_axes(call))]
+
+
+_NONE, _MEAN = 0, 1  # reductions of a loss
+
+
+@provides(
+    "splits",
+    """mse_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits mse_loss_backward smooth_l1_loss_backward
+    huber_loss_backward""",
+)
+def _loss_by_element(call: Call) -> list[Split]:
+    """The gradient of a mean is divided by the number of elements, which a piece has fewer of."""
+
+    def rescaled(size: int, piece: Call, count: int) -> Call:
+        return piece.with_arguments(grad_output=piece.first.double() * (count / size))
+
+    if call["reduction"] == _NONE:
+        return _by_element(call)
+    if "grad_output" not in call.op.parameters:
+        return []
+    axes = elementwise_axes(call)
+    if call["reduction"] == _MEAN:
+        axes = [replace(axis, resize=partial(rescaled, axis.size)) for axis in axes]
+    return [Split(axes)]
 
 
 @provides("splits", "constant_pad_nd")
@@ -200,7 +258,10 @@ def _convolution_backward(call: Call) -> list[Split]:
     upsample_nearest3d_backward upsample_linear1d_backward upsample_bilinear2d_backward
     upsample_bicubic2d_backward upsample_trilinear3d_backward reflection_pad1d reflection_pad2d reflection_pad3d
     replication_pad1d replication_pad2d replication_pad3d reflection_pad1d_backward reflection_pad2d_backward
-    reflection_pad3d_backward replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward""",
+    reflection_pad3d_backward replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d _upsample_nearest_exact1d_backward
+    _upsample_nearest_exact2d_backward _upsample_nearest_exact3d_backward _upsample_bilinear2d_aa
+    _upsample_bicubic2d_aa _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa_backward""",
 )
 def _per_plane(call: Call) -> list[Split]:
     spatial = next(int(digit) for digit in call.op.base if digit.isdigit())
@@ -210,7 +271,7 @@ def _per_plane(call: Call) -> list[Split]:
 @provides(
     "splits",
     """grid_sampler_2d grid_sampler_3d grid_sampler_2d_backward grid_sampler_3d_backward cudnn_grid_sampler im2col
-    col2im pixel_shuffle""",
+    col2im pixel_shuffle pixel_unshuffle channel_shuffle""",
 )
 def _per_sample(call: Call) -> list[Split]:
     return [Split(_shared(call, call.first, [0]))] if call.first.dim() >= 3 + (call.op.base != "col2im") else []
@@ -242,19 +303,26 @@ def _per_row(call: Call) -> list[Split]:
     )
 
 
-@provides("splits", "native_group_norm")
+@provides("splits", "native_group_norm native_group_norm_backward")
 def _group_norm(call: Call) -> list[Split]:
-    return [
-        Split(
-            [
-                Axis(
-                    call["N"],
-                    dict.fromkeys(("input", "0", "1", "2"), 0),
-                    lambda part, count: part.with_arguments(N=count),
-                )
-            ]
-        )
-    ]
+    def samples(*names: str) -> Axis:
+        return Axis(call["N"], dict.fromkeys(names, 0), lambda part, count: part.with_arguments(N=count))
+
+    def cut(piece: Call, run: range) -> Call:
+        """Given the saved statistics, each channel can be a group of its own."""
+        each = {name: piece[name].repeat_interleave(piece["C"] // piece["group"], 1) for name in ("mean", "rstd")}
+        each |= {name: piece[name] for name in ("grad_out", "input")}
+        narrowed = {name: tensor.detach().narrow(1, run.start, len(run)) for name, tensor in each.items()}
+        weight = None if piece["weight"] is None else piece["weight"].detach()[run.start : run.stop]
+        return piece.with_arguments(**narrowed, weight=weight, C=len(run), group=len(run))
+
+    if (mask := call.get("output_mask")) is None:
+        return [Split([samples("input", "0", "1", "2")])]
+    by_sample = samples("grad_out", "input", "mean", "rstd", "0")
+    by_input = Split([by_sample], frozenset("0"), {"output_mask": [True, False, False]})
+    by_channel = Axis(call["C"], {"grad_out": 1, "input": 1, "1": 0, "2": 0}, cut=cut)
+    by_weight = Split([by_channel], frozenset("12"), {"output_mask": [False, *mask[1:]]})
+    return [by_input] * mask[0] + [by_weight] * any(mask[1:])
 
 
 @provides("splits", "embedding")
