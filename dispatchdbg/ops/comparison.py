@@ -92,7 +92,11 @@ class Comparison:
         self._claims = reference.claims_for(self._call, self._outputs)
         if self._of_shape_or_dtype():
             return [torch.tensor(math.inf, device=CPU)]
-        if self._has_closed_form:  # an input that is not finite shows in the ratio
+        # An input that is not finite shows in the ratio.
+        if self._has_closed_form and self._rule.products and (norms := sensitivity.quick_norms(self._own)):
+            reach = sensitivity.REACH * max(self._units.values())
+            self._sensitivity = {name: norm.mul_(reach) for name, norm in norms.items()}
+        elif self._has_closed_form:
             self._sensitivity = next(self._in_closed_form(), {})
         return [self._worst_if_finite(name, claim) for name, claim in self._claims.items()]
 

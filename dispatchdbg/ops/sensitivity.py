@@ -213,6 +213,17 @@ def squared(call: Call) -> Call:
     return call.map(square, torch.Tensor | int | float | complex)
 
 
+def quick_norms(call: Call) -> Outputs | None:
+    """For a sum of products of a half type, the 2-norms of its terms, in float32. A GPU convolves faster in that.
+
+    None for other calls, where that may be the kernel under test. A norm is 0 where its square overflows.
+    """
+    if not all(tensor.is_floating_point() and tensor.itemsize == 2 for _, tensor in call.tensors()):
+        return None
+    squares = expected_outputs(squared(call.map(lambda _, tensor: tensor.float())))
+    return {name: one.sqrt_().nan_to_num_(0.0, 0.0).double() for name, one in squares.items()}
+
+
 def _squared_magnitude(values: torch.Tensor) -> torch.Tensor:
     return values.abs().square().to(values.dtype) if values.is_complex() else values.square()
 

@@ -135,15 +135,30 @@ def test_a_replaced_kernel_is_not_its_own_reference():
     assert found.mismatch.evidence["position"] == [777]
 
 
-@pytest.mark.parametrize("wrong", [1.0, math.nan, math.inf])
+@pytest.mark.parametrize("wrong", [3.0, math.nan, math.inf])
 @pytest.mark.parametrize("func", [aten.mul.Tensor, aten.mm.default, aten.maximum.default], ids=str)
-def test_a_first_look_clears_no_wrong_element(func, wrong):
-    devices, (left, right) = StandInDevices(512), torch.randn(2, 64, 64)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_first_look_clears_no_wrong_element(func, wrong, dtype):
+    torch.manual_seed(0)
+    devices, (left, right) = StandInDevices(512), torch.randn(2, 64, 64, dtype=dtype)
     with sliced_above(64):
         assert_right(judge(func, left, right, devices=devices))
         assert not devices.accelerator.needing_noise
         found = judge(func, left, right, spoil=lambda out: out["0"][37, 21].add_(wrong), devices=devices)
     assert found.mismatch.evidence["position"] == [37, 21]
+
+
+@pytest.mark.parametrize("size", [1e15, 1e-15])
+def test_products_whose_squares_float32_cannot_hold_are_still_judged(size):
+    torch.manual_seed(0)
+    left, right = torch.randn(2, 64, 64, dtype=torch.bfloat16) * size
+    with sliced_above(64):
+        healthy = judge(aten.mm.default, left, right, devices=(devices := StandInDevices(512)))
+        devices.accelerator.needing_noise.clear()
+        faulty = judge(
+            aten.mm.default, left, right, spoil=lambda out: out["0"][37, 21].add_(3 * size**2), devices=devices
+        )
+    assert not (healthy.mismatch or healthy.sampled) and faulty.mismatch.evidence["position"] == [37, 21]
 
 
 def test_a_weight_gradient_is_cleared_in_partial_sums_and_blamed_in_pieces():

@@ -8,7 +8,7 @@ import torch
 
 from dispatchdbg.model.events import Access
 from dispatchdbg.ops import reference, sensitivity, slices
-from dispatchdbg.ops.call import Call, Part
+from dispatchdbg.ops.call import CPU, Call, Part
 from dispatchdbg.ops.operator import operator_of
 from dispatchdbg.ops.pieces import Piece
 from dispatchdbg.ops.precision import is_inexact, widened
@@ -128,12 +128,13 @@ def _as_a_sum(call: Call, name: str, axes: list[Axis], place: Place) -> Call | N
         return None
     total = squares = peak = torch.zeros((), dtype=torch.float64, device=place.device)
     for number, piece in enumerate(Piece(Split(axes)).divided(shapes, place.piece)):
-        chunk = reference.widen(reference.snapshot(piece.call(call), place.device), {})
+        own = reference.snapshot(piece.call(call), place.device)
         if number and "beta" in call.op.parameters:  # the first chunk has added it
-            chunk = chunk.with_arguments(beta=0)
-        result = reference.expected_outputs(chunk)[name]
-        # Partial results that cancel each other are rounded too.
-        squares = squares + reference.expected_outputs(sensitivity.squared(chunk))[name].abs() + result.abs().square()
+            own = own.with_arguments(beta=0)
+        result = reference.expected_outputs(chunk := reference.widen(own, {}))[name]
+        norms = place.device != CPU and sensitivity.quick_norms(own)
+        more = norms[name].square() if norms else reference.expected_outputs(sensitivity.squared(chunk))[name].abs()
+        squares = squares + more + result.abs().square()  # partial results that cancel each other are rounded too
         total = total + result
         peak = peak.maximum(total.abs())
     # The sizes that `sensitivity.of_products` and `of_partial_sums` would find.
