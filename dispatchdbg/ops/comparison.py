@@ -23,6 +23,7 @@ from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Access, Role
 from dispatchdbg.ops import mismatch, reference, repetition, result_types, sensitivity, slices, sparse, stock
 from dispatchdbg.ops.arguments import dtype_name
+from dispatchdbg.ops.arithmetic import differ, largest, weighted_sum
 from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.mismatch import Mismatch, Positions
 from dispatchdbg.ops.operator import leaves
@@ -247,9 +248,9 @@ class Comparison:
             if not (failing := [name for name in failing if worst[name] > 1]):
                 return Judgement(divergence=max(worst.values()), note=repetition.note(self._claims[drifted]))
         if not (blamed := [name for name in failing if name in beyond_margin]):
-            largest = max(worst.values())
-            note = f"is off by {largest:.2g} times its tolerance, which is an estimate, so the kernel is not blamed"
-            return Judgement(divergence=largest, note=note)
+            times = max(worst.values())
+            note = f"is off by {times:.2g} times its tolerance, which is an estimate, so the kernel is not blamed"
+            return Judgement(divergence=times, note=note)
         name = blamed[0]
         claim = self._claims[name]
         ratio = self._ratio(name, claim)
@@ -377,7 +378,7 @@ class Comparison:
     def _inputs_are_finite(self) -> bool:
         values = (sparse.values_of(tensor) for _, tensor in self._own.tensors(*_READ))
         wide = (one if one.itemsize > 1 else one.double() for one in values if is_inexact(one.dtype) and one.numel())
-        return all(math.isfinite(sensitivity.largest(tensor)) for tensor in wide)
+        return all(math.isfinite(largest(tensor)) for tensor in wide)
 
     @cached_property
     def _terms(self) -> float:
@@ -440,7 +441,7 @@ class Comparison:
         if response is not None:
             coarsest = max(*self._units.values(), unit)
             terms.append((response, roundings(coarsest) + summing / coarsest))
-        return _weighted_sum(terms)
+        return weighted_sum(terms)
 
     def _worst(self, name: str, claim: Claim) -> float:
         worst = float(self._worst_if_finite(name, claim))
@@ -453,12 +454,12 @@ class Comparison:
             return torch.tensor(0.0, device=CPU)
         if not self._rule.exact and actual.dtype == expected.dtype == torch.float64:
             claim = claim._replace(expected=self._across_steps(name, claim))
-            return sensitivity.largest((actual - claim.expected).div_(self._tolerance(name, claim, is_finite=True)))
+            return largest((actual - claim.expected).div_(self._tolerance(name, claim, is_finite=True)))
         if self._rule.exact and is_inexact(actual.dtype) and is_inexact(expected.dtype) and name in self._dtypes:
             expected = expected.to(self._dtypes[name]).to(expected.dtype)  # a cast rounds, and is then exact
         if actual.dtype != expected.dtype:
             return torch.tensor(math.inf, device=CPU)
-        return torch.where(_differ(actual, expected), math.inf, 0.0)
+        return torch.where(differ(actual, expected), math.inf, 0.0)
 
     def _ratio(self, name: str, claim: Claim) -> torch.Tensor:
         """Each element's error over its tolerance."""
@@ -513,23 +514,6 @@ def _has_stalled(claim: Claim, wrong: torch.Tensor) -> bool:
     actual, expected = claim.actual[wrong], claim.expected[wrong]
     shortfall = ((expected.abs() - actual.abs()).clamp_min(0) * (actual != 0)).sum()
     return bool(shortfall > 0.9 * (actual - expected).abs().sum())
-
-
-def _differ(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    try:
-        return torch.tensor(not torch.equal(left, right), device=CPU) if left.is_cpu else (left != right).any()
-    except NotImplementedError:  # types with no arithmetic
-        return _differ(*(side.contiguous().view(-1).view(torch.uint8) for side in (left, right)))
-
-
-def _weighted_sum(terms: list[tuple[torch.Tensor | float | None, float]]) -> torch.Tensor:
-    """In float64, with one op for each tensor. A number on the CPU goes with the tensors of any device."""
-    numbers = sum(term * weight for term, weight in terms if isinstance(term, int | float))
-    total = torch.tensor(numbers, dtype=torch.float64, device=CPU)
-    for term, weight in terms:
-        if isinstance(term, torch.Tensor):
-            total = torch.add(total, term.double(), alpha=weight)
-    return total
 
 
 def _finite(scale: torch.Tensor | float | None) -> torch.Tensor | float:

@@ -1,13 +1,13 @@
 """Going over every element of one call on its accelerator. The CPU stays the judge."""
 
 import contextlib
-import math
 from collections.abc import Hashable
 
 import torch
 
 from dispatchdbg.model.errors import describe
 from dispatchdbg.ops import slices
+from dispatchdbg.ops.arithmetic import greatest
 from dispatchdbg.ops.comparison import Comparison, Judgement
 from dispatchdbg.ops.pieces import Piece
 from dispatchdbg.ops.reference_devices import Accelerator, multiplications
@@ -29,13 +29,6 @@ def glance(subject: Subject) -> Judgement:
     if rule_for(subject.call.op).condense:  # the CPU judges the partial results of a huge one in any case
         pieces = [piece for piece in pieces if piece.largest(shapes) <= slices.largest_slice()]
     return subject.judge(pieces)
-
-
-def _greatest(ratios: list[torch.Tensor]) -> float:
-    """With one wait for the device. A NaN counts as infinite."""
-    groups = ([ratio for ratio in ratios if ratio.is_cpu == is_cpu] for is_cpu in (True, False))
-    values = [value for group in groups if group for value in torch.stack(group).tolist()]
-    return math.inf if any(map(math.isnan, values)) else max(values, default=0.0)
 
 
 class EveryElement:
@@ -101,7 +94,7 @@ class EveryElement:
             covered.update(self._covered_by(comparison, piece))
             note = note or comparison.caveat
             del comparison  # it holds the piece's tensors
-        if is_clear := (worst := _greatest(ratios)) <= 1:
+        if is_clear := (worst := greatest(ratios)) <= 1:
             self._together.include(Judgement(divergence=worst, note=note))
             self.covered |= covered
         else:

@@ -9,6 +9,7 @@ import torch
 
 from dispatchdbg.model.events import Access
 from dispatchdbg.ops import sparse
+from dispatchdbg.ops.arithmetic import largest
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.operator import leaves
 from dispatchdbg.ops.precision import is_inexact
@@ -33,12 +34,6 @@ def on_edge(name: str) -> str:
 def steps(name: str) -> tuple[str, str]:
     """The keys, in a Sensitivity, of how far an output jumps up and down where a nudge takes it over a step."""
     return f"{name} steps up", f"{name} steps down"
-
-
-def largest(values: torch.Tensor) -> torch.Tensor:
-    """The greatest magnitude, or NaN. A GPU finds it in one pass, for which the CPU's kernel is slow."""
-    found: torch.Tensor = values.abs().max() if values.is_cpu else torch.linalg.vector_norm(values, math.inf)
-    return found
 
 
 def _is_perturbed(call: Call, name: str, value: Any) -> bool:

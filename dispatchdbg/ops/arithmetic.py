@@ -1,0 +1,37 @@
+"""The arithmetic of a comparison, in few passes over large tensors and with few waits for their device."""
+
+import math
+
+import torch
+
+from dispatchdbg.ops.call import CPU
+
+
+def largest(values: torch.Tensor) -> torch.Tensor:
+    """The greatest magnitude, or NaN. A GPU finds it in one pass, for which the CPU's kernel is slow."""
+    found: torch.Tensor = values.abs().max() if values.is_cpu else torch.linalg.vector_norm(values, math.inf)
+    return found
+
+
+def differ(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    try:
+        return torch.tensor(not torch.equal(left, right), device=CPU) if left.is_cpu else (left != right).any()
+    except NotImplementedError:  # types with no arithmetic
+        return differ(*(side.contiguous().view(-1).view(torch.uint8) for side in (left, right)))
+
+
+def weighted_sum(terms: list[tuple[torch.Tensor | float | None, float]]) -> torch.Tensor:
+    """In float64, with one op for each tensor. A number on the CPU goes with the tensors of any device."""
+    numbers = sum(term * weight for term, weight in terms if isinstance(term, int | float))
+    total = torch.tensor(numbers, dtype=torch.float64, device=CPU)
+    for term, weight in terms:
+        if isinstance(term, torch.Tensor):
+            total = torch.add(total, term.double(), alpha=weight)
+    return total
+
+
+def greatest(ratios: list[torch.Tensor]) -> float:
+    """With one wait for the device. A NaN counts as infinite."""
+    groups = ([ratio for ratio in ratios if ratio.is_cpu == is_cpu] for is_cpu in (True, False))
+    values = [value for group in groups if group for value in torch.stack(group).tolist()]
+    return math.inf if any(map(math.isnan, values)) else max(values, default=0.0)
