@@ -7,7 +7,7 @@ from tests import support
 
 # A context can die only once, so each run is a fork of a parent that has imported torch and not touched CUDA.
 QUEUED_BEHIND = """
-    import json, os, random, sys, torch, dispatchdbg
+    import faulthandler, json, os, random, sys, torch, dispatchdbg
     import dispatchdbg.record.attachment
     fault, phase, folder = sys.argv[1:]
 
@@ -60,10 +60,12 @@ QUEUED_BEHIND = """
 
     for seed in range(20):
         if os.fork() == 0:
+            faulthandler.dump_traceback_later(90, exit=True)  # a run that hangs says where
             with open(f"{folder}/{seed}.json", "w") as file:
                 json.dump(attempt(seed), file)
             os._exit(0)
-        os.wait()
+        if os.wait()[1]:
+            break
 """
 
 
@@ -82,7 +84,7 @@ def test_the_op_is_named_with_a_thousand_behind_it(tmp_path, fault, phase, op, m
     behind = []
     for seed in range(20):
         text = (tmp_path / f"{seed}.json").read_text()
-        assert text, done.stderr[-3000:]
+        assert text, done.stderr[-6000:]
         (finding,) = json.loads(text)["findings"]
         assert finding["op"], (finding, done.stderr[-2000:])
         named = (finding["op"].split(".")[1].rstrip("_"), finding["phase"], finding["line"])
