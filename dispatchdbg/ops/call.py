@@ -74,7 +74,9 @@ class Call:
 
     def _with(self, arguments: dict[str, Any]) -> Self:
         """Several times as quick as `replace`, and each piece of a call needs a dozen."""
-        return type(self)(self.op, arguments, self.through, self.autocast, self.part)
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), arguments=arguments)
+        return copy
 
     def map(self, change: Callable[[str, Any], Any], kind: Any = torch.Tensor) -> Self:
         """Change each value of a kind, in lists too. `change` gets the argument's name and the value."""

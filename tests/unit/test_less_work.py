@@ -1,5 +1,7 @@
 """What makes a replay quicker changes none of its conclusions."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -7,14 +9,26 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import dispatchdbg
 from dispatchdbg.devices.host import digest_memory, hash_memory
 from dispatchdbg.devices.layout import layout_of
+from dispatchdbg.ops.check import Check
 from tests import lookups, small_ops, support
 from tests.bench.screen import compare
+from tests.replaying import replay_here
 
 
 @pytest.mark.parametrize("options", [{}, {"autocast": True}, {"dtype": torch.float64}], ids=str)
 def test_training_is_screened(path, options):
     found = small_ops.assert_training_is_screened(path, "cpu", **options)
     assert found.coverage.matched == found.coverage.total
+
+
+def test_an_op_in_place_that_cancels_is_screened(path):
+    torch.manual_seed(0)
+    with dispatchdbg.trace(path):
+        for _ in range(50):
+            torch.randn(4096).lerp_(torch.randn(4096), 0.1)
+    with mock.patch.object(Check, "judge", autospec=True, side_effect=Check.judge) as judge:
+        assert not replay_here(path).findings
+    assert judge.call_count < 10
 
 
 def test_one_wrong_call_among_many(path):
