@@ -11,9 +11,10 @@ import torch
 import dispatchdbg
 from dispatchdbg.analysis import gaps
 from dispatchdbg.analysis.scope import Scope
+from dispatchdbg.model import machine
 from dispatchdbg.model.findings import Conclusions, Finding, Related
 from dispatchdbg.record.core import budget
-from dispatchdbg.replay.ipc import client, machine
+from dispatchdbg.replay.ipc import client, peers
 from dispatchdbg.replay.ipc.pool import Need, Pool
 from dispatchdbg.report import early
 from dispatchdbg.report.progress import Estimate
@@ -49,7 +50,7 @@ def cores(monkeypatch):
         started, real = [], client.Worker._start
         monkeypatch.setattr(machine, "core_limit", lambda: count)
         monkeypatch.setattr(machine, "idle_cores", lambda: count)
-        monkeypatch.setattr(machine.Peers, "count", lambda _: 1)
+        monkeypatch.setattr(peers.Peers, "count", lambda _: 1)
         monkeypatch.setattr(client.Worker, "_start", lambda worker: started.append(worker) or real(worker))
         return started
 
@@ -153,10 +154,10 @@ def test_cores_are_limited_by_quota_variable_and_other_bisects(tmp_path, monkeyp
         assert machine.core_limit(tmp_path) == expected
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     assert machine.core_limit(tmp_path) == 3
-    monkeypatch.setattr(machine.tempfile, "tempdir", str(tmp_path))
-    source = "from dispatchdbg.replay.ipc.machine import Peers; held = Peers(); print(flush=True); input()"
+    monkeypatch.setattr(peers.tempfile, "tempdir", str(tmp_path))
+    source = "from dispatchdbg.replay.ipc.peers import Peers; held = Peers(); print(flush=True); input()"
     command, env = [sys.executable, "-c", source], {"TMPDIR": str(tmp_path), "PYTHONPATH": str(support.ROOT)}
-    own = machine.Peers()
+    own = peers.Peers()
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as other:
         other.stdout.readline()
         assert own.count() == 2

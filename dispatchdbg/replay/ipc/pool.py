@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple, Self, TypeVar
 
-from dispatchdbg.replay.ipc import machine
+from dispatchdbg.model import machine
+from dispatchdbg.replay.ipc.peers import Peers
 
 _T = TypeVar("_T")
 
@@ -32,7 +33,7 @@ class Pool:
         self.sharers = 1  # how many traces are bisected at once
 
     def __enter__(self) -> Self:
-        self._peers = machine.Peers()
+        self._peers = Peers()
         return self
 
     def __exit__(self, *_: object) -> None:
