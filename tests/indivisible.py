@@ -52,6 +52,41 @@ def _group_norm_backward(randn):
     return aten.native_group_norm_backward.default, randn(*x.shape), x, mean, inverse, weight, *sizes, [True] * 3
 
 
+def _losses(randn, device):
+    x, target, probabilities = randn(50, 60), randn(50, 60), randn(2, 3000).sigmoid()
+    for reduction in (1, 2):
+        yield aten.mse_loss.default, x, target, reduction
+        yield aten.binary_cross_entropy_with_logits.default, x, target.sigmoid(), randn(60).abs(), None, reduction
+    yield aten.smooth_l1_loss.default, x, target, 1, 0.5
+    yield aten.soft_margin_loss_backward.default, randn(1)[0], x, target.sign(), 1
+    if device == "cpu":  # a GPU's kernel asserts, so only the CPU computes their references
+        yield aten.binary_cross_entropy.default, *probabilities
+    scores, labels = randn(2, 40, 6, 7).log_softmax(1), (randn(2, 6, 7).abs() * 9).long()
+    for weight, reduction in ((None, 1), (randn(40).abs(), 1), (randn(40).abs(), 2)):
+        yield aten.nll_loss2d_forward.default, scores, labels, weight, reduction, 3
+    yield aten.nll_loss_forward.default, randn(84, 40), labels.flatten(), randn(40).abs(), 1, 3
+
+
+def _grouped_products(randn, device):
+    def half(*shape):
+        return randn(*shape).bfloat16()
+
+    offsets = torch.tensor([16, 16, 64], dtype=torch.int32, device=device)
+    yield aten._grouped_mm.default, half(64, 16), half(3, 32, 16).mT, offsets
+    yield aten._grouped_mm.default, half(16, 64), half(32, 64).mT, offsets
+    yield aten._grouped_mm.default, half(3, 32, 16), half(64, 16).mT, offsets
+
+
+def _synchronized_batch_norm(randn):
+    """It has no CPU kernels."""
+    x, gradient, (weight, bias, mean) = randn(6, 16, 20), randn(6, 16, 20), randn(3, 16)
+    inverse, counts = weight.abs(), torch.full((16,), 120, dtype=torch.int32, device=x.device)
+    yield aten.batch_norm_stats.default, x, 1e-5
+    yield aten.batch_norm_elemt.default, x, weight, bias, mean, inverse, 1e-5
+    yield aten.batch_norm_backward_reduce.default, gradient, x, mean, inverse, weight, True, True, True
+    yield aten.batch_norm_backward_elemt.default, gradient, x, mean, inverse, weight, bias, mean, counts
+
+
 def calls(device):
     """Each is an op, its arguments and its keywords. All are large next to 64 elements."""
     chooser, generator = random.Random(0), torch.Generator().manual_seed(0)
@@ -110,8 +145,16 @@ def calls(device):
         _group_norm_backward(randn),
         (aten.topk.default, randn(100, 30), 5),
         (aten.native_dropout.default, long, 0.3, True),
+        (aten.bucketize.Tensor, randn(50, 60), randn(9).sort().values),
+        (aten.searchsorted.Tensor, randn(9).sort().values, long),
+        (aten.fake_quantize_per_tensor_affine_cachemask.default, long, 0.1, 0, -8, 7),
+        (aten._euclidean_dist.default, randn(60, 4), randn(50, 4)),
+        (aten._cdist_forward.default, randn(2, 30, 4), randn(2, 50, 4), 1.0, None),
+        (aten.multinomial.default, randn(100, 30).abs(), 2),
+        *_losses(randn, device),
+        *_grouped_products(randn, device),
         *_convolutions(chooser, randn),
-        *(_attention(randn) if device == "cpu" else ()),
+        *(_attention(randn) if device == "cpu" else _synchronized_batch_norm(randn)),
     ]
     return [(func, rest[:-1], rest[-1]) if isinstance(rest[-1], dict) else (func, rest, {}) for func, *rest in listed]
 

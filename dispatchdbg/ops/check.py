@@ -6,7 +6,6 @@ glances at the first of each distinct call, since a float64 kernel can share the
 """
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,7 +15,7 @@ from dispatchdbg import torch_compat
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import describe
 from dispatchdbg.model.events import Access
-from dispatchdbg.ops import defects, reference, rules, slices, sparse, stock
+from dispatchdbg.ops import chunks, defects, reference, rules, slices, sparse, stock
 from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.comparison import Judgement
 from dispatchdbg.ops.every_element import EveryElement, GaveUp, glance
@@ -50,6 +49,7 @@ class Check:
         self._subject = Subject(call, Precision.of(call.op, flags, call), on_cpu=device_type == "cpu", most=most)
         self._in_full: bool | None = exhaustive or None  # whether the CPU checks all the pieces; None until decided
         self._early: list[Taken] | NoReference | None = None
+        self._has_inputs = True  # as the op found them
         self._screened: set[str] | None = None  # the outputs that an accelerator has cleared
         tensors = self._subject.tensors.values()
         self._readable = all(tensor.layout == torch.strided or sparse.is_sparse(tensor) for tensor in tensors)
@@ -67,6 +67,10 @@ class Check:
             self._early = list(map(self._subject.take, self._pieces()))
         except NoReference as refusal:
             self._early = refusal
+            self._has_inputs = self._goes_by_chunks(refusal) and self._keep_inputs(None)
+
+    def _goes_by_chunks(self, refusal: NoReference) -> bool:
+        return refusal.reason == Reason.TOO_LARGE and chunks.can_check(self._call)
 
     def _keep_inputs(self, accelerator: Accelerator | None) -> bool:
         """Copy those that the op is about to overwrite. False if there is no room for them."""
@@ -85,7 +89,7 @@ class Check:
             with contextlib.suppress(torch.OutOfMemoryError), accelerator.working():
                 keep(None)
                 return True
-        if size > max(_MOST_KEPT_ON_DEVICE, os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4):
+        if size > _MOST_KEPT_ON_DEVICE and not reference.fits_on_host(size):
             return False
         keep(CPU)
         return True
@@ -141,9 +145,14 @@ class Check:
         if not self._readable or any(_is_unusual(tensor) for tensor in outputs.values()):
             return Judgement(unchecked=Reason.UNUSUAL_TENSORS)
         self._subject.update(self._subject.call, outputs)
-        if self._early is None and (accelerator := self._accelerator()):
-            return self._judge_with(accelerator)
-        return self._judge_on_the_cpu()
+        try:
+            if self._early is None and (accelerator := self._accelerator()):
+                return self._judge_with(accelerator)
+            return self._judge_on_the_cpu()
+        except NoReference as refusal:
+            if not (self._has_inputs and self._goes_by_chunks(refusal)):
+                raise
+        return chunks.judge(self._subject.call, outputs)
 
     def _judge_on_the_cpu(self) -> Judgement:
         if isinstance(self._early, NoReference):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dispatchdbg.model import traits
+from dispatchdbg.model import machine, traits
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Access, extent
 from dispatchdbg.ops import sparse
@@ -21,6 +21,11 @@ from dispatchdbg.torch_compat import decomposition_table
 
 MOST_WHOLE = 1 << 27  # elements of a tensor that is ever held whole in float64
 _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
+
+
+def fits_on_host(size: int) -> bool:
+    """Whether so many bytes leave room for a few copies of them, and for the program."""
+    return 4 * size <= machine.free_memory()
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:

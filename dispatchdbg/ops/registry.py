@@ -1,6 +1,6 @@
 """The one place where knowledge about particular ops is looked up. Its entries are in `rules/`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,6 +9,7 @@ import torch
 from dispatchdbg.model import traits
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.ops.call import Call, Outputs
+from dispatchdbg.ops.mismatch import Positions
 from dispatchdbg.ops.operator import Operator
 
 
@@ -23,6 +24,15 @@ class Claim(NamedTuple):
 
 Claims = dict[str, Claim]  # one named as an output is about that very output
 Scale = torch.Tensor | float | Outputs  # for all outputs, or for each
+
+
+class Chunk(NamedTuple):
+    """Two small tensors that are exactly equal if a huge call is right."""
+
+    name: str  # of an output, or of a property of the outputs
+    actual: torch.Tensor
+    expected: torch.Tensor
+    positions: Positions | None = None
 
 
 class NoReference(Exception):
@@ -83,6 +93,7 @@ class Rule:
     summands: Callable[[Call], torch.Tensor] | None = None  # what it adds up, where its inputs do not show that
     splits: Callable[[Call], list[Split]] | None = None  # how to check it on slices
     condense: Callable[[Call, Place], Call | None] | None = None  # a small call with a huge reduction's result
+    chunks: Callable[[Call, Outputs], Iterator[Chunk]] | None = None  # see `ops/chunks.py`
     unwritten: Callable[[Call], tuple[int, ...]] | None = None  # results that are scratch in this call only
     full_precision: Callable[[Call], bool] | None = None  # whether this call ignores the settings that allow TF32
     caveat: Callable[[Call], str | None] | None = None  # what its check cannot see

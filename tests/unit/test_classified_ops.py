@@ -16,7 +16,7 @@ from dispatchdbg.ops.check import Check
 from dispatchdbg.ops.comparison import MARGIN
 from dispatchdbg.ops.operator import operator_of
 from dispatchdbg.ops.precision import Precision
-from dispatchdbg.ops.registry import is_classified, uses_libraries
+from dispatchdbg.ops.registry import is_classified, is_elementwise, uses_libraries
 from tests import opinfo
 from tests.judging import assert_right, judge
 
@@ -40,6 +40,12 @@ def test_the_ops_of_this_torch_that_have_no_rule_are_listed():
     ops = list(computing_ops())
     assert sorted({op.family for op in ops if not is_classified(op)} - listed) == []
     assert sorted({op.family for op in ops if is_classified(op)} & listed) == []
+
+
+def test_every_overload_of_a_pointwise_op_can_be_divided():
+    ops = list(computing_ops())
+    pointwise = {op.family for op in ops if op.pointwise}
+    assert [op.name for op in ops if op.family in pointwise and not is_elementwise(op)] == []
 
 
 def test_an_op_with_no_rule_is_blamed_only_if_a_second_run_sides_with_float64():

@@ -4,6 +4,7 @@ from dispatchdbg.ops.rules import (
     attention,
     axes,
     binning,
+    certificates,
     comparisons,
     formulas,
     general,
@@ -23,7 +24,7 @@ from dispatchdbg.ops.rules import (
 )
 
 __all__ = [
-    "attention", "axes", "binning", "comparisons", "formulas", "general", "linalg", "losses", "movement",
-    "normalization", "optimizers", "partials", "products", "quantization", "random", "ranges", "recurrent",
-    "selection", "sums",
+    "attention", "axes", "binning", "certificates", "comparisons", "formulas", "general", "linalg", "losses",
+    "movement", "normalization", "optimizers", "partials", "products", "quantization", "random", "ranges",
+    "recurrent", "selection", "sums",
 ]  # fmt: skip

@@ -22,6 +22,12 @@ declare(
     floor_divide polar complex lift_fresh_copy normal __irshift__""",
     elementwise=True,
 )
+# torch tags only some overloads of these as pointwise.
+declare(
+    """abs add sub rsub mul div remainder eq ne lt le gt ge copysign gcd lcm heaviside xlogy relu isinf isnan
+    bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift __lshift__ __rshift__ _conj_physical""",
+    elementwise=True,
+)
 
 
 def _shared(call: Call, like: torch.Tensor, dims: Iterable[int], results: Iterable[str] | None = None) -> list[Axis]:
@@ -126,18 +132,36 @@ def _after_the_indices(call: Call) -> list[Split]:
     return [Split([Axis(call.first.shape[back], dict.fromkeys(names, back)) for back in backs])]
 
 
-@provides("splits", "_prelu_kernel _prelu_kernel_backward")
+@provides(
+    "splits",
+    """_prelu_kernel _prelu_kernel_backward log_sigmoid_forward fake_quantize_per_tensor_affine_cachemask
+    _fake_quantize_per_tensor_affine_cachemask_tensor_qparams""",
+)
 def _by_element(call: Call) -> list[Split]:
     return [Split(elementwise_axes(call))]
 
 
-_NONE, _MEAN = 0, 1  # reductions of a loss
+@provides("splits", "bucketize searchsorted")
+def _by_query(call: Call) -> list[Split]:
+    if call.get("boundaries", call.get("sorted_sequence")).dim() > 1 or not torch.is_tensor(call["self"]):
+        return []
+    names = ["self", *call.result_names()]
+    return [Split([Axis(size, dict.fromkeys(names, dim)) for dim, size in enumerate(call["self"].shape)])]
+
+
+@provides("splits", "multinomial")
+def _per_distribution(call: Call) -> list[Split]:
+    return [Split(_shared(call, call.first, range(call.first.dim() - 1)))]
+
+
+NONE, MEAN = 0, 1  # reductions of a loss
 
 
 @provides(
     "splits",
     """mse_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits mse_loss_backward smooth_l1_loss_backward
-    huber_loss_backward""",
+    huber_loss_backward binary_cross_entropy binary_cross_entropy_backward soft_margin_loss
+    soft_margin_loss_backward""",
 )
 def _loss_by_element(call: Call) -> list[Split]:
     """The gradient of a mean is divided by the number of elements, which a piece has fewer of."""
@@ -145,12 +169,12 @@ def _loss_by_element(call: Call) -> list[Split]:
     def rescaled(size: int, piece: Call, count: int) -> Call:
         return piece.with_arguments(grad_output=piece.first.double() * (count / size))
 
-    if call["reduction"] == _NONE:
+    if call["reduction"] == NONE:
         return _by_element(call)
     if "grad_output" not in call.op.parameters:
         return []
     axes = elementwise_axes(call)
-    if call["reduction"] == _MEAN:
+    if call["reduction"] == MEAN:
         axes = [replace(axis, resize=partial(rescaled, axis.size)) for axis in axes]
     return [Split(axes)]
 
@@ -188,7 +212,7 @@ def _reduction(call: Call) -> list[Split]:
     ]
 
 
-@provides("splits", "mm addmm bmm baddbmm")
+@provides("splits", "mm addmm bmm baddbmm _int_mm")
 def _matrix_product(call: Call) -> list[Split]:
     *bias, (first, left), (second, right) = call.tensors(Access.READ, Access.UPDATE)
     results = call.result_names()
@@ -200,6 +224,37 @@ def _matrix_product(call: Call) -> list[Split]:
 
     batch = [axis(len(left), -3, first, second)] if left.dim() == 3 else []
     return [Split([*batch, axis(left.shape[-2], -2, first), axis(right.shape[-1], -1, second)])]
+
+
+@provides("splits", "_scaled_mm")
+def _scaled_product(call: Call) -> list[Split]:
+    """With one scale for a tensor, a row or a column. Blocks of scales have layouts of their own."""
+    rows, columns, result = len(call["self"]), call["mat2"].shape[1], call.result_names()[0]
+    for name, shape in (("scale_a", (rows, 1)), ("scale_b", (1, columns))):
+        if call[name].numel() != 1 and call[name].shape != shape:
+            return []
+    by_row = Axis(rows, dict.fromkeys(("self", "scale_a", result), -2))
+    return [Split([by_row, Axis(columns, dict.fromkeys(("mat2", "scale_b", "bias", result), -1))])]
+
+
+@provides("splits", "_grouped_mm")
+def _grouped_product(call: Call) -> list[Split]:
+    """The offsets cut the rows of a 2-D left operand, if the right one is 3-D, and the other way round."""
+
+    def axis(name: str, dim: int, other: str) -> Axis:
+        def cut(piece: Call, run: range) -> Call:
+            narrowed = piece[name].detach().narrow(dim, run.start, len(run))
+            return piece.with_arguments(**{name: narrowed}, offs=(piece["offs"] - run.start).clamp(0, len(run)))
+
+        is_jagged = call[name].dim() < call[other].dim()
+        return Axis(call[name].shape[dim], {name: dim, "0": dim}, cut=cut if is_jagged else None)
+
+    return [Split([axis("self", -2, "mat2"), axis("mat2", -1, "self")])]
+
+
+@provides("splits", "_euclidean_dist _cdist_forward")
+def _pairs_of_points(call: Call) -> list[Split]:
+    return [Split([Axis(call[name].shape[-2], {name: -2, "0": dim}) for name, dim in (("x1", -2), ("x2", -1))])]
 
 
 @provides("splits", "mv addmv")
@@ -281,11 +336,12 @@ def _per_sample(call: Call) -> list[Split]:
     "splits",
     """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training cudnn_batch_norm
     _batch_norm_with_update _batch_norm_no_update native_batch_norm_backward cudnn_batch_norm_backward
-    batch_norm_backward""",
+    batch_norm_backward batch_norm_stats batch_norm_elemt batch_norm_backward_reduce batch_norm_backward_elemt""",
 )
 def _per_channel(call: Call) -> list[Split]:
-    dims = {name: min(tensor.dim() - 1, 1) for name, tensor in call.tensors() if not name.startswith("reserve")}
-    return [Split([Axis(call["input"].shape[1], dims | dict(zip(call.result_names(), (1, 0, 0), strict=False)))])]
+    dims = {name: min(one.dim() - 1, 1) for name, one in call.tensors() if not name.startswith(("reserve", "count"))}
+    results = (0, 0, 0, 0) if call.op.base.endswith(("stats", "reduce")) else (1, 0, 0)
+    return [Split([Axis(call["input"].shape[1], dims | dict(zip(call.result_names(), results, strict=False)))])]
 
 
 @provides("splits", "native_layer_norm _fused_rms_norm native_layer_norm_backward _fused_rms_norm_backward")
@@ -334,6 +390,13 @@ def _embedding(call: Call) -> list[Split]:
 @provides("splits", "embedding_dense_backward")
 def _embedding_backward(call: Call) -> list[Split]:
     return [Split([Axis(call["grad_output"].shape[-1], {"grad_output": -1, "0": 1})])]
+
+
+@provides("splits", "_embedding_bag _embedding_bag_forward_only _embedding_bag_backward")
+def _bag_by_column(call: Call) -> list[Split]:
+    if call["sparse"] and call.op.base.endswith("backward"):
+        return []
+    return [Split([Axis(call.first.shape[1], dict.fromkeys(("weight", "grad", "maximum_indices", "0", "3"), 1))])]
 
 
 @provides("splits", "nll_loss_backward nll_loss2d_backward")

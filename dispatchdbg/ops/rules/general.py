@@ -42,9 +42,7 @@ declare(
     """norm renorm dist trace allclose _pdist_forward linalg_cross linalg_ldl_factor_ex linalg_ldl_solve lu_unpack
     _linalg_check_errors _assert_async _is_all_true _is_any_true _histogramdd_bin_edges _histogramdd_from_bin_tensors
     segment_reduce _segment_reduce_backward _unsafe_masked_index _unsafe_masked_index_put_accumulate
-    masked_scatter_backward unfold_backward repeat_interleave nonzero_static tril_indices triu_indices
+    unfold_backward repeat_interleave nonzero_static tril_indices triu_indices
     _pack_padded_sequence fft_fftfreq fft_rfftfreq _int_mm _to_sparse _to_dense _sparse_mm_reduce_impl
-    _sparse_mm_reduce_impl_backward sparse_sampled_addmm _sparse_addmm _sparse_sparse_matmul _sparse_sum _coalesce
-    alias_copy diagonal_copy expand_copy narrow_copy permute_copy split_with_sizes_copy squeeze_copy t_copy
-    transpose_copy unbind_copy unfold_copy unsqueeze_copy"""
+    _sparse_mm_reduce_impl_backward sparse_sampled_addmm _sparse_addmm _sparse_sparse_matmul _sparse_sum _coalesce"""
 )

@@ -13,7 +13,8 @@ declare(
     scalar_tensor flip roll rot90 repeat tril triu diag_embed block_diag constant_pad_nd slice_backward select_backward
     diagonal_backward slice_scatter select_scatter diagonal_scatter pixel_shuffle pixel_unshuffle channel_shuffle im2col
     reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
-    amax amin aminmax
+    alias_copy diagonal_copy expand_copy narrow_copy permute_copy split_with_sizes_copy squeeze_copy t_copy
+    transpose_copy unbind_copy unfold_copy unsqueeze_copy masked_scatter_backward amax amin aminmax count_nonzero
     neg relu _local_scalar_dense _pin_memory _foreach_zero _foreach_copy lift_fresh_copy nonzero""",
     exact=True,
 )

@@ -11,10 +11,10 @@ from dispatchdbg.ops import reference, sensitivity, slices
 from dispatchdbg.ops.call import CPU, Call, Part
 from dispatchdbg.ops.operator import operator_of
 from dispatchdbg.ops.pieces import Piece
-from dispatchdbg.ops.precision import is_inexact, widened
-from dispatchdbg.ops.registry import Axis, Place, Split, provides
+from dispatchdbg.ops.precision import is_inexact, roundoff, widened
+from dispatchdbg.ops.registry import Axis, Place, Split, provides, rule_for
 from dispatchdbg.ops.rules import ranges
-from dispatchdbg.ops.rules.axes import reduced
+from dispatchdbg.ops.rules.axes import MEAN, NONE, reduced
 
 aten = torch.ops.aten
 _SUM = operator_of(aten.sum.dim_IntList)
@@ -108,16 +108,53 @@ def _of_members(call: Call, place: Place) -> Call | None:
     return call.with_arguments(self=list(map(partials, call.first)))
 
 
-@provides("condense", "nll_loss_forward")
+@provides("condense", "nll_loss_forward nll_loss2d_forward")
 def _chosen_scores(call: Call, place: Place) -> Call | None:
-    """It reads one score of each row."""
-    scores, target = call["self"], reference.moved(call["target"], place.device)
-    if scores.dim() != 2 or call["weight"] is not None or "output" in call.arguments:
+    """It reads one score of each sample or pixel."""
+    scores, target, weight = call["self"].detach(), reference.moved(call["target"], place.device), call["weight"]
+    if scores.dim() < 2 or "output" in call.arguments:
         return None
-    rows, ignored = math.ceil(place.piece / scores.shape[1]), target == call["ignore_index"]
-    pairs = zip(scores.detach().split(rows), target.masked_fill(ignored, 0).split(rows), strict=True)
-    chosen = torch.cat([reference.moved(part, place.device).gather(1, labels[:, None]) for part, labels in pairs])
-    return call.with_arguments(self=chosen, target=-ignored.long(), ignore_index=-1)
+    ignored, classes = target == call["ignore_index"], scores.shape[1]
+    labels = target.masked_fill(ignored, 0).long().unsqueeze(1)
+    chosen = scores.new_empty(labels.shape, device=place.device)
+    axes = [Axis(size, {"scores": dim}) for dim, size in enumerate(scores.shape) if dim != 1]
+    for piece in Piece(Split(axes)).divided({"scores": scores.shape}, place.piece):
+        part, own, into = (piece.take("scores", one) for one in (scores, labels, chosen))
+        into.copy_(reference.moved(part, place.device).gather(1, own))
+    if weight is None:
+        return call.with_arguments(self=chosen, target=-ignored.long(), ignore_index=-1)
+    weights = reference.moved(weight, place.device)[labels.clamp(0, classes - 1)].squeeze(1)
+    return replace(call, through=_weighted_loss).with_arguments(self=chosen.squeeze(1), target=ignored, weight=weights)
+
+
+def _weighted_loss(
+    scores: torch.Tensor, ignored: torch.Tensor, weights: torch.Tensor, reduction: int, _: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    losses, total = (-scores * weights).masked_fill(ignored, 0), weights.masked_fill(ignored, 0).sum()
+    if reduction == NONE:
+        return losses, torch.zeros_like(total)
+    return losses.sum() / (total if reduction == MEAN else 1), total
+
+
+@provides("condense", "mse_loss smooth_l1_loss huber_loss soft_margin_loss")
+@provides("condense", "binary_cross_entropy binary_cross_entropy_with_logits")
+def _of_losses(call: Call, place: Place) -> Call | None:
+    """What cancels within each element's loss is rounded, and those errors need not average out."""
+    if call["reduction"] == NONE or not _is_huge_and_real(call):
+        return None
+    rule, shapes = rule_for(call.op), {name: tensor.shape for name, tensor in call.tensors()}
+    total = size = torch.zeros((), dtype=torch.float64, device=place.device)
+    wide_share = min(roundoff(torch.float32) / roundoff(call.first.dtype), 1.0)
+    for piece in Piece(Split(slices.elementwise_axes(call))).divided(shapes, place.piece):
+        chunk = reference.widen(reference.snapshot(piece.call(call.with_arguments(reduction=NONE)), place.device), {})
+        losses = reference.expected_outputs(chunk)["0"]
+        total = total + losses.sum()
+        for scale, share in ((rule.scale, 1.0), (rule.wide_scale, wide_share)):
+            if scale:
+                size = size + share * torch.as_tensor(scale(chunk)).expand(losses.shape).sum()
+    count = call.first.numel() if call["reduction"] == MEAN else 1
+    part = Part(shapes, scale=size / count, terms=call.first.numel())
+    return Call(_SUM, {"self": total[None] / count, "dim": [0]}, part=part)
 
 
 def _as_a_sum(call: Call, name: str, axes: list[Axis], place: Place) -> Call | None:

@@ -165,7 +165,7 @@ def _grouped_mm(call: Call, outputs: Outputs) -> Claims:
 @provides("full_precision", "_cdist_forward")
 def _subtracts_directly(call: Call) -> bool:
     mode = call.get("compute_mode", 0) if "p" in call.op.parameters else _ALWAYS_BY_PRODUCT
-    rows = max(call["x1"].shape[-2], call["x2"].shape[-2])
+    rows = max((call.part.shapes[name] if call.part else call[name].shape)[-2] for name in ("x1", "x2"))
     return call.get("p", 2) != 2 or not (mode == _ALWAYS_BY_PRODUCT or (mode == 0 and rows > _MOST_DIRECT_ROWS))
 
 
