@@ -71,20 +71,22 @@ def _grouped_products(randn, device):
     def half(*shape):
         return randn(*shape).bfloat16()
 
-    offsets = torch.tensor([16, 16, 64], dtype=torch.int32, device=device)
+    offsets = torch.tensor([16, 24, 64], dtype=torch.int32, device=device)
     yield aten._grouped_mm.default, half(64, 16), half(3, 32, 16).mT, offsets
     yield aten._grouped_mm.default, half(16, 64), half(32, 64).mT, offsets
     yield aten._grouped_mm.default, half(3, 32, 16), half(64, 16).mT, offsets
 
 
-def _synchronized_batch_norm(randn):
-    """It has no CPU kernels."""
+def only_on_a_gpu(randn):
+    """Synchronized batch norm, and a product in float8 with a scale for each row and column."""
     x, gradient, (weight, bias, mean) = randn(6, 16, 20), randn(6, 16, 20), randn(3, 16)
     inverse, counts = weight.abs(), torch.full((16,), 120, dtype=torch.int32, device=x.device)
     yield aten.batch_norm_stats.default, x, 1e-5
     yield aten.batch_norm_elemt.default, x, weight, bias, mean, inverse, 1e-5
     yield aten.batch_norm_backward_reduce.default, gradient, x, mean, inverse, weight, True, True, True
     yield aten.batch_norm_backward_elemt.default, gradient, x, mean, inverse, weight, bias, mean, counts
+    left, right = (randn(rows, 16).to(torch.float8_e4m3fn) for rows in (48, 32))
+    yield aten._scaled_mm.default, left, right.T, randn(48, 1).abs(), randn(1, 32).abs(), None, None, torch.bfloat16
 
 
 def calls(device):
@@ -151,10 +153,11 @@ def calls(device):
         (aten._euclidean_dist.default, randn(60, 4), randn(50, 4)),
         (aten._cdist_forward.default, randn(2, 30, 4), randn(2, 50, 4), 1.0, None),
         (aten.multinomial.default, randn(100, 30).abs(), 2),
+        (aten._int_mm.default, (randn(40, 16) * 30).char(), (randn(48, 16) * 30).char().T),
         *_losses(randn, device),
         *_grouped_products(randn, device),
         *_convolutions(chooser, randn),
-        *(_attention(randn) if device == "cpu" else _synchronized_batch_norm(randn)),
+        *(_attention(randn) if device == "cpu" else only_on_a_gpu(randn)),
     ]
     return [(func, rest[:-1], rest[-1]) if isinstance(rest[-1], dict) else (func, rest, {}) for func, *rest in listed]
 

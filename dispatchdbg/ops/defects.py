@@ -30,7 +30,7 @@ _DEFECTS = [
     Defect("embedding_dense_backward", "cpu", _HALVES, "it sums in half precision", "keep the table in float32"),
     Defect("grid_sampler_2d_backward", "cpu cuda", _HALVES, "it sums in half precision"),
     Defect("soft_margin_loss soft_margin_loss_backward", "cpu", _FLOAT16, "it overflows float16 inside"),
-    Defect("nll_loss_forward", "cpu", _FLOAT16, "it overflows float16 before it takes the mean"),
+    Defect("nll_loss_forward nll_loss2d_forward", "cpu", _FLOAT16, "it overflows float16 before it takes the mean"),
     Defect("_euclidean_dist _cdist_forward", "cpu cuda", _FLOAT16, "it overflows float16 in its squares"),
     Defect("_segment_reduce_backward", "cpu", _FLOAT16, "the gradient of a product overflows float16 inside"),
     Defect("logit", "cpu", _HALVES, "it rounds 1 - eps to 1"),

@@ -14,7 +14,7 @@ from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.operator import operator_of
 from dispatchdbg.ops.reference_devices import ReferenceDevices
 from dispatchdbg.ops.subject import Subject
-from tests.indivisible import calls, judge_twins
+from tests.indivisible import calls, judge_twins, only_on_a_gpu
 from tests.judging import StandInDevices, assert_right, judge, planted, sliced_above
 
 aten = torch.ops.aten
@@ -31,6 +31,19 @@ def test_one_wrong_element_is_found_in_calls_that_have_no_independent_axis(make)
             for judgement in healthy:
                 assert (judgement.unchecked, judgement.mismatch, judgement.sampled) == (None, None, False), func
             assert faulty.mismatch, func
+
+
+def test_ops_with_no_cpu_kernel_are_divided_too():
+    for func, *args in only_on_a_gpu(torch.randn):
+        call = Call(op := operator_of(func), op.bind(args, {}))
+        wide = reference.widen(call, {})
+        claims = reference.claims_for(wide, {name: torch.zeros(()) for name in call.result_names()})
+        results = [claim.expected.to(call.get("out_dtype", torch.float32)) for claim in claims.values()]
+        gives = tuple(results) if len(results) > 1 else results[0]
+        with sliced_above(128), mock.patch.object(reference, "MOST_WHOLE", 1000):
+            assert_right(judge(func, *args, gives=gives, devices=StandInDevices(256)))
+            results[-1].view(-1)[-1] += 100
+            assert judge(func, *args, gives=gives, devices=StandInDevices(256)).mismatch, func
 
 
 def test_a_sample_of_them_raises_no_alarm():

@@ -43,6 +43,6 @@ declare(
     _linalg_check_errors _assert_async _is_all_true _is_any_true _histogramdd_bin_edges _histogramdd_from_bin_tensors
     segment_reduce _segment_reduce_backward _unsafe_masked_index _unsafe_masked_index_put_accumulate
     unfold_backward repeat_interleave nonzero_static tril_indices triu_indices
-    _pack_padded_sequence fft_fftfreq fft_rfftfreq _int_mm _to_sparse _to_dense _sparse_mm_reduce_impl
+    _pack_padded_sequence fft_fftfreq fft_rfftfreq _to_sparse _to_dense _sparse_mm_reduce_impl
     _sparse_mm_reduce_impl_backward sparse_sampled_addmm _sparse_addmm _sparse_sparse_matmul _sparse_sum _coalesce"""
 )

@@ -114,7 +114,7 @@ def _chosen_scores(call: Call, place: Place) -> Call | None:
     scores, target, weight = call["self"].detach(), reference.moved(call["target"], place.device), call["weight"]
     if scores.dim() < 2 or "output" in call.arguments:
         return None
-    ignored, classes = target == call["ignore_index"], scores.shape[1]
+    ignored = target == call["ignore_index"]
     labels = target.masked_fill(ignored, 0).long().unsqueeze(1)
     chosen = scores.new_empty(labels.shape, device=place.device)
     axes = [Axis(size, {"scores": dim}) for dim, size in enumerate(scores.shape) if dim != 1]
@@ -123,7 +123,7 @@ def _chosen_scores(call: Call, place: Place) -> Call | None:
         into.copy_(reference.moved(part, place.device).gather(1, own))
     if weight is None:
         return call.with_arguments(self=chosen, target=-ignored.long(), ignore_index=-1)
-    weights = reference.moved(weight, place.device)[labels.clamp(0, classes - 1)].squeeze(1)
+    weights = reference.moved(weight, place.device)[labels.squeeze(1)]
     return replace(call, through=_weighted_loss).with_arguments(self=chosen.squeeze(1), target=ignored, weight=weights)
 
 

@@ -94,6 +94,12 @@ def _grid_generator_backward(call: Call) -> Outputs:
     )
 
 
+@provides("reference", "_int_mm")
+def _integer_product(call: Call) -> Outputs:
+    """float64 holds its sums exactly, and takes pieces of any shape, as a GPU's integer kernel does not."""
+    return named(call, (call["self"].double() @ call["mat2"].double()).long().int())
+
+
 def _descaled(matrix: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     """By one number, one for each row or column, or one for each block."""
     if scale.numel() == 1:
