@@ -1,7 +1,11 @@
 """The parts of a run that its trace does not hold, and the detectors that its recording turned off."""
 
+import difflib
 import itertools
+from collections.abc import Iterable, Iterator
 
+from dispatchdbg.analysis.selection import distinct
+from dispatchdbg.model import patterns
 from dispatchdbg.model.findings import Conclusions
 from dispatchdbg.model.run import State
 from dispatchdbg.store.reader import Trace
@@ -20,6 +24,7 @@ def examine(trace: Trace, found: Conclusions) -> None:
         found.left_out.append(f"all but steps {steps}")
     if only := info.options.get("only"):
         found.left_out.append(f"all but {only} from the shadow")
+        found.notes += misspelled(trace, patterns.words(only))
     if info.options.get("light"):
         found.inconclusive_reasons.append(
             "a light trace holds no values, so it has no replay and no search for NaN: record without light"
@@ -35,6 +40,17 @@ def examine(trace: Trace, found: Conclusions) -> None:
     if info.options.get("stress"):
         found.notes.append(f"streams were delayed at random, with stress_seed={info.options.get('stress_seed')}")
     found.inconclusive_reasons += filter(None, [dropped(trace)])
+
+
+def misspelled(trace: Trace, only: Iterable[str]) -> Iterator[str]:
+    """A sentence for each word of an `only` that names nothing."""
+    for word in only:
+        ops, modules = (distinct(trace.columns(name)[name]) for name in ("op", "module"))
+        if any(patterns.names_op(word, op) for op in ops) or any(patterns.names_module(word, one) for one in modules):
+            continue
+        names = [*(op.split(".")[1] for op in ops if "." in op), *modules]
+        guess = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(word, names, 1))
+        yield f"`only` has {word}, which is no op or module of this trace{guess}"
 
 
 def last_dropped_step(trace: Trace) -> int:

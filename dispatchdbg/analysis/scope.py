@@ -1,6 +1,5 @@
 """The `steps` and `only` of a bisect: which ops are to be checked, and which others a replay must run to reach them."""
 
-import difflib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -11,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dispatchdbg.analysis import gaps
-from dispatchdbg.analysis.selection import as_mask, is_computing, is_one_of, matching, mentions
+from dispatchdbg.analysis.selection import as_mask, distinct, is_computing, is_one_of, matching, mentions
 from dispatchdbg.analysis.uses import Mask, Uses, field_of
 from dispatchdbg.model import patterns
 from dispatchdbg.model.coverage import Reason
@@ -68,8 +67,8 @@ class Scope:
         """With each replay of a CUDA graph, since its ops have names and modules of their own."""
         if not self.only:
             return self._in_steps(batch)
-        ops = is_one_of(batch["op"], GRAPH_REPLAY, *filter(self._names_op, _distinct(batch["op"])))
-        modules = is_one_of(batch["module"], *filter(self._names_module, _distinct(batch["module"])))
+        ops = is_one_of(batch["op"], GRAPH_REPLAY, *filter(self._names_op, distinct(batch["op"])))
+        modules = is_one_of(batch["module"], *filter(self._names_module, distinct(batch["module"])))
         return self._in_steps(batch) & (as_mask(ops) | as_mask(modules))
 
     def spans(self, trace: Trace) -> list[Span]:
@@ -142,22 +141,10 @@ class Scope:
             ends = pc.min_max(table["step"].filter(is_one_of(table["role"], Role.COMPUTE, Role.OPAQUE))).as_py()
             held = f": it has steps {ends['min']} to {ends['max']}" if ends["min"] is not None else ""
             found.inconclusive_reasons.append(f"the trace has no op that computes in steps {self.steps}{held}")
-        if not self.only:
-            return
-        ops, modules = (_distinct(trace.columns(name)[name]) for name in ("op", "module"))
-        for word in self.only:
-            one = Scope(only=[word])
-            if not any(map(one._names_op, ops)) and not any(map(one._names_module, modules)):
-                names = [*(op.split(".")[1] for op in ops if "." in op), *modules]
-                guess = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(word, names, 1))
-                found.inconclusive_reasons.append(f"`only` has {word}, which is no op or module of this trace{guess}")
+        found.inconclusive_reasons += gaps.misspelled(trace, self.only)
 
 
 EVERYTHING = Scope()
-
-
-def _distinct(column: pa.Array) -> list[str]:
-    return list(pc.unique(column).drop_null().to_pylist())
 
 
 def _backward(trace: Trace, span: Span) -> Iterator[pa.RecordBatch]:

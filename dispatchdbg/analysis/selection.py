@@ -86,3 +86,7 @@ def touching(trace: Trace, storage: int, *, before: int) -> Iterator[Event]:
         return pc.is_in(batch["index"], batch["index"].take(pa.concat_arrays(rows)))
 
     return trace.where(["inputs", "outputs"], test, backward=True, before=before, storage=storage)
+
+
+def distinct(column: pa.Array) -> list[str]:
+    return list(pc.unique(column).drop_null().to_pylist())
