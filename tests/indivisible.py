@@ -64,6 +64,7 @@ def _losses(randn, device):
     scores, labels = randn(2, 40, 6, 7).log_softmax(1), (randn(2, 6, 7).abs() * 9).long()
     for weight, reduction in ((None, 1), (randn(40).abs(), 1), (randn(40).abs(), 2)):
         yield aten.nll_loss2d_forward.default, scores, labels, weight, reduction, 3
+    yield aten.nll_loss2d_backward.default, randn(2, 6, 7), scores, labels, None, 0, 3, randn(1)[0]
     yield aten.nll_loss_forward.default, randn(84, 40), labels.flatten(), randn(40).abs(), 1, 3
 
 
@@ -154,6 +155,7 @@ def calls(device):
         (aten._cdist_forward.default, randn(2, 30, 4), randn(2, 50, 4), 1.0, None),
         (aten.multinomial.default, randn(100, 30).abs(), 2),
         (aten._int_mm.default, (randn(40, 16) * 30).char(), (randn(48, 16) * 30).char().T),
+        (aten.linalg_cross.default, randn(500, 3), randn(1, 3)),
         *_losses(randn, device),
         *_grouped_products(randn, device),
         *_convolutions(chooser, randn),

@@ -67,10 +67,10 @@ class Check:
             self._early = list(map(self._subject.take, self._pieces()))
         except NoReference as refusal:
             self._early = refusal
-            self._has_inputs = self._goes_by_chunks(refusal) and self._keep_inputs(None)
+            self._has_inputs = self._goes_by_chunks(refusal, {}) and self._keep_inputs(None)
 
-    def _goes_by_chunks(self, refusal: NoReference) -> bool:
-        return refusal.reason == Reason.TOO_LARGE and chunks.can_check(self._call)
+    def _goes_by_chunks(self, refusal: NoReference, outputs: Outputs) -> bool:
+        return refusal.reason == Reason.TOO_LARGE and chunks.can_check(self._call, outputs)
 
     def _keep_inputs(self, accelerator: Accelerator | None) -> bool:
         """Copy those that the op is about to overwrite. False if there is no room for them."""
@@ -150,7 +150,7 @@ class Check:
                 return self._judge_with(accelerator)
             return self._judge_on_the_cpu()
         except NoReference as refusal:
-            if not (self._has_inputs and self._goes_by_chunks(refusal)):
+            if not (self._has_inputs and self._goes_by_chunks(refusal, outputs)):
                 raise
         return chunks.judge(self._subject.call, outputs)
 

@@ -47,19 +47,18 @@ def require_room(size: int) -> None:
         raise NoReference(Reason.TOO_LARGE)
 
 
-def can_check(call: Call) -> bool:
-    rule, tensors = rule_for(call.op), [tensor for _, tensor in call.tensors()]
+def can_check(call: Call, outputs: Outputs) -> bool:
+    rule, tensors = rule_for(call.op), [*dict(call.tensors()).values(), *outputs.values()]
     if any(map(sparse.is_sparse, tensors)) or not is_classified(call.op):
         return False
-    is_integral = bool(tensors) and not any(is_inexact(tensor.dtype) for tensor in tensors)
+    is_integral = not any(is_inexact(tensor.dtype) for tensor in tensors)
     return bool(rule.chunks) or ((rule.exact or is_integral) and not (rule.claims or call.draws))
 
 
 def by_the_kernel(call: Call, outputs: Outputs) -> Iterator[Chunk]:
-    if not rule_for(call.op).exact and any(is_inexact(tensor.dtype) for tensor in outputs.values()):
-        raise NoReference(Reason.TOO_LARGE)
     require_room(sum(tensor.nbytes for tensor in {**dict(call.tensors()), **outputs}.values()))
-    for name, (actual, expected, *_) in reference.direct_claims(reference.snapshot(call), outputs).items():
+    on_host = {name: reference.to_host(tensor) for name, tensor in outputs.items()}
+    for name, (actual, expected, *_) in reference.claims_for(reference.snapshot(call), on_host).items():
         if actual.shape != expected.shape:
             yield Chunk(name, actual, expected)
         for box in boxes(actual.shape):

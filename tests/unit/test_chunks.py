@@ -56,6 +56,8 @@ def movements(x):
     yield aten.index.Tensor, (row, [index]), {}
     yield aten.take.default, (x, index), {}
     yield aten.masked_scatter_.default, (x, mask, x.flip(0)), {}
+    yield aten.index_put_.default, (row, [index], x[1, :300]), {}
+    yield aten.scatter.value, (row, 0, index, 2), {}
     yield aten.roll.default, (row, [7]), {}
     yield aten.split_with_sizes_copy.default, (row, [100, 400]), {}
     yield aten._chunk_cat.default, ([x, row], 0, 2), {}
@@ -106,6 +108,13 @@ def test_results_that_agree_with_each_other_can_still_be_wrong():
     assert judge(aten.argmax.default, x, gives=x[: x.argmax()].argmax()).mismatch
     assert judge(aten.median.default, x, gives=x.median() + 0.5).mismatch
     assert judge(aten.nonzero.default, x, gives=x[:-9].nonzero()).mismatch
+
+
+def test_any_of_the_values_written_to_one_place_may_stay():
+    x, index, values = torch.zeros(500), torch.tensor([7, 7]), torch.tensor([1.0, 2.0])
+    for stays, is_right in ((1.0, True), (2.0, True), (3.0, False)):
+        judgement = judge(aten.index_put.default, x, [index], values, gives=x.index_fill(0, index, stays))
+        assert (judgement.unchecked, not judgement.mismatch) == (None, is_right)
 
 
 def test_a_host_that_is_short_of_memory_leaves_it_unchecked():

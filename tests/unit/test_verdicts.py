@@ -62,6 +62,11 @@ def test_what_only_and_steps_leave_out_is_no_obstacle(path):
     assert "left out at your request: all but steps 0; all but ones from the shadow" in str(report)
 
 
+def test_a_misspelled_only_gets_a_note(path):
+    notes = with_a_custom_op(path, shadow=True, only="ones,dubble").report.notes
+    assert notes == ["`only` has dubble, which is no op or module of this trace; did you mean double?"]
+
+
 def test_ignore_mutes_a_finding_and_the_ops_after_it_are_still_checked(path):
     with dispatchdbg.trace(path):
         x = torch.arange(12.0).view(4, 3)
@@ -96,7 +101,7 @@ def test_an_ignore_that_matches_nothing_warns(path, pattern, warning):
 def test_an_op_that_is_too_large_to_check(path, limit, verdict):
     with dispatchdbg.trace(path):
         torch.ones(2).sum()
-        torch.arange(50)
+        torch.arange(50.0)
     with mock.patch.object(reference, "MOST_WHOLE", limit):
         found = replay_here(path)
     assert found.verdict == verdict

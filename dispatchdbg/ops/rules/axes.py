@@ -66,7 +66,7 @@ def _factory(call: Call) -> list[Split]:
 @provides(
     "splits",
     """_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data cummax cummin sort topk
-    glu glu_backward slice_backward slice_scatter index_select index_add index_copy index_fill""",
+    glu glu_backward slice_backward slice_scatter index_select index_add index_copy index_fill linalg_cross""",
 )
 def _along_a_dimension(call: Call) -> list[Split]:
     like = next(tensor for _, tensor in call.tensors() if tensor.numel())
@@ -401,9 +401,12 @@ def _bag_by_column(call: Call) -> list[Split]:
 
 @provides("splits", "nll_loss_backward nll_loss2d_backward")
 def _nll_backward(call: Call) -> list[Split]:
-    """Given the total weight, the samples are independent."""
-    names = [name for name in ("grad_output", "self", "target") if call[name].dim()]
-    return [Split([Axis(len(call["self"]), dict.fromkeys([*names, "0"], 0))])] if call["self"].dim() > 1 else []
+    """Given the total weight, the samples and pixels are independent."""
+    scores, labelled = call["self"], [name for name in ("grad_output", "target") if call[name].dim()]
+    places = enumerate(_except(scores, [1]) if scores.dim() > 1 else [])
+    return [
+        Split([Axis(scores.shape[dim], {"self": dim, "0": dim} | dict.fromkeys(labelled, at)) for at, dim in places])
+    ]
 
 
 @provides("splits", "stack")

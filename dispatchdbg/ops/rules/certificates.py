@@ -1,4 +1,4 @@
-"""Verifying a huge selection in linear time, with no second sort and no kernel that could share its fault."""
+"""What `ops/chunks.py` asks of huge selections and indexed writes. It takes linear time, so nothing is sorted again."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -11,6 +11,7 @@ from dispatchdbg.model.coverage import Reason
 from dispatchdbg.ops import chunks, slices
 from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.mismatch import Positions
+from dispatchdbg.ops.precision import is_inexact
 from dispatchdbg.ops.reference import to_host
 from dispatchdbg.ops.registry import Chunk, NoReference, provides
 
@@ -48,6 +49,14 @@ def _masked(call: Call, outputs: Outputs) -> Iterator[Chunk]:
     (source, mask), ((name, output),) = torch.broadcast_tensors(call.first, mask), outputs.items()
     kept = (chunks.within(source, box)[chunks.within(mask, box)] for box in chunks.boxes(source.shape))
     return _compacted(name, output, kept)
+
+
+@provides("chunks", "index_put _index_put_impl index_copy put scatter")
+def _written(call: Call, outputs: Outputs) -> Iterator[Chunk]:
+    if is_inexact(call.first.dtype) and (call.get("accumulate") or call.get("reduce")):
+        raise NoReference(Reason.TOO_LARGE)
+    chunks.require_room(call.first.numel() * torch.int64.itemsize)  # to tell which writes went to one place
+    return chunks.by_the_kernel(call, outputs)
 
 
 def _in_runs(row: torch.Tensor) -> Iterator[torch.Tensor]:
