@@ -15,6 +15,7 @@ from dispatchdbg.analysis import ahead
 from dispatchdbg.analysis.history import summaries
 from dispatchdbg.model.findings import Conclusions
 from dispatchdbg.record.summary import conclude
+from dispatchdbg.record.watchdog.pauses import Pauses
 from dispatchdbg.store import lifecycle, step_summaries
 from dispatchdbg.store.draft import Draft, files_in
 from dispatchdbg.store.draft_trace import DraftTrace
@@ -23,7 +24,6 @@ from dispatchdbg.store.paths import TracePaths
 from dispatchdbg.store.row_draft import key_of
 from dispatchdbg.store.tail import Tail
 
-_VALUES_PAUSE_S = 0.02
 _LONGEST_WAIT_S = 0.2
 _SPARE_DESCRIPTORS, _MOST_DESCRIPTORS = 64, 1 << 14
 
@@ -38,6 +38,7 @@ class Drafter:
         self.trace = DraftTrace(self._draft, paths)
         self.trace.refresh(tail.info)
         self._is_behind, self._failure = False, list[Exception]()
+        self.end = 0  # the index after the latest event that it has seen
         self._summarized = -1  # the latest such segment
         self._advanced = self._due = time.monotonic()
         self._stop, self._descriptors = threading.Event(), _reserve_descriptors()
@@ -46,9 +47,11 @@ class Drafter:
         self._copier.start()
 
     def _copy_values(self) -> None:
+        pause, pauses = 0.0, Pauses()
         try:
-            while self._draft.values and not self._stop.wait(0 if self._draft.values.advance() else _VALUES_PAUSE_S):
-                pass
+            while self._draft.values and not self._stop.wait(pause):
+                has_more = self._draft.values.advance()
+                pause = pauses.after(had_work=has_more) * (not has_more)
         except Exception as error:
             self._failure.append(error)
 
@@ -58,6 +61,7 @@ class Drafter:
             raise error
         try:
             self._tail.refresh(devices=False)
+            self.end = self._tail.logs.end
             if not (self._is_behind or (time.monotonic() >= self._due and self._draft.rows.has_work())):
                 return False
             self._tail.refresh()

@@ -8,12 +8,12 @@ from dispatchdbg.analysis import ahead
 from dispatchdbg.model.errors import describe
 from dispatchdbg.record.watchdog.drafter import Drafter
 from dispatchdbg.record.watchdog.monitor import Monitor
+from dispatchdbg.record.watchdog.pauses import Pauses
 from dispatchdbg.report import console
 from dispatchdbg.store.log import UnreadableLog
 from dispatchdbg.store.paths import TracePaths
 from dispatchdbg.store.tail import Tail
 
-_DRAFT_PAUSE_S = 0.015
 _PAUSE_S = 1.0
 _URGENT_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 5.0
@@ -30,28 +30,30 @@ class Duties:
         self._monitor = Monitor(paths, self._tail)
         self.drafter: Drafter | None = None
         self._drafts = self._failures = 0
+        self._pauses = Pauses()
 
     def run(self, over: threading.Event) -> None:
         due, pause = 0.0, 0.0
         while not over.wait(pause):
-            pause = 0 if self._draft() else _DRAFT_PAUSE_S
+            pause = self._draft()
             if (began := time.monotonic()) >= due and self._failures < _MOST_FAILURES and not over.is_set():
                 self._look()
                 least, share = (_URGENT_PAUSE_S, 1) if self._urgent else (_PAUSE_S, 4)
                 now = time.monotonic()
                 due = now + min(max(least, (now - began) * share), _LONGEST_PAUSE_S)
 
-    def _draft(self) -> bool:
-        """Whether more is waiting."""
+    def _draft(self) -> float:
+        """Gives the pause before its next turn."""
         try:
             if self.drafter is None and self._drafts < _MOST_DRAFTS:
                 self._drafts += 1
                 self.drafter = Drafter(self._paths, self._tail)
             if self.drafter:
-                return self.drafter.advance()
+                end, has_more = self.drafter.end, self.drafter.advance()
+                return self._pauses.after(had_work=has_more or self.drafter.end != end) * (not has_more)
         except Exception:  # such as a full disk. The journal is whole, and whoever finishes it says what is wrong
             self.give_up_draft()
-        return False
+        return self._pauses.after(had_work=False)
 
     def give_up_draft(self) -> None:
         if self.drafter:
