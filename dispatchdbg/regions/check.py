@@ -130,7 +130,10 @@ class RegionCheck:
         }
 
     def _may_change(self, name: str) -> bool:
-        return name[0].isdigit() or any(
+        """The capture misses a write through an op that returns its input in eager mode alone, as idle dropout does."""
+        if name[0].isdigit() or self.eager[name].untyped_storage() in self._eager.written:
+            return True
+        return any(
             self._call.inputs[at].untyped_storage() == self._call.inputs[position_in(name)].untyped_storage()
             for at in self._call.graph.mutated
         )
