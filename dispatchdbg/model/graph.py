@@ -20,6 +20,7 @@ from dispatchdbg.model.conformance import conforms
 from dispatchdbg.model.events import Event, Frame
 
 HIGHER_ORDER = "higher_order."
+FUNCTION = f"{HIGHER_ORDER}autograd_function_apply"  # its bodies are an autograd.Function's forward and backward
 
 
 @dataclass
@@ -100,6 +101,14 @@ class Graph:
                 found.append(at)
                 needed.update(node.reads)
         return found[::-1]
+
+    def following(self, value: int) -> Iterator[int]:
+        """The positions of the nodes that are computed from a value, in order."""
+        reached = {value}
+        for at, node in enumerate(self.nodes):
+            if reached.intersection(node.reads):
+                reached.update(node.results)
+                yield at
 
     def part(self, kept: Iterable[int], inputs: list[Input], outputs: list[int]) -> Self:
         """Some of its nodes, by position, as a graph of their own."""

@@ -11,7 +11,7 @@ import torch
 from dispatchdbg import compiler_compat, torch_compat
 from dispatchdbg.compiler_compat import tree_leaves
 from dispatchdbg.model.events import Access
-from dispatchdbg.model.graph import HIGHER_ORDER, Graph, Node, tagged
+from dispatchdbg.model.graph import FUNCTION, Graph, Node, tagged
 from dispatchdbg.model.violation import Violation
 from dispatchdbg.ops import domains
 from dispatchdbg.ops.call import Call, Outputs
@@ -140,8 +140,7 @@ def _in_traced_bodies(graph: Graph, is_traced: bool = False) -> set[int]:
     found = {id(node) for node in graph.nodes if is_traced}
     for node in graph.nodes:
         for body in tagged([node.args, node.kwargs], "graph"):
-            is_function = node.op == f"{HIGHER_ORDER}autograd_function_apply"
-            found |= _in_traced_bodies(graph.bodies[body], is_traced or not is_function)
+            found |= _in_traced_bodies(graph.bodies[body], is_traced or node.op != FUNCTION)
     return found
 
 

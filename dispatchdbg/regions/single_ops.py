@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
+from dispatchdbg import compiler_compat
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Access, Role
 from dispatchdbg.ops import flags
+from dispatchdbg.ops.arguments import dtype_name
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.check import Check, Judgement
+from dispatchdbg.ops.mismatch import output_label
 from dispatchdbg.regions.call import RegionCall, copies
 from dispatchdbg.regions.draws import DrawLog
 from dispatchdbg.regions.eager import EagerRun, OpFailed, Place
@@ -54,6 +59,29 @@ def custom_calls(region: RegionCall, log: DrawLog | None) -> list[tuple[Place, C
 
     EagerRun(region, log, keep).evaluate()
     return list(found.values())
+
+
+def unlike_its_fake(call: Call) -> str | None:
+    """How a custom op's result differs from what its fake function told the compiler."""
+    mode = compiler_compat.new_fake_mode()
+    fakes = call.map(lambda _, tensor: mode.from_tensor(tensor, static_shapes=True))
+    with mode:
+        promised = fakes.outputs(call.op.func(**fakes.arguments))
+    for name, real in call.run().items():
+        label, fake = output_label(name, len(promised) > 1), promised.get(name, real)
+        # The stride of a dimension of size 1 is never used, and a size that depends on data is a symbol.
+        steps = [
+            [step for size, step in zip(real.shape, one.stride(), strict=False) if size > 1] for one in (real, fake)
+        ]
+        if real.dtype != fake.dtype:
+            return f"its {label} is {dtype_name(real.dtype)}, and not {dtype_name(fake.dtype)}"
+        if any(isinstance(size, torch.SymInt) for size in fake.shape):
+            continue
+        if real.shape != fake.shape:
+            return f"its {label} has the shape {list(real.shape)}, and not {list(fake.shape)}"
+        if real.numel() and steps[0] != steps[1]:
+            return f"its {label} has the strides {list(real.stride())}, and not {list(fake.stride())}"
+    return None
 
 
 def first_faulty_op(region: RegionCall, log: DrawLog | None) -> JudgedOp | None:

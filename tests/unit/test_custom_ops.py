@@ -89,6 +89,15 @@ def test_with_no_reference_an_op_must_agree_with_itself(tmp_path, body, wrap, ki
 
 
 @needs_the_compiler
+def test_a_fake_function_that_misleads_the_compiler(tmp_path):
+    """Its healthy twin is that of the test above."""
+    program = support.script(tmp_path, UNDEFINED.format(body="x * 2", wrap="torch.compile"))
+    (finding,) = support.bisect(support.record(tmp_path, program)[0], "--import", program)["findings"]
+    assert (finding["op"], finding["line"]) == ("mine.double.default", support.line_of(program))
+    assert finding["message"].endswith("fake function says: its output has the strides [1, 4], and not [6, 1]")
+
+
+@needs_the_compiler
 def test_a_random_op_inside_a_region_is_not_accused_and_can_be_accepted(tmp_path):
     program = support.script(
         tmp_path, UNDEFINED.format(body="torch.randn(x.shape) + x.contiguous()", wrap="torch.compile")

@@ -53,10 +53,24 @@ def test_a_wrong_op_is_narrowed_down_and_reproduced(tmp_path, right, phase):
     assert [support.python(script, program, env={"HEALTHY": healthy}).returncode for healthy in ("", "1")] == [1, 0]
 
 
+TWO_GRADIENTS = """
+
+    @torch.compile
+    def model(x, y):
+        left = x.sin()  # culprit
+        right = y.exp()
+        return left + right
+
+
+    torch.manual_seed(0)
+    model(torch.randn(4, requires_grad=True), torch.randn(4, requires_grad=True)).sum().backward()
+"""
+
+
 def test_without_the_faulty_pass_the_recorded_digests_still_show_it(tmp_path):
-    program = miscompiled(tmp_path, "sin.default", "tanh.default", MODEL)
+    program = miscompiled(tmp_path, "cos.default", "tanh.default", TWO_GRADIENTS)
     (finding,) = support.bisect(support.record(tmp_path, program)[0])["findings"]
-    assert finding["kind"] == "wrong-result"
+    assert place(finding) == ("wrong-result", "aten.sin.default", support.line_of(program))
     assert any("--import" in line for line in finding["help"])
     assert support.bisect(support.record(tmp_path, program, healthy=True)[0])["verdict"] == "clean"
 

@@ -7,7 +7,7 @@ from typing import Any
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import DispatchdbgError
 from dispatchdbg.model.events import CAPTURE, COMPILED_REGION, GRAPH, GRAPH_REPLAY, Phase, short_name
-from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, add_once
+from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Related, add_once
 from dispatchdbg.replay.ipc.client import OutOfTime, Worker, WorkerDied
 from dispatchdbg.replay.narrow.client import IsolatedRegion
 from dispatchdbg.replay.narrow.messages import Variant
@@ -108,6 +108,9 @@ def _narrow(finding: Finding, region: IsolatedRegion) -> None:
     region.deadline, name = deadline, short_name(finding.op or "")
     _move(finding, region.place(search.kept))
     finding.evidence |= {"narrowed": search.finished, "variant": search.variant._asdict(), "reproduced": True}
+    if "fake" in finding.evidence:
+        _blame_fake(finding, name)
+        return
     subject = f"{'the backward of ' * (finding.phase == Phase.BACKWARD)}{short_name(finding.op or '')}"
     if finding.kind == FindingKind.WRONG_RESULT:
         finding.message = f"{subject} is compiled wrongly: {finding.message.replace(name, 'its region', 1)}"
@@ -123,6 +126,14 @@ def _narrow(finding: Finding, region: IsolatedRegion) -> None:
         finding.notes.append("it takes dynamic shapes")
     with contextlib.suppress(OutOfTime):
         _try_ways_out(finding, region, search, _find_stage(finding, region, search))
+
+
+def _blame_fake(finding: Finding, region: str) -> None:
+    finding.notes.append(f"as a result, {finding.message.replace(region, 'its region', 1)}")
+    fault = finding.evidence["fake"]
+    finding.message = f"{short_name(finding.op or '')} does not return what its fake function says: {fault}"
+    finding.evidence["stage"] = "kernel"
+    finding.help.append("make the op and its register_fake function agree; torch.library.opcheck tests that")
 
 
 def _place_by_outputs(finding: Finding, region: IsolatedRegion) -> None:
@@ -142,6 +153,10 @@ def _place_by_outputs(finding: Finding, region: IsolatedRegion) -> None:
         if not any(one.role == "fused" for one in place.related):
             _move(finding, place)
             finding.notes.append("only this line's ops lead to the wrong result and to no right one")
+        else:
+            last = Related("fused", f"with {short_name(place.op or '')}", place.index, place.op, place.file, place.line)
+            finding.related += [*(one for one in place.related if one.role == "fused"), last]
+            finding.notes.append("the ops of these lines lead to the wrong result and to no right one")
 
 
 def _find_stage(finding: Finding, region: IsolatedRegion, search: Narrowing) -> str | None:

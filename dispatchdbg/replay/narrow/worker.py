@@ -1,5 +1,6 @@
 """The worker's side of narrowing a region: compiling a variant of it, and judging that."""
 
+import contextlib
 import gc
 import re
 from dataclasses import asdict
@@ -19,8 +20,9 @@ from dispatchdbg.regions import cut
 from dispatchdbg.regions.call import RegionCall
 from dispatchdbg.regions.check import RegionCheck
 from dispatchdbg.regions.compiler import Compiled
-from dispatchdbg.regions.eager import Place
+from dispatchdbg.regions.eager import OpFailed, Place
 from dispatchdbg.regions.findings import event_at, part_of
+from dispatchdbg.regions.single_ops import custom_calls, unlike_its_fake
 from dispatchdbg.replay.ipc.messages import Send
 from dispatchdbg.replay.isolate.messages import Symptom
 from dispatchdbg.replay.narrow import stale
@@ -123,7 +125,8 @@ class RegionWorker:
         """A finding that has only the place of these nodes: that of the likeliest, and the other lines as related."""
         nodes = [self.call.graph.nodes[at] for at in kept]
         # The last op is where the values go wrong. Those before it only make the compiler take that path.
-        culprit = max(reversed(nodes), key=lambda node: (node.draws, not self._is_view(node)))
+        last = max(reversed(nodes), key=lambda node: (node.draws, not self._is_view(node)))
+        culprit, fake = self._wrong_fake(nodes) or (last, None)
         event, *others = (
             event_at(self.event, self.call.graph, Place(node, node.op, self.call.tangents is not None))
             for node in (culprit, *nodes)
@@ -135,12 +138,20 @@ class RegionWorker:
         finding.evidence = {
             "nodes": [short_name(node.op) for node in nodes],
             "random_nodes": sum(node.draws for node in nodes),
-        }
+        } | ({"fake": fake} if fake else {})
         return finding.to_json()
 
     def _is_view(self, node: Node) -> bool:
         op = self.call.program.operator(node.op)
         return op is not None and op.role == Role.VIEW
+
+    def _wrong_fake(self, nodes: list[Node]) -> tuple[Node, str] | None:
+        """One of these nodes that is a custom op whose fake function misleads the compiler, and how it does."""
+        with contextlib.suppress(OpFailed, RuntimeError):
+            for place, inner in () if self.call.graph.is_built_in else custom_calls(self.call, None):
+                if place.node in nodes and place.op == place.node.op and (text := unlike_its_fake(inner)):
+                    return place.node, text
+        return None
 
     def stale(self, wrong: list[str]) -> tuple[int, str] | None:
         """The node that a missing guard makes wrong, and how."""
@@ -159,11 +170,14 @@ class RegionWorker:
         return are_close(ref.digest, self._setup.digest(tensor), ref.numel, _DRIFT * roundoff(tensor.dtype))
 
     def suspects(self, wrong: list[str]) -> list[int]:
-        """With no compiler to ask: the nodes that lead to the wrong outputs, and to no right one."""
+        """With no compiler to ask: the nodes that lead to the wrong outputs or gradients, and to no right one."""
         graph = self.call.graph
-        if self.call.tangents is not None or not all(name[0].isdigit() for name in wrong):
+        if not all(name[0].isdigit() for name in wrong):
             return []
-        sources = [set(graph.leading_to(output)) for output in graph.outputs]
+        if self.call.tangents is None:
+            sources = [set(graph.leading_to(output)) for output in graph.outputs]
+        else:
+            sources = [set(graph.following(item.value) if item.requires_grad else ()) for item in graph.inputs]
         positions = set(map(position_in, wrong))
         right = set().union(*(nodes for at, nodes in enumerate(sources) if at not in positions))
         return sorted(set.intersection(*(sources[at] for at in positions)) - right)

@@ -20,6 +20,7 @@ from dispatchdbg.regions.draws import UnmatchedDraws
 from dispatchdbg.regions.eager import OpFailed
 from dispatchdbg.regions.findings import bad_input, event_at, of_custom_ops, op_error, part_of, wrong_result
 from dispatchdbg.regions.single_ops import custom_calls
+from dispatchdbg.replay.isolate.custom_backward import CustomBackwards
 from dispatchdbg.replay.numerics.kernels import KernelChecker
 from dispatchdbg.replay.numerics.state import CheckState
 from dispatchdbg.replay.runtime.digests import Digests, beyond_rounding
@@ -42,7 +43,7 @@ class RegionChecker:
 
     def __init__(self, state: CheckState, kernels: KernelChecker) -> None:
         self._state, self._trace, self._setup, self._replayer = state, state.trace, state.setup, state.replayer
-        self._kernels, self._reproduced = kernels, set[int]()
+        self._kernels, self._reproduced, self._backwards = kernels, set[int](), CustomBackwards()
 
     def visit(self, event: Event, failed: bool) -> bool:
         """Whether it was checked. Raises Skipped if it cannot be run at all."""
@@ -121,7 +122,7 @@ class RegionChecker:
                 return self._of_mismatch(event, prepared, check, judgement, differing)
             verdict = self._of_recorded(event, prepared, ran, check, differing) if is_exact else None
             verdict = verdict or self._of_custom_ops(event, call, ran) or self._of_aliasing(event, check, ran)
-            return verdict or RegionVerdict(divergence=judgement.divergence)
+            return verdict or RegionVerdict(self._of_backwards(event, call), divergence=judgement.divergence)
         except OpFailed as failure:
             return self._of_failure(event, prepared, failure)
         except UnmatchedDraws:
@@ -181,6 +182,10 @@ class RegionChecker:
             return RegionVerdict(unchecked=outcome[0], unchecked_op=outcome[1])
         return RegionVerdict(outcome) if outcome else None
 
+    def _of_backwards(self, event: Event, call: RegionCall) -> Finding | None:
+        """The graph's definition takes a custom backward at its word, so each is compared with its forward."""
+        return self._backwards.examine(event, call, self._state.conclusions.notes) if call.tangents else None
+
     def _of_inconsistency(self, event: Event, call: RegionCall, ran: Ran) -> RegionVerdict | None:
         if call.graph.is_built_in or event.device in self._setup.cpu_fallback:
             return None
@@ -203,7 +208,7 @@ class RegionChecker:
         else:
             finding.notes.append(
                 "compiled again from its graph, it is right: suspect a stale cache, a pass on dynamo's graph, "
-                "or code that depends on timing"
+                "a nested_compile_region, which the stored graph holds inline, or code that depends on timing"
             )
 
     def _other_cause(self, event: Event, prepared: Prepared, ran: Ran) -> str | None:
