@@ -11,7 +11,7 @@ import torch
 from dispatchdbg import compiler_compat, torch_compat
 from dispatchdbg.compiler_compat import tree_leaves
 from dispatchdbg.model.events import Access
-from dispatchdbg.model.graph import FUNCTION, Graph, Node, tagged
+from dispatchdbg.model.graph import FUNCTION, HIGHER_ORDER, Graph, Node, tagged
 from dispatchdbg.model.violation import Violation
 from dispatchdbg.ops import domains
 from dispatchdbg.ops.call import Call, Outputs
@@ -65,7 +65,10 @@ class OpByOp(Interpreter):
         self._node: Node | None = None
         self._numbers: list[int] = []  # autograd's sequence number when each node began
         self._nodes: list[Node] = []
-        self._traced = _in_traced_bodies(call.graph)
+        # A `cond` runs as a plain `if`, so that its ops are in sight. Its seeds would not be in the graph's order.
+        conds = (node for node in call.graph.all_nodes() if node.op == f"{HIGHER_ORDER}cond")
+        self._branching = set() if any(body.draws for body in call.graph.bodies) else set(map(id, conds))
+        self._traced = _in_traced_bodies(call.graph, self._branching)
 
     def evaluate(self, **how: Any) -> Outputs:
         with contextlib.ExitStack() as stack:
@@ -90,6 +93,9 @@ class OpByOp(Interpreter):
     def call(self, node: Node, target: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
         if id(node) in self._traced:
             return self.call_traced(target, args, kwargs)
+        if id(node) in self._branching:
+            predicate, if_true, if_false, operands = args
+            return (if_true if predicate else if_false)(*operands)
         if self._node is None and torch_compat.current_autograd_node() is None:
             self._numbers.append(torch_compat.next_sequence_number())
             self._nodes.append(node)
@@ -135,12 +141,13 @@ class OpByOp(Interpreter):
         return result
 
 
-def _in_traced_bodies(graph: Graph, is_traced: bool = False) -> set[int]:
+def _in_traced_bodies(graph: Graph, branching: set[int], is_traced: bool = False) -> set[int]:
     """The ids of the nodes that a higher-order op may run under vmap or on fake tensors."""
     found = {id(node) for node in graph.nodes if is_traced}
     for node in graph.nodes:
         for body in tagged([node.args, node.kwargs], "graph"):
-            found |= _in_traced_bodies(graph.bodies[body], is_traced or node.op != FUNCTION)
+            is_called = node.op == FUNCTION or id(node) in branching
+            found |= _in_traced_bodies(graph.bodies[body], branching, is_traced or not is_called)
     return found
 
 

@@ -51,7 +51,9 @@ class Float64Run(OpByOp):
         return target(*args, **kwargs)
 
     def call_node(self, node: Node, target: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
-        facts, op = self._eager.facts[id(node)], self.program.operator(node.op)
+        facts, op = self._eager.facts.get(id(node)), self.program.operator(node.op)
+        if facts is None:  # rounding has chosen the other branch of a `cond`
+            return self.call_traced(target, args, kwargs)
         if op and (op.role == Role.OPAQUE or rule_for(op).own_dtype or op.name == "aten.view.dtype"):
             result = self._in_own_dtypes(node, op, facts, args, kwargs)
         else:

@@ -110,11 +110,14 @@ FAILING = """
 
     table = torch.nn.Embedding(10, 4)
 
+    def logarithm(x):
+        return x.log()  # logarithm
+
     @torch.compile
     def model(tokens, shift):
         rows = table(tokens)  # index
         torch._assert_async(shift < 5, "the shift is too large")  # assertion
-        logs = (rows.abs() + shift).log()  # logarithm
+        logs = torch.cond(shift < 2, logarithm, lambda x: x.sin(), (rows.abs() + shift,))
         root = (rows - rows.detach() + shift.abs()).sqrt()  # root
         return (logs + root).sum()
 

@@ -14,7 +14,7 @@ from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.errors import describe
 from dispatchdbg.model.events import Event, Frame, Role
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Related
-from dispatchdbg.model.graph import HIGHER_ORDER, TANGENTS, Graph, Site, input_name, result_name
+from dispatchdbg.model.graph import FUNCTION, HIGHER_ORDER, TANGENTS, Graph, Site, input_name, result_name
 from dispatchdbg.ops.call import Outputs
 from dispatchdbg.ops.generators import drawing_from
 from dispatchdbg.ops.operator import Operator, operator_of
@@ -92,7 +92,9 @@ class RegionShadow:
                     pending.python = _call_of(graph, region.device, taken), taken, ours, theirs
                 return
             except Exception as error:
-                why_not = f"on copies it raised {describe(error)}"
+                ops = (node.op for node in pending.call.graph.nodes if node.op != FUNCTION)
+                untraceable = next((op for op in ops if op.startswith(HIGHER_ORDER)), None)
+                why_not = f"it calls {untraceable}" if untraceable else f"on copies it raised {describe(error)}"
         stack = event.at.site.stack
         where = Event(0, "", file=stack[0].file, line=stack[0].line).location if stack else "an unknown line"
         self._note(
