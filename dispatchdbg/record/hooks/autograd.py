@@ -17,6 +17,7 @@ from dispatchdbg.record.core import BACKWARD, Position, Site
 from dispatchdbg.record.hooks.front_end import FrontEnd
 
 Tensors = dict[str, torch.Tensor]
+_CALL = "dispatchdbg"  # a key in the metadata of an autograd node
 
 
 class AutogradHooks:
@@ -83,7 +84,12 @@ class AutogradHooks:
         with self._session.guarded(), torch_compat.no_torch_function():
             outputs = _differentiable(result)
             node = next((tensor.grad_fn for tensor in outputs.values()), None)
+            base = torch_compat.base_of(next(iter(outputs.values()), None))
             if isinstance(node, torch.autograd.function.BackwardCFunction):
+                self._calls[node] = call
+            elif base is not None and base.grad_fn:  # it wrote a view, so its node is hidden inside one of the base's
+                base.grad_fn.metadata[_CALL] = _InPlace()
+                node = base.grad_fn.metadata[_CALL]
                 self._calls[node] = call
             self._end(call.begin, call.site, outputs)
             self._observer.forward_ended(call, node, outputs)
@@ -95,21 +101,20 @@ class AutogradHooks:
     def backward_called(self, original: Callable[..., Any], node: Any, /, *gradients: Any) -> Any:
         if not self._is_recording() or any(map(_is_stand_in, gradients)):
             return original(node, *gradients)
-        if (call := self._calls.get(node)) is None:
+        key = node if node in self._calls else _InPlace.running()
+        if key is None or (call := self._calls.get(key)) is None:
             self._note_unseen_forward(torch_compat.function_of(node))
             return original(node, *gradients)
         at, begin = Position(call.site, BACKWARD, call.begin, self._recorder.step), None
         with self._session.guarded():
             incoming = _tensors(count(), gradients)
             begin = self._mark(Boundary.BACKWARD, at, incoming)
-            self._observer.backward_began(node, incoming)
+            self._observer.backward_began(key, incoming)
         result = call.resume(original, node, *gradients)
         if begin is not None and self._session.recording:
             with self._session.guarded():
                 returned = _tensors(call.names, _as_tuple(result))
-                self._mark(
-                    Boundary.END, at, returned, **{BEGIN: begin}, **self._observer.backward_ended(node, returned)
-                )
+                self._mark(Boundary.END, at, returned, **{BEGIN: begin}, **self._observer.backward_ended(key, returned))
         return result
 
     def _note_unseen_forward(self, function: Any) -> None:
@@ -158,6 +163,14 @@ class AutogradHooks:
         if call and begin is not None and self._session.recording:
             with self._session.guarded():
                 self._end(begin, call.site, _differentiable(result))
+
+
+class _InPlace:
+    """Stands for the node of a function that marked a view as dirty. The `CopySlices` that wraps that node holds it."""
+
+    @staticmethod
+    def running() -> Any:
+        return getattr(torch_compat.current_autograd_node(), "metadata", {}).get(_CALL)
 
 
 class _SecondTime:
