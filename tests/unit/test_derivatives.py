@@ -83,6 +83,7 @@ DELIBERATE = {
         lambda x: (x / x.abs().max() * 7).round() * x.abs().max(),
         lambda grad, x: grad * (x.abs() < 1),
     ),
+    "cast to float8": (lambda x: to_float8(x)[0].float(), lambda grad, x: grad * (x.abs() < 2)),
     "binary": (lambda x: x.sign() * x.abs().mean(), lambda grad, x: grad * (1 - x.tanh() ** 2)),
     "spike": (lambda x: (x > 0).float(), lambda grad, x: grad / (1 + x.abs()) ** 2),
     "reversal": (lambda x: x.view_as(x), lambda grad, _: -0.3 * grad),
@@ -134,6 +135,85 @@ def test_a_compressed_input_that_needs_no_gradient(tmp_path):
             return grad * ctx.data, None
 
     assert not backward_of(tmp_path, partial(through, lambda x: Product.apply(x, torch.randn(8, 16)))).findings
+
+
+def four_bits(x):
+    step = x.abs().amax(1, keepdim=True) / 7
+    return (x / step).round() * step
+
+
+def product(cast, operand):
+    """A layer that rounds its weight. `operand` gives what its backward multiplies by, from the weight."""
+
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.weight, ctx.rounded, ctx.x = weight, cast(weight), x
+            return x @ ctx.rounded.t()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad @ operand(ctx), grad.t() @ ctx.x  # culprit
+
+    return Product
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+@pytest.mark.parametrize("cast", [four_bits, eight_bits, torch.sign])
+def test_an_input_that_is_not_rounded_beside_one_that_is(tmp_path, cast, is_trained):
+    def check(operand):
+        layer = product(cast, operand)
+        work = partial(through, lambda x: layer.apply(x, torch.randn(16, 16, requires_grad=is_trained)))
+        return backward_of(tmp_path, work)
+
+    for operand in (lambda ctx: ctx.rounded, lambda ctx: ctx.weight, lambda ctx: cast(ctx.weight.t()).t()):
+        assert not check(operand).findings
+    for operand in (lambda ctx: ctx.rounded.t(), lambda ctx: cast(ctx.weight).t()):
+        assert only_finding(check(operand)).evidence["input"] == "x"
+
+
+def to_float8(x):
+    scale = x.abs().max() / 448
+    return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_float8_is_a_precision(tmp_path, is_scaled):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            (x, first), (weight, second) = ctx.saved = to_float8(x), to_float8(weight)
+            return x.float() @ weight.float().t() * first * second
+
+        @staticmethod
+        def backward(ctx, grad):
+            (x, first), (weight, second) = ctx.saved
+            return grad @ weight.float() * (second if is_scaled else 1), grad.t() @ x.float() * first  # culprit
+
+    found = backward_of(tmp_path, partial(through, lambda x: Product.apply(x, torch.randn(16, 16, requires_grad=True))))
+    assert [one.evidence["pattern"] for one in found.findings] == ["factor"] * (not is_scaled)
+
+
+@pytest.mark.parametrize("shadow", [False, True])
+def test_a_function_that_marks_a_view_as_dirty(tmp_path, shadow):
+    def check(factor):
+        class Square(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.mark_dirty(x)
+                np.square(x.detach().numpy(), out=x.detach().numpy()) if shadow else x.square_()
+                ctx.root = x.sqrt()
+                return x
+
+            @staticmethod
+            def backward(ctx, grad):
+                return factor * grad * ctx.root  # culprit
+
+        return backward_of(tmp_path, partial(through, lambda x: Square.apply((x.abs() + 1)[:, 4:])), shadow=shadow)
+
+    healthy = check(2)
+    assert (healthy.findings, healthy.notes) == ([], [])
+    assert only_finding(check(1)).evidence["pattern"] == "factor"
 
 
 def root(matrix):

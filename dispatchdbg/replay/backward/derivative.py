@@ -163,7 +163,8 @@ class Derivative:
         allowed = allowed + _MARGIN * self._unit * derive(self._scrambled).abs()
         comparison = Comparison(actual, derive, incoming, allowed, self._unit)
         if comparison.fits(expected) or (
-            not comparison.is_small and (self._quantizes or tapes.reruns_forward(self._tape))
+            not comparison.is_small
+            and (tapes.quantizes(self._tape, self._path, ref) or tapes.reruns_forward(self._tape))
         ):
             return comparison
         exact, noisy = (view(one[ref.storage], ref) for one in self._exact)
@@ -204,7 +205,3 @@ class Derivative:
             if confirmation.fits(confirmation.expected):
                 return comparison, True
         return slopes.compare(self._actual[ref.storage], incoming, self._unit, smallest(DTYPES[ref.dtype])), False
-
-    @cached_property
-    def _quantizes(self) -> bool:
-        return any(map(tapes.rounds, self._path)) or tapes.reinterprets(self._path, self._inputs)

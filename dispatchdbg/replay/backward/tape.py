@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 
 import torch
@@ -20,6 +21,7 @@ _KINKS = intent.CLAMPS | {"relu", "threshold", "maximum", "minimum", "gt", "ge",
 _SELECTS = frozenset({"max", "min", "amax", "amin"})
 _UNIFORM = frozenset({"rand", "rand_like", "uniform"})
 _LEAST_ITERATIONS = 4
+_EIGHT_BITS = ("float8_e4m3", "float8_e5m2")
 
 
 @dataclass
@@ -36,12 +38,19 @@ class Tape:
     returned: Outputs = field(default_factory=dict)
     obstacle: str | None = None  # to checking it
 
+    @cached_property
+    def to_outputs(self) -> list[Step]:
+        """The forward's ops that its outputs depend on."""
+        return leading_to(self.forward, self.call.forward.end.inputs)
+
     @property
     def unit(self) -> float:
         """One rounding, in the coarsest precision of its ops."""
         events = [step.event for step in (*self.forward, *self.backward)] + [*self.call.forward, *self.call.backward]
         dtypes = {ref.dtype for event in events for ref in (*event.inputs, *event.outputs) if ref.dtype in DTYPES}
         coarsest = max((roundoff(DTYPES[name]) for name in dtypes if not name.startswith("float8")), default=0.0)
+        for cast in filter(_casts_to_float8, descendants(self.to_outputs, self.call.differentiable)[0]):
+            coarsest = max(coarsest, roundoff(DTYPES[cast.event.outputs[0].dtype]))
         settings = {event.flags: event for event in events}.values()
         return max(coarsest, FLOAT32, *(Precision.of_any_op(event.settings).float32 for event in settings))
 
@@ -71,6 +80,39 @@ def rounds(step: Step) -> bool:
     ):
         return False
     return any(ref.dtype != "bool" and (ref.itemsize == 1 or not is_floating(ref.dtype)) for ref in step.event.outputs)
+
+
+def _casts_to_float8(step: Step) -> bool:
+    return rounds(step) and step.event.outputs[0].dtype.startswith(_EIGHT_BITS)
+
+
+def _result(step: Step) -> tuple[object, ...]:
+    """It is the same for an op that the backward runs again."""
+    return tuple(ref.digest.hash if ref.digest else step for ref in step.event.outputs)
+
+
+def quantizes(tape: Tape, path: list[Step], ref: TensorRef) -> bool:
+    """Whether rounding in the forward makes the derivative by one input the wrong thing to ask for."""
+    own = set(descendants(path, [ref])[0])
+    if reinterprets(path, tape.call.differentiable) or any(rounds(one) and not _casts_to_float8(one) for one in own):
+        return True
+    # Eight bits are a precision like any other, unless the cast is the function's purpose.
+    if any(map(_casts_to_float8, own)) and (
+        any(one.dtype.startswith(_EIGHT_BITS) for one in tape.call.forward.end.inputs)
+        or (
+            ref.name in tape.returned
+            and intent.is_straight_through(wide(tape.returned[ref.name]), tape.incoming.values, masked=True)
+        )
+    ):
+        return True
+    # The forward rounds another operand, and the backward takes that operand as it was before.
+    returned = [one for one in tape.call.backward.end.inputs if one.name == ref.name]
+    used = leading_to([*tape.forward, *tape.backward], returned)
+    results, reads = set(map(_result, used)), {storage for step in used for storage in step.reads}
+    others = [step for step in tape.to_outputs if step not in own and not draws(step) and _result(step) not in results]
+    skipped = [step for step in others if rounds(step) or step.name in ("sign", "sgn")]
+    sources = leading_to(tape.to_outputs, [one for step in skipped for one in step.event.outputs])
+    return any(reads & step.reads for step in sources)
 
 
 def reinterprets(steps: list[Step], inputs: Iterable[TensorRef]) -> bool:
@@ -116,14 +158,15 @@ def excuse(tape: Tape, path: list[Step], backward: list[Step]) -> str | None:
     from_arguments = set(descendants(steps, call.forward.begin.inputs)[0])
     # A mask of random numbers is rounded too, and compresses nothing.
     data = from_arguments | (set(backward) - random)
-    if any(rounds(step) and step in data for step in leading_to(steps, returned)):
+    shared = set(map(_result, tape.to_outputs))  # nor does a rounding that the outputs have too
+    if any(rounds(step) and step in data and _result(step) not in shared for step in leading_to(steps, returned)):
         return "it works from tensors that were compressed to save memory"
     if drawn and not any(map(draws, tape.forward)):
         return "it is a random estimate"
     if drawn and all(map(_is_weight_per_sample, drawn)) and not any(rounds(one) or decides(one) for one in random):
         return "it weights each sample by a new random number, as shake-shake does"
     unused = {ref.storage for ref in call.forward.begin.inputs if is_floating(ref.dtype)}
-    unused -= {storage for step in leading_to(tape.forward, call.forward.end.inputs) for storage in step.reads}
+    unused -= {storage for step in tape.to_outputs for storage in step.reads}
     if any(step.reads & unused for step in backward):
         return "it uses an argument that the forward's result does not depend on, as feedback alignment does"
     if reruns_forward(tape):

@@ -48,15 +48,15 @@ class Verdict(Derivative):
         comparison, by_element = self._compare(ref)
         if comparison.fits(comparison.expected):
             return Outcome(ref.name, Agreement.RIGHT) if by_element else Slopes.agreement(ref.name, comparison)
-        pattern = comparison.pattern()
+        pattern, quantizes = comparison.pattern(), tapes.quantizes(self._tape, self._path, ref)
         # That a gradient is the derivative for another incoming one is no accident, and nobody's purpose.
         is_plain = pattern and pattern.name in ("ignored", "strided") and comparison.actual.any()
         if not is_plain and (obstacle := self._obstacle(ref)):
-            if self._quantizes:  # such as one that takes its scale with `item()`
+            if quantizes or any(map(tapes.rounds, self._path)):  # such as one that takes its scale with `item()`
                 return Outcome(ref.name, Agreement.DELIBERATE, intent.QUANTIZES)
             return Outcome(ref.name, Agreement.UNCHECKED, obstacle)
         reason = intent.of_the_gradient(self._tape.returned.get(ref.name)) or self._passes_on
-        if not (reason or is_plain) and self._quantizes:
+        if not (reason or is_plain) and quantizes:
             reason = intent.QUANTIZES
         if not (reason or is_plain or comparison.expected.any()):
             reason = intent.SURROGATE
