@@ -153,3 +153,47 @@ def test_running_statistics_and_packed_tensors_are_quiet(tmp_path):
         (loss + model(torch.randn(4, 8)).square().sum() + model(torch.randn(4, 8)).sum()).backward()
 
     assert not backward_of(tmp_path, work).findings
+
+
+def distilling(is_swapped_back, teacher_of):
+    model = nn.Sequential(nn.Conv1d(3, 8, 3), nn.GroupNorm(2, 8), nn.Conv1d(8, 4, 3))
+    optimizer, teacher = torch.optim.Adam(model.parameters()), []
+
+    def swap():
+        for at, one in enumerate(model.parameters()):
+            one.data, teacher[at] = teacher[at], one.data
+
+    for step in range(3):
+        teacher[:] = [teacher_of(one.data) if step else one.data for one in model.parameters()]
+        loss = model(torch.randn(4, 3, 10)).square().sum()  # culprit
+        swap()
+        (swap if is_swapped_back else loss.backward)()
+        (loss.backward if is_swapped_back else swap)()
+        optimizer.step()
+
+
+def test_parameters_are_swapped_for_others_during_backward(tmp_path):
+    finding = only_finding(backward_of(tmp_path, partial(distilling, False, torch.randn_like)))
+    assert "an assignment to `.data` of 2.weight replaces a tensor" in finding.message
+    assert not backward_of(tmp_path, partial(distilling, True, torch.randn_like)).findings
+
+
+@pytest.mark.filterwarnings("ignore:grad and param do not obey")
+@pytest.mark.parametrize(
+    "move", [torch.clone, lambda x: x * (1 + 1e-7), lambda x: x.transpose(0, -1).contiguous().transpose(0, -1)]
+)
+def test_parameters_that_only_move_are_quiet(tmp_path, move):
+    assert not backward_of(tmp_path, partial(distilling, False, move)).findings
+
+
+@pytest.mark.parametrize("step", [0.0, 0.1])
+def test_parameters_become_views_of_one_vector(tmp_path, step):
+    def work():
+        model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
+        loss = model(torch.randn(4, 8)).sin().sum()
+        vector = nn.utils.parameters_to_vector(model.parameters()).detach() + step  # culprit
+        nn.utils.vector_to_parameters(vector, model.parameters())
+        loss.backward()
+
+    found = backward_of(tmp_path, work)
+    assert "replaces" in only_finding(found).message if step else not found.findings

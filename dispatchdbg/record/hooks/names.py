@@ -123,6 +123,10 @@ class NameHooks(Observer):
     def _after_backward(self) -> None:
         if not self._sizes or self._restless or not self._recorder.is_in_segment(self._segment):
             self._look()  # otherwise the optimizer's step will
+        if self._parameters:  # they may be swapped for others, and back before the step
+            one = self._parameters[~self._recorder.step % len(self._parameters)]
+            if self._span_of(_tensor_of(one)) != one.span:
+                self._name_all()
         self._name_gradients()
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:

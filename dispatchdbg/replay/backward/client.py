@@ -42,7 +42,7 @@ def add_to(
         chosen = calls if exhaustive else derivatives.choose(calls, accesses)
         suspects = [
             one
-            for one in saved.suspects(accesses)
+            for one in (*saved.suspects(accesses), *saved.swapped(trace, spans, accesses))
             if one.reader < stop and not scope.leaves_out(trace.event(one.reader))
         ]
         suspects = [one for one in suspects if ((write := trace.event(one.write)).file, write.line) not in named]
@@ -79,9 +79,7 @@ def _replay(
     if "failure" in answer:
         new.inconclusive_reasons.append(f"the check of backwards and saved tensors did not finish: {answer['failure']}")
         return []
-    for suspect in answer["confirmed"]:
-        forward, write, reader = map(trace.event, suspect[:3])
-        new.findings.append(saved.finding(write, forward, reader))
+    new.findings += saved.confirmed(trace, [saved.Suspect(*one) for one in answer["confirmed"]])
     outcomes = answer["outcomes"]
     return [(call, Outcome(**one)) for call in calls for one in outcomes.get(str(call.backward.begin.index), ())]
 

@@ -36,7 +36,7 @@ _TOO_LARGE = "its tensors are too large to differentiate in float64; --exhaustiv
 
 
 def check(
-    trace: Trace, setup: Setup, calls: list[list[int]], suspects: list[list[int]], start: int, needed: list[int]
+    trace: Trace, setup: Setup, calls: list[list[int]], suspects: list[list[Any]], start: int, needed: list[int]
 ) -> dict[str, Any]:
     """A call is the indices of its four boundaries. Gives each call's outcomes, and the suspects that matter."""
     boundaries = [index for call in calls for index in call]
@@ -150,13 +150,19 @@ class _Pass:
         if is_kept:
             self._keep(Step(event, copy, self._copies(event.outputs)))
         for suspect in (one for one in suspects if one.forward == event.index):
-            ref = next(ref for ref in (*event.inputs, *event.outputs) if ref.storage == suspect.storage)
-            self._saved[suspect] = as_bytes(replayer.memory.tensor(ref).untyped_storage()).clone()
+            self._saved[suspect] = self._bytes(event, suspect.storage, suspect.old).clone()
+
+    def _bytes(self, event: Event, storage: int, argument: str) -> torch.Tensor:
+        """Those of an argument, or with no name, of a whole storage."""
+        refs = (*event.inputs, *event.outputs)
+        ref = next(ref for ref in refs if (ref.name == argument if argument else ref.storage == storage))
+        whole = as_bytes(self._replayer.memory.tensor(ref).untyped_storage())
+        return whole[slice(*ref.extent)] if argument else whole
 
     def _matters(self, event: Event, call: Call, suspect: Suspect) -> bool:
         """Whether the backward op gives another result on the bytes that were saved."""
         refs = [ref for ref in event.inputs if ref.storage == suspect.storage]
-        now, saved = as_bytes(self._replayer.memory.tensor(refs[0]).untyped_storage()), self._saved.pop(suspect)
+        now, saved = self._bytes(event, suspect.storage, suspect.new), self._saved.pop(suspect)
         changed, scratch = now.clone(), reference.scratch_names(call)
         results, values = [], []
         for data in (changed, changed, saved):  # twice as it is, since a kernel may not repeat bit for bit
