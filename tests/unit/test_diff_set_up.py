@@ -30,6 +30,29 @@ def test_the_dtype_is_named_before_anything_else(tmp_path):
     assert "A computes in float32 and B in bfloat16" in report.notes[1]
 
 
+@pytest.mark.parametrize("has_term", [True, False])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_cast_groups_the_terms_of_a_gradient_otherwise(tmp_path, dtype, has_term):
+    def work(dtype):
+        first = torch.randn(16, 16).to(dtype).requires_grad_()
+        hidden = first * 2
+        wide = hidden.float()
+        variance = (wide if has_term or dtype == torch.float32 else wide.detach()).square().mean(-1, keepdim=True)
+        out = hidden / 8 + (wide * variance.rsqrt()).to(dtype)
+        out.float().square().sum().backward()
+
+    report = diff_of(tmp_path, work, torch.float32, dtype)
+    assert report.verdict == ("clean" if has_term else "found"), report
+
+
+def test_only_one_run_casts_a_square_result_after_transposing_it(tmp_path):
+    def work(dtype):
+        (torch.randn(8, 8) * 2).t().to(dtype).tanh()
+
+    report = diff_of(tmp_path, work, torch.float32, torch.bfloat16)
+    assert report.verdict == "clean", report
+
+
 def test_versions_seeds_and_variables(tmp_path, monkeypatch):
     def work(number):
         monkeypatch.setitem(sys.modules, "tokenizer", types.ModuleType("tokenizer"))
@@ -145,3 +168,29 @@ def test_lost_optimizer_state_is_named(tmp_path, optimizer, further, key):
 def test_whatever_else_a_checkpoint_lost(tmp_path, lost, kind, word):
     (finding,) = resumed(tmp_path, lost).findings
     assert finding.kind == kind and word in finding.message + finding.help[0], finding
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+@pytest.mark.parametrize(
+    "blend", [lambda old, new: old.lerp_(new, 0.1), lambda old, new: old.copy_(0.9 * old + 0.1 * new)]
+)
+def test_an_average_of_the_weights_is_state(tmp_path, blend, is_lost):
+    def work(is_resumed):
+        job, total = Job(torch.optim.AdamW), torch.zeros(())
+        if is_resumed:
+            job.load(tmp_path / "checkpoint.pt", None)
+        weights = [one.detach() for one in job.model.parameters()]
+        start, average = [one.clone() for one in weights], [torch.empty_like(one).copy_(one) for one in weights]
+        if is_resumed and not is_lost:
+            average = torch.load(tmp_path / "average.pt")
+        for step in range(2 * is_resumed, 5):
+            job.train(1, total)
+            for old, new, first in zip(average, weights, start, strict=True):
+                blend(old, new)
+                (new - first).mul_(2).norm()  # rightly begins anew
+            if step == 1:
+                job.save(tmp_path / "checkpoint.pt")
+                torch.save(average, tmp_path / "average.pt")
+
+    report = diff_of(tmp_path, work, False, True)
+    assert report.verdict == ("found" if is_lost else "clean"), report

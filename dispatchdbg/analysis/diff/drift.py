@@ -91,19 +91,24 @@ class Drift:
         pairs, (a, b) = self._pairs, self._pairs.runs
         reads = pairs.reads
         left, right = a.producer[reads[0]], b.producer[reads[1]]
-        # Where the results lie alike in memory and are read differently, one run has permuted its dimensions.
-        permuted = a.writes.stride[left] == b.writes.stride[right]
-        permuted &= a.reads.stride[reads[0]] != b.reads.stride[reads[1]]
+        # Where the results are written alike and read differently, or the reverse, one run has permuted its dimensions.
+        read_alike = a.reads.stride[reads[0]] == b.reads.stride[reads[1]]
+        same_shape = a.writes.shape[left] == b.writes.shape[right]
+        permuted = np.where(a.writes.stride[left] == b.writes.stride[right], ~read_alike, read_alike & same_shape)
+        # Autograd groups the terms of a gradient by the casts in its way, so only the whole sum is alike.
+        accumulates = (a.by_name(operators.accumulates, bool) & a.ops.backward)[pairs.ops[0]]
         usable = a.covered[reads[0]] & b.covered[reads[1]] & ~permuted
+        usable &= ~accumulates[pairs.pair_of[0][a.reads.op[reads[0]]]]
         left, right, readers = left[usable], right[usable], pairs.pair_of[0][a.reads.op[reads[0][usable]]]
         # Casts of like tensors on one line may be wrongly paired, unless an op then reads their results alike.
         loose, partners = a.by_name(traits.is_copy, bool)[pairs.ops[0]], pairs.partner[left] == right
+        loose |= accumulates
         for _ in range(_LONGEST_RUN_OF_COPIES):
             loose[pairs.pair_of[0][a.writes.op[left[partners & ~loose[readers]]]]] = False
         final = self._final_writes(left[~loose[readers]], right[~loose[readers]])
         new = self._comparable(left, right)
         left, right, readers = left[new], right[new], readers[new]
-        mistaken = np.zeros(pairs.size, bool)
+        mistaken = loose & accumulates
         mistaken[readers[loose[readers] & (relative_errors(a.writes, left, b.writes, right) > 1 / JUMP)]] = True
         left, right = np.append(left[~loose[readers]], final[0]), np.append(right[~loose[readers]], final[1])
         implied = np.unique(left.astype(np.int64) << 32 | right)

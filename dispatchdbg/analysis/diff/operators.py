@@ -6,6 +6,8 @@ from functools import cache, lru_cache
 
 from dispatchdbg.model import traits
 
+_BLENDS = frozenset({"add", "sub", "mul", "div", "lerp", "copy"})
+
 
 class Response(IntEnum):
     """How a small change in an op's inputs shows in its outputs."""
@@ -141,3 +143,13 @@ def makes_tensors(op: str) -> bool:
 
 def multiplies_matrices(op: str) -> bool:
     return response(op) == Response.PRODUCT or _base(op) == "convolution"
+
+
+def blends(op: str) -> bool:
+    """Whether a moving average may be made of it."""
+    return traits.is_copy(op) or _base(op) in _BLENDS
+
+
+def accumulates(op: str) -> bool:
+    """Whether autograd sums the terms of a gradient with it."""
+    return _base(op) == "add"

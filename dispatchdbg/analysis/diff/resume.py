@@ -5,12 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dispatchdbg.analysis.arrays import Array, group_max
+from dispatchdbg.analysis.diff import operators
+from dispatchdbg.analysis.diff.columns import Run
 from dispatchdbg.analysis.diff.pairs import Pairs
 from dispatchdbg.analysis.diff.state import State, Value
 from dispatchdbg.analysis.diff.wording import Cause, Wording
 from dispatchdbg.model.findings import Finding
 from dispatchdbg.model.names import Name, TensorRole
 
+_LONGEST_BLEND = 4  # ops from a parameter to its average
 _VOTERS = 16  # parameters by which the step is found
 _WHAT = {
     TensorRole.PARAMETER: ("parameters", "check the keys that load_state_dict reports as missing"),
@@ -20,6 +24,7 @@ _WHAT = {
 _ADVICE: dict[str, str] = {
     Cause.RANDOM: "save torch.get_rng_state(), and that of each GPU, in the checkpoint, and restore them last",
     Cause.ARGUMENTS: "save and restore the state of the learning-rate scheduler, and any count of steps",
+    Cause.CONTROL_FLOW: "save and restore all else that a step changes, such as an average of the weights",
     Cause.DATA: "restore the position in the data too: the sampler's epoch, and the batches already taken",
 }
 
@@ -43,7 +48,10 @@ class Resume:
     def first_difference(self, pairs: Pairs) -> int | None:
         """The first pair that differs on the way to an update. A running loss, for one, rightly begins anew."""
         run, ops = pairs.a, pairs.ops[0]
-        updates = np.flatnonzero(pairs.differs & run.ops.optimizing[ops])
+        optimizing = run.ops.optimizing[ops]
+        # Before the first step, the original's last average may be paired with the ops that load it.
+        averaging = self._averaging()[ops] & np.logical_or.accumulate(optimizing)
+        updates = np.flatnonzero(pairs.differs & (optimizing | averaging))
         if not len(updates):
             return None
         first = pairs.first_difference() or 0
@@ -55,6 +63,21 @@ class Resume:
                 writes = run.producer[reads.start : reads.stop]
                 needed[run.writes.op[writes[writes >= 0]]] = True
         return first + int((pairs.differs & needed[ops])[first:].argmax())
+
+    def _averaging(self) -> Array:
+        """For each op of A, whether it blends parameters into an older tensor of their size, as their EMA does."""
+        state, run = self.states[0], self.states[0].run
+        reads, writes = run.reads, run.writes
+        spans = [span for name, own in state.spans.items() if name.role == TensorRole.PARAMETER for span in own]
+        is_parameter = np.isin(writes.storage, [span[0] for span in spans])
+        blends = run.by_name(operators.blends, bool) & ~run.ops.backward
+        sizes = writes.numel[is_parameter]
+        may_follow = (writes.op >= 0) & blends[writes.op] & (writes.numel > 1) & np.isin(writes.numel, sizes)
+        follows = is_parameter
+        for _ in range(_LONGEST_BLEND):
+            reading = group_max(follows[run.producer] & (run.producer >= 0), reads.op, run.ops.size)
+            follows = is_parameter | (may_follow & reading[writes.op])
+        return np.isin(np.arange(run.ops.size), writes.op[follows & ~is_parameter & _is_kept(run)])
 
     def lost_state(self, words: Wording) -> Finding | None:
         """The first tensor that the resumed run does not have as the original left it."""
@@ -89,6 +112,15 @@ class Resume:
             finding.notes.append(f"{len(lost):,} tensors of the {what} differ{keys}")
         finding.evidence["state"] = [str(one[1]) for one in lost]
         return finding
+
+
+def _is_kept(run: Run) -> Array:
+    """For each write, whether ops of several steps write its storage."""
+    made = run.writes.op >= 0
+    storages, steps = run.writes.storage, run.ops.step[run.writes.op]
+    again = np.flatnonzero(made & (run.previous >= 0))
+    again = again[made[run.previous[again]] & (steps[again] != steps[run.previous[again]])]
+    return np.isin(storages, storages[again])
 
 
 def _differ(left: State, ours: Value, right: State, theirs: Value) -> bool:
