@@ -33,9 +33,24 @@ def boxes(shape: torch.Size) -> Iterator[Box]:
         yield [*(range(at, at + 1) for at in outer), range(start, min(start + step, shape[dim]))]
 
 
+def blocks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Views of tensors of one shape. On the CPU, a large temporary costs more in page faults than in arithmetic."""
+    first = tensors[0]
+    if not first.is_cpu or first.numel() <= slices.PIECE:
+        yield tensors
+        return
+    permuted = [tensor.permute(sorted(range(first.dim()), key=first.stride, reverse=True)) for tensor in tensors]
+    for box in boxes(permuted[0].shape):
+        yield tuple(tensor[_slices(box)] for tensor in permuted)
+
+
+def _slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(run.start, run.stop) for run in box)
+
+
 def within(tensor: torch.Tensor, box: Box) -> torch.Tensor:
     """On the host."""
-    return reference.to_host(tensor.detach()[tuple(slice(run.start, run.stop) for run in box)])
+    return reference.to_host(tensor.detach()[_slices(box)])
 
 
 def positions(tensor: torch.Tensor, box: Box) -> Positions:

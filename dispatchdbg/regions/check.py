@@ -15,6 +15,7 @@ from dispatchdbg.model.overlap import View, share_bytes
 from dispatchdbg.ops import mismatch, stock
 from dispatchdbg.ops.arguments import dtype_name
 from dispatchdbg.ops.call import Outputs
+from dispatchdbg.ops.chunks import blocks
 from dispatchdbg.ops.mismatch import Mismatch
 from dispatchdbg.ops.precision import Precision, is_inexact, roundings
 from dispatchdbg.regions.call import RegionCall
@@ -48,9 +49,12 @@ class _Spread:
         if other.shape != self.expected.shape:  # its size depends on a comparison that rounding flips
             self.elements = torch.full_like(self.elements, math.inf)
             return
-        distance = _distance(other, self.expected) * times
-        self.elements = torch.maximum(self.elements, distance)
-        self.norm = max(self.norm, _norm(distance))
+        norm = 0.0
+        for expected, moved, elements in blocks(self.expected, other, self.elements):
+            distance = _distance(moved, expected) * times
+            torch.maximum(elements, distance, out=elements)
+            norm = math.hypot(norm, _norm(distance))
+        self.norm = max(self.norm, norm)
 
     @cached_property
     def _least(self) -> torch.Tensor:
@@ -65,19 +69,25 @@ class _Spread:
     @property
     def allowed(self) -> torch.Tensor:
         """An element that happened to stay still in every run may move as others do on average."""
-        typical = self.elements.nan_to_num(0.0, 0.0).mean() if self.elements.numel() else 0.0
-        return _REACH * self.elements.clamp_min(typical) + self._least
+        total = sum(part.nan_to_num(0.0, 0.0).sum() for (part,) in blocks(self.elements))
+        return self.elements.clamp_min(total / max(self.elements.numel(), 1)).mul_(_REACH).add_(self._least)
+
+    @cached_property
+    def _least_norm(self) -> float:
+        return math.hypot(*(_norm(part) for (part,) in blocks(self._least)))
 
     @property
     def allowed_norm(self) -> float:
-        return self.norm + _norm(self._least) / 2
+        return self.norm + self._least_norm / 2
 
     def ratios(self, actual: torch.Tensor) -> tuple[torch.Tensor, float]:
         """Each element's error over its tolerance, and the same for their norm."""
-        allowed, error = self.allowed, _distance(actual, self.expected)
-        error = error.masked_fill(allowed == math.inf, 0)
-        norm = _norm(error)
-        return (error / allowed).masked_fill(error == 0, 0), norm / self.allowed_norm if norm else 0.0
+        norm = 0.0
+        for expected, ours, allowed in blocks(self.expected, actual, ratios := self.allowed):
+            error = _distance(ours, expected).masked_fill_(allowed == math.inf, 0)
+            norm = math.hypot(norm, _norm(error))
+            torch.div(error, allowed, out=allowed).masked_fill_(error == 0, 0)
+        return ratios, norm / self.allowed_norm if norm else 0.0
 
 
 def _distance(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
@@ -122,9 +132,7 @@ class RegionCheck:
         with stock.in_use():
             exact = Float64Run(self._eager, self._log).results()
         return {
-            name: _Spread(
-                tensor, self.eager[name].dtype, torch.zeros(tensor.shape, dtype=torch.float64, device=tensor.device)
-            )
+            name: _Spread(tensor, self.eager[name].dtype, torch.zeros_like(tensor, dtype=torch.float64))
             for name, tensor in exact.items()
             if name in self.eager and self._may_change(name)
         }

@@ -15,6 +15,7 @@ from dispatchdbg.model.events import Access, Role
 from dispatchdbg.model.graph import Node
 from dispatchdbg.ops import dispatch, flags
 from dispatchdbg.ops.call import Call, Outputs
+from dispatchdbg.ops.chunks import blocks
 from dispatchdbg.ops.operator import Operator
 from dispatchdbg.ops.precision import Precision, is_inexact, roundings, roundoff, widened
 from dispatchdbg.ops.registry import is_elementwise, rule_for
@@ -148,8 +149,9 @@ class Float64Run(OpByOp):
         def shaken(name: str, tensor: torch.Tensor) -> torch.Tensor:
             if call.access(name) != Access.READ or not is_strided(tensor) or not tensor.is_floating_point():
                 return tensor
-            error = self._error(tensor, inner, unit)
-            return tensor + error.masked_fill_(tensor == tensor.round(), 0)  # sums of small integers are exact
+            for (part,) in blocks(copy := tensor.clone()):  # sums of small integers are exact
+                part += self._error(part, inner, unit).masked_fill_(part == part.round(), 0)
+            return copy
 
         moved = call.map(shaken)
         return dispatch.call_faithfully(moved.op, **moved.arguments)
@@ -169,14 +171,15 @@ class Float64Run(OpByOp):
         values = torch.view_as_real(tensor) if tensor.is_complex() and not tensor.is_conj() else tensor
         if values.is_complex():
             return
-        error = self._error(values, dtype, unit)
-        if keeps_exact and dtype != torch.float64:
-            error.masked_fill_(values.to(dtype).to(values.dtype) == values, 0)
-        elif keeps_exact:
-            error.masked_fill_(values == values.round(), 0)
-        values += error
-        if dtype.itemsize > 1:  # the narrowest types saturate
-            values.copy_(values.where(values.abs() <= torch.finfo(dtype).max, values * math.inf))
+        for (part,) in blocks(values):
+            error = self._error(part, dtype, unit)
+            if keeps_exact and dtype != torch.float64:
+                error.masked_fill_(part.to(dtype).to(part.dtype) == part, 0)
+            elif keeps_exact:
+                error.masked_fill_(part == part.round(), 0)
+            part += error
+            if dtype.itemsize > 1:  # the narrowest types saturate
+                part.copy_(part.where(part.abs() <= torch.finfo(dtype).max, part * math.inf))
 
 
 def _rounded_number(number: float, dtype: torch.dtype) -> float:
