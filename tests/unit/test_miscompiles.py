@@ -238,3 +238,26 @@ def test_the_shadow_sees_a_stale_constant_and_repeats_no_side_effect(tmp_path, h
     places = [(one.kind, one.line, one.evidence["stage"]) for one in report.findings]
     assert places == [("wrong-result", support.line_of(program), "capture")] * (not healthy)
     assert any("was not run as Python" in note and "side effects" in note for note in report.notes)
+
+
+IDLE_DROPOUT = """
+    import os, torch
+
+    def block(x):
+        hidden = x if os.environ["HEALTHY"] else torch.nn.functional.dropout(x, training=False)
+        hidden += 1
+        return hidden.tanh()
+
+    x = torch.zeros(8)
+    torch.compile(block)(x)
+    print(int(x[0]))
+"""
+
+
+@pytest.mark.parametrize("healthy", ["", "1"])
+def test_a_write_that_only_eager_mode_makes(tmp_path, healthy):
+    program = support.script(tmp_path, IDLE_DROPOUT)
+    written = support.cli("run", "-o", tmp_path / "trace.arrow", program, env={"HEALTHY": healthy}).stdout.strip()
+    messages = [finding["message"] for finding in support.bisect(tmp_path / "trace.arrow")["findings"]]
+    assert ["8 of 8 elements of input[0]" in message for message in messages] == [True] * (written == "0"), messages
+    assert written == "1" or not healthy

@@ -83,6 +83,15 @@ def test_ignore_looks_for_its_ops_in_the_stored_graphs(path):
     assert not warnings(dispatchdbg.bisect(path, replay=False)), "a lost graph may hold any op"
 
 
+@pytest.mark.parametrize("back_end", ["aot_eager", "eager"])
+def test_a_back_end_that_makes_no_region_gets_a_note(path, back_end):
+    with dispatchdbg.trace(path) as recording:
+        for function in (lambda x: x.sin(), lambda x: x.cos()):
+            torch.compile(function, backend=back_end)(torch.ones(3))
+    assert [back_end in note for note in recording.report.notes] == [True] * (back_end != "eager")
+    assert {event.file for event in dispatchdbg.load(path).events() if event.op == "aten.sin.default"} == {__file__}
+
+
 def test_results_are_not_stored(path):
     x = torch.randn(256, 256)
     with dispatchdbg.trace(path):

@@ -47,7 +47,7 @@ def is_internal(file: str) -> bool:
     """Never the line to show: torch and its domain libraries, Triton's launcher, this package, Python's plumbing."""
     if file.endswith(f"{os.sep}typing_extensions.py"):  # its `deprecated` wraps functions of torch
         return True
-    if file.startswith((_OURS, "<frozen ")) or any(_is_in(package, file) for package in _FRAMEWORK):
+    if file.startswith((_OURS, "<frozen ", "<eval_with_key>")) or any(_is_in(package, file) for package in _FRAMEWORK):
         return True
     return file.startswith(_STANDARD) and not any(part in file for part in _INSTALLED)
 

@@ -23,12 +23,15 @@ class InductorHooks:
         self._front_end, self._has_warned = front_end, False
         self._compiles_under_mode = False  # dynamo holds a lock while it compiles
         self._is_compiling = False
+        self._graphs = 0  # that Inductor has been given
+        self._noted_back_ends = {"eager"}  # which runs the graph as it is. `cond` and flex attention use it
 
     def graph_compiled(self, original: Callable[..., Any], module: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """The graph is worked out afterwards, so that doing so cannot change what is generated."""
         from dispatchdbg import compiler_compat
 
         session = self._front_end.session
+        self._graphs += 1
         is_wanted = session.active and not (self._is_compiling or session.options.light)
         if not (is_wanted and compiler_compat.is_compiling_a_frame()):
             return original(module, inputs, *args, **kwargs)
@@ -42,6 +45,20 @@ class InductorHooks:
         if not is_whole:
             region.impurity = "its graph was split or rewritten, as DDP does for its buckets"
         return _announcing(region, compiled)
+
+    def other_back_end_called(self, original: Callable[..., Any], back_end: Any, *args: Any, **kwargs: Any) -> Any:
+        """Unless it passes the graph on to Inductor, it makes no region, and a miscompile would pass in silence."""
+        before, session = self._graphs, self._front_end.session
+        compiled = original(back_end, *args, **kwargs)
+        if session.active and self._graphs == before and (name := back_end.compiler_name) not in self._noted_back_ends:
+            self._noted_back_ends.add(name)
+            note = (
+                f"torch.compile used the back end {name[:80]}. The ops that it runs are recorded, but only Inductor's "
+                "code is compared with its graph. To look for a miscompile, `diff` this trace with one of `run --eager`"
+            )
+            with session.guarded():
+                session.journal.update_metadata(notes=[note])
+        return compiled
 
     @contextmanager
     def compilation_began(self, original: Callable[[], Any]) -> Iterator[None]:

@@ -92,7 +92,10 @@ PATCHES: dict[Group, list[Patch]] = {
         Patch("torch", "cuda.CUDAGraph.capture_end", "end_capture"),
         Patch("torch", "cuda.CUDAGraph.replay", "replay"),
     ],
-    Group.INDUCTOR: [Patch("torch._inductor.compile_fx", "compile_fx", "graph_compiled")],
+    Group.INDUCTOR: [
+        Patch("torch._inductor.compile_fx", "compile_fx", "graph_compiled"),
+        Patch("torch", "_TorchCompileWrapper.__call__", "other_back_end_called"),
+    ],
     Group.REGIONS: [Patch("torch._inductor.output_code", "CompiledFxGraph.__call__", "graph_called")],
     Group.EAGER: [
         Patch("torch._higher_order_ops.utils", "_set_compilation_env", "with_dynamo"),
