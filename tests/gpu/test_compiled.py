@@ -6,6 +6,7 @@ import torch
 import dispatchdbg
 from tests import support
 from tests.gpu.anywhere import DEVICE, _needs_a_gpu  # noqa: F401
+from tests.unit.test_backwards_in_regions import check_functions
 
 only_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a CUDA device")
 
@@ -94,3 +95,7 @@ def test_flex_attention(path):
             recorded = work(attend)
         torch.testing.assert_close(recorded, work(attend))
         assert_clean(path, ignore)
+
+
+def test_custom_backwards_inside_a_region(tmp_path):
+    check_functions(tmp_path, DEVICE)

@@ -1,15 +1,17 @@
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn import functional
 
 import dispatchdbg
-from dispatchdbg.ops import stock
+from dispatchdbg.ops import reference, stock
 from dispatchdbg.ops.reference_devices import Accelerator, ReferenceDevices
 from tests.indivisible import calls, judge_twins
 from tests.judging import planted, sliced_above
+from tests.unit.test_chunks import movements, rows_with_ties, selections
 
 aten = torch.ops.aten
 
@@ -36,6 +38,12 @@ def assert_twins(listed, piece):
 @pytest.mark.parametrize("part", range(4))
 def test_one_wrong_element_is_found_in_calls_that_have_no_independent_axis(part):
     assert_twins(calls("cuda")[part::4], 256)
+
+
+def test_exact_ops_with_one_huge_row_are_checked_by_chunks():
+    x = rows_with_ties(torch.float32, nans=False).cuda()
+    with mock.patch.object(reference, "MOST_WHOLE", 100):
+        assert_twins([*selections(x), *movements(x)], 32)
 
 
 @pytest.mark.parametrize("kind", ["efficient", "flash", "cudnn"])

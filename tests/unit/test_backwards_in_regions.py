@@ -7,7 +7,7 @@ pytestmark = needs_the_compiler
 
 # Compiling is slow, so the healthy twins are in the same region. They come first, and so would be accused first.
 FUNCTIONS = """
-    import torch
+    import os, torch
 
     class Swish(torch.autograd.Function):
         @staticmethod
@@ -59,13 +59,18 @@ FUNCTIONS = """
     if __name__ == "__main__":
         torch.manual_seed(0)
         for _ in range(2):
-            model(torch.randn(4, 8, requires_grad=True)).backward(torch.randn(4, 8))
+            x, gradient = torch.randn(2, 4, 8).to(os.environ["DEV"])
+            model(x.clone().requires_grad_()).backward(gradient.clone())
 """
 
 
 def test_only_a_backward_that_is_wrong_by_accident_is_a_finding(tmp_path):
-    program = support.script(tmp_path, FUNCTIONS)
-    report = support.bisect(support.record(tmp_path, program)[0], "--import", program)
+    check_functions(tmp_path, "cpu")
+
+
+def check_functions(folder, device):
+    program = support.script(folder, FUNCTIONS)
+    report = support.bisect(support.record(folder, program, device=device)[0], "--import", program, device=device)
     found = [(one["line"], one["evidence"]["stage"], one["evidence"]["pattern"]) for one in report["findings"]]
     assert found == [
         (support.line_of(program, "formula"), "backward", None),

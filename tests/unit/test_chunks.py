@@ -33,7 +33,7 @@ def rows_with_ties(dtype, nans):
 
 
 def selections(x):
-    row, out = x[0], {"values": x.new_empty(0), "indices": torch.empty(0, dtype=torch.long)}
+    row, out = x[0], {"values": x.new_empty(0), "indices": x.new_empty(0, dtype=torch.long)}
     yield aten.sort.default, (x,), {}
     yield aten.sort.stable, (x.T,), {"stable": True, "dim": 0, "descending": True}
     yield aten.sort.values, (row,), out
@@ -48,7 +48,8 @@ def selections(x):
 
 
 def movements(x):
-    row, mask, index = x[0], x > 3, torch.randint(500, (300,), generator=torch.Generator().manual_seed(0))
+    row, mask = x[0], x > 3
+    index = torch.randint(500, (300,), generator=torch.Generator().manual_seed(0)).to(x.device)
     yield aten.nonzero.default, (x.T,), {}
     yield aten.nonzero.default, (mask.view(5, 10, 20),), {}
     yield aten.masked_select.default, (x, mask[0]), {}
@@ -63,7 +64,7 @@ def movements(x):
     yield aten._chunk_cat.default, ([x, row], 0, 2), {}
     yield aten.bincount.default, (index,), {}
     yield aten.count_nonzero.dim_IntList, (x, [0, 1]), {}
-    yield aten.randperm.default, (500,), {}
+    yield aten.randperm.default, (500,), {"device": x.device}
 
 
 @pytest.mark.parametrize("devices", [None, StandInDevices(16)], ids=["cpu", "accelerator"])
