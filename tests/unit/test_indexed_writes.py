@@ -10,6 +10,7 @@ import torch
 import dispatchdbg
 from dispatchdbg.analysis import evidence
 from dispatchdbg.devices.indexed import digest_indexed
+from dispatchdbg.model import machine
 from dispatchdbg.model.events import short_name
 from dispatchdbg.model.indexed import Index, Selection
 from dispatchdbg.ops import reference, slices
@@ -130,7 +131,8 @@ def fill(path, dtype=torch.float32, rows=(3, 9), read=True, **options):
 @twins
 @pytest.mark.parametrize("too_large", [False, True])
 def test_a_kernel_that_always_writes_beyond_its_rows_is_found(path, monkeypatch, healthy, too_large):
-    if too_large:  # for the reference
+    if too_large:  # for the reference, and for the host
+        monkeypatch.setattr(machine, "free_memory", lambda: 0)
         monkeypatch.setattr(reference, "MOST_WHOLE", 1 << 8)
         monkeypatch.setattr(slices, "MOST_WHOLE", 1 << 14)
     with spoiled(healthy, lambda x, _: x.shape == (400, 300, 6) and x[200, 151, 2].add_(1)):
