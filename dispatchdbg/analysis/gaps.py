@@ -44,8 +44,8 @@ def examine(trace: Trace, found: Conclusions) -> None:
 
 def misspelled(trace: Trace, only: Iterable[str]) -> Iterator[str]:
     """A sentence for each word of an `only` that names nothing."""
+    ops, modules = (distinct(trace.columns(name)[name]) for name in ("op", "module"))
     for word in only:
-        ops, modules = (distinct(trace.columns(name)[name]) for name in ("op", "module"))
         if any(patterns.names_op(word, op) for op in ops) or any(patterns.names_module(word, one) for one in modules):
             continue
         names = [*(op.split(".")[1] for op in ops if "." in op), *modules]

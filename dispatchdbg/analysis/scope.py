@@ -141,7 +141,8 @@ class Scope:
             ends = pc.min_max(table["step"].filter(is_one_of(table["role"], Role.COMPUTE, Role.OPAQUE))).as_py()
             held = f": it has steps {ends['min']} to {ends['max']}" if ends["min"] is not None else ""
             found.inconclusive_reasons.append(f"the trace has no op that computes in steps {self.steps}{held}")
-        found.inconclusive_reasons += gaps.misspelled(trace, self.only)
+        if self.only:
+            found.inconclusive_reasons += gaps.misspelled(trace, self.only)
 
 
 EVERYTHING = Scope()

@@ -15,6 +15,7 @@ CLAMPS = frozenset({"clamp", "clamp_min", "clamp_max", "hardtanh"})
 DECIDES = frozenset({"sign", "sgn", "gt", "ge", "lt", "le", "argmax", "argmin", "max", "min", "topk", "kthvalue"})
 # With these, a backward is not linear in the gradient that they are applied to.
 CLIPS = CLAMPS | ROUNDS | DECIDES | {"minimum", "maximum", "relu", "linalg_vector_norm"}
+LEAST_ITERATIONS = 4  # of one op on one line, for a forward to count as an iterative solver
 
 QUANTIZES = "its forward rounds or quantizes, so the derivative is of no use"
 CLIPS_GRADIENT = "it clips, masks or quantizes the gradient by its own values"

@@ -10,7 +10,6 @@ import torch
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.ops import chunks, slices
 from dispatchdbg.ops.call import CPU, Call, Outputs
-from dispatchdbg.ops.mismatch import Positions
 from dispatchdbg.ops.precision import is_inexact
 from dispatchdbg.ops.reference import to_host
 from dispatchdbg.ops.registry import Chunk, NoReference, provides
@@ -139,7 +138,7 @@ def _leading(call: Call, row: torch.Tensor, values: torch.Tensor, indices: torch
         wrong = precedes(own[1:], own[:-1])
         if call.get("stable"):
             wrong |= ~precedes(own[:-1], own[1:]) & (places[1:] < places[:-1])
-        where = Positions(tuple(values.shape), {0: [run]})
+        where = chunks.positions(values, [run])
         yield Chunk("values out of order with the next", wrong.long(), torch.zeros_like(wrong).long(), where)
     if 0 < len(values) < len(row):
         ends = torch.stack([run.sort(descending=descending).values[-1] for run in _in_runs(values)])

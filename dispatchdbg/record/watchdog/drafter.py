@@ -50,8 +50,7 @@ class Drafter:
         pause, pauses = 0.0, Pauses()
         try:
             while self._draft.values and not self._stop.wait(pause):
-                has_more = self._draft.values.advance()
-                pause = pauses.after(had_work=has_more) * (not has_more)
+                pause = pauses.after(has_more=self._draft.values.advance())
         except Exception as error:
             self._failure.append(error)
 

@@ -50,10 +50,10 @@ class Duties:
                 self.drafter = Drafter(self._paths, self._tail)
             if self.drafter:
                 end, has_more = self.drafter.end, self.drafter.advance()
-                return self._pauses.after(had_work=has_more or self.drafter.end != end) * (not has_more)
+                return self._pauses.after(has_more=has_more, had_work=self.drafter.end != end)
         except Exception:  # such as a full disk. The journal is whole, and whoever finishes it says what is wrong
             self.give_up_draft()
-        return self._pauses.after(had_work=False)
+        return self._pauses.after()
 
     def give_up_draft(self) -> None:
         if self.drafter:

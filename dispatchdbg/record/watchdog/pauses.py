@@ -12,7 +12,11 @@ class Pauses:
     def __init__(self) -> None:
         self._worked = time.monotonic()
 
-    def after(self, *, had_work: bool) -> float:
+    def after(self, *, has_more: bool = False, had_work: bool = False) -> float:
+        """The pause after a turn. There is none while more work is waiting."""
         now = time.monotonic()
-        self._worked = now if had_work else self._worked
+        if has_more or had_work:
+            self._worked = now
+        if has_more:
+            return 0.0
         return min(max((now - self._worked) * _SHARE_OF_IDLE_TIME, _SHORTEST_S), _LONGEST_S)

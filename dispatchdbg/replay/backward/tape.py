@@ -20,7 +20,6 @@ from dispatchdbg.replay.backward.float64 import Step
 _KINKS = intent.CLAMPS | {"relu", "threshold", "maximum", "minimum", "gt", "ge", "lt", "le", "topk", "sort"}
 _SELECTS = frozenset({"max", "min", "amax", "amin"})
 _UNIFORM = frozenset({"rand", "rand_like", "uniform"})
-_LEAST_ITERATIONS = 4
 _EIGHT_BITS = ("float8_e4m3", "float8_e5m2")
 
 
@@ -187,9 +186,9 @@ def _converges(path: list[Step]) -> bool:
         for tensor in list(step.outputs.values())[:1]:
             key = (step.event.op, step.event.file, step.event.line, tensor.shape)
             loops[key] = [*loops.pop(key, ()), tensor]
-    last = next((values for values in reversed(loops.values()) if len(values) >= _LEAST_ITERATIONS), [])
+    last = next((values for values in reversed(loops.values()) if len(values) >= intent.LEAST_ITERATIONS), [])
     for period in (1, 2, 3) if last else ():  # a line may have the same op several times
         moves = [float((wide(one) - wide(other)).norm()) for one, other in pairwise(last[::-1][::period])]
-        if len(moves) >= _LEAST_ITERATIONS - 1 and 3 * moves[0] < moves[-1] and moves[0] <= min(moves):
+        if len(moves) >= intent.LEAST_ITERATIONS - 1 and 3 * moves[0] < moves[-1] and moves[0] <= min(moves):
             return True
     return False

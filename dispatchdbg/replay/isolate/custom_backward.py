@@ -33,7 +33,6 @@ from dispatchdbg.regions.interpreter import Interpreter, Mode
 
 _MOST_CHECKS = 3  # of each function
 _MOST_ELEMENTS = 1 << 24  # of its inputs, or of its outputs. A score of copies are held in float64
-_LEAST_ITERATIONS = 4
 _SELECTS = intent.CLIPS | {"threshold", "amax", "amin", "sort"}
 _NOTES: dict[str, str] = {
     Agreement.DELIBERATE: "does not give the derivative, which may be on purpose: {}",
@@ -235,7 +234,7 @@ class _Function:
             if any(is_floating(item.dtype or "") and item.value not in read for item in forward.inputs):
                 return "it takes an argument that its forward ignores, as feedback alignment does"
             counts = Counter((node.site, node.op) for node in forward.nodes)
-            outside_loops = {site for (site, _), count in counts.items() if count < _LEAST_ITERATIONS}
+            outside_loops = {site for (site, _), count in counts.items() if count < intent.LEAST_ITERATIONS}
             if any(node.site not in outside_loops for node in forward.nodes):
                 return "its forward iterates, and it may differentiate the solution and not the steps"
         return None
