@@ -7,12 +7,13 @@ from typing import NamedTuple
 import torch
 
 from dispatchdbg.model.coverage import Reason
-from dispatchdbg.ops import reference, slices, sparse
+from dispatchdbg.ops import reference, second_opinions, slices, sparse
 from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.comparison import Comparison, Judgement
 from dispatchdbg.ops.pieces import Piece, Shapes
 from dispatchdbg.ops.precision import Precision
 from dispatchdbg.ops.registry import NoReference, Place, Split, rule_for
+from dispatchdbg.ops.results import Results
 
 
 class Taken(NamedTuple):
@@ -74,25 +75,30 @@ class Subject:
         return Taken(piece, reference.snapshot(small, judge), call, judge) if small else None
 
     def compare(self, taken: Taken) -> tuple[Comparison, Judgement]:
-        comparison, outputs = self._comparison(taken)
-        return comparison, comparison.judge(outputs, len(self.outputs) > 1)
+        """Off the CPU, a mismatch is only a suspicion."""
+        results = self._results(taken)
+        if taken.device == CPU:
+            return second_opinions.judge(results)
+        comparison = Comparison(results, *results.for_the_reference())
+        return comparison, comparison.judge()
 
     def first_look(self, taken: Taken) -> tuple[Comparison, list[torch.Tensor]]:
-        comparison, outputs = self._comparison(taken)
-        return comparison, comparison.first_look(outputs, len(self.outputs) > 1)
+        results = self._results(taken)
+        comparison = Comparison(results, *results.for_the_reference())
+        return comparison, comparison.first_look()
 
-    def _comparison(self, taken: Taken) -> tuple[Comparison, Outputs]:
-        """And the outputs that it is to get."""
+    def _results(self, taken: Taken) -> Results:
         piece, own, made, device = taken
-        outputs, positions = self.outputs, None
+        outputs, positions = self.outputs, {}
         if made or not piece.is_whole:
             outputs, positions = piece.outputs(outputs), piece.positions(outputs)
         if made and positions and own.op is not made.op:  # a sum of partial results has one output, whichever it is
             ((name, tensor),) = outputs.items()
             outputs, positions = {"0": tensor}, {"0": positions[name]}
         has_carry = own.part and own.part.terms  # which is wide, and so hides the input's dtype
-        made = made or (self.call if piece.is_whole or has_carry else None)
-        return Comparison(own, self.precision, self._on_cpu, positions, made, device), outputs
+        made = made or (self.call if piece.is_whole or has_carry else own)
+        outputs = {name: reference.moved(tensor, device) for name, tensor in outputs.items()}
+        return Results(own, made, outputs, positions, len(self.outputs) > 1, self.precision, self._on_cpu, device)
 
     def judge(self, pieces: Iterable[Piece | Taken]) -> Judgement:
         """On the CPU, until one is wrong or cannot be checked."""

@@ -64,12 +64,13 @@ def _in_runs(row: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def _distinct_indices(indices: torch.Tensor, size: int) -> Iterator[Chunk]:
     chunks.require_room(size)
-    seen = np.zeros(size, np.bool_)
+    seen = np.zeros(size, np.bool_)  # its pages are allocated as they are written
     for box in chunks.boxes(indices.shape):
         run = chunks.within(indices, box)
         yield Chunk("indices in range", run, run.clamp(0, size - 1), chunks.positions(indices, box))
         seen[run.numpy()] = True
-    yield _counted("the number of distinct indices", int(np.count_nonzero(seen)), len(indices))
+    if len(indices) > 1:
+        yield _counted("the number of distinct indices", int(np.count_nonzero(seen)), len(indices))
 
 
 @provides("chunks", "randperm")

@@ -20,7 +20,7 @@ from dispatchdbg.regions.draws import UnmatchedDraws
 from dispatchdbg.regions.eager import OpFailed
 from dispatchdbg.regions.findings import bad_input, event_at, of_custom_ops, op_error, part_of, wrong_result
 from dispatchdbg.regions.single_ops import custom_calls
-from dispatchdbg.replay.isolate.custom_backward import CustomBackwards
+from dispatchdbg.replay.backward.in_region import CustomBackwards
 from dispatchdbg.replay.numerics.kernels import KernelChecker
 from dispatchdbg.replay.numerics.state import CheckState
 from dispatchdbg.replay.runtime.digests import Digests, beyond_rounding
