@@ -13,7 +13,7 @@ An argument is written as in an event's `args`, with these additions:
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Self
 
 from dispatchdbg.model.conformance import conforms
@@ -169,6 +169,7 @@ def tagged(argument: Any, tag: str) -> Iterator[Any]:
 
 
 # A region's tensors, as its events and reports name them.
+@cache
 def input_name(position: int) -> str:
     return f"input[{position}]"
 

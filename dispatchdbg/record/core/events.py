@@ -1,5 +1,6 @@
 """An event while it is being recorded, and who is told of it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ class OpenEvent:
     stream: int
     runs: bool  # it computes, and now: during stream capture, work only goes into the graph
     is_marked: bool  # it has progress marks on its stream
-    states: list[StorageState]  # of its inputs
+    states: Sequence[StorageState]  # of its inputs
     mutated: list[torch.Tensor]
     source: torch.Tensor  # of a download that the host does not wait for
     newest_storage: int  # a storage with a higher id was made by this event

@@ -1,6 +1,6 @@
 """Working out an output spec: how a call's outputs are described, digested and kept."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,14 +26,16 @@ def outputs_of_launch(event: OpenEvent, launch: Launch, result: Any, storages: S
     if launch.results == Results.UNKNOWN:
         return {}
     inputs = event.plan.inputs
-    named = {inputs[at][:2]: tensor for at, tensor in zip(event.plan.written, event.mutated, strict=True)}
-    read = {state.id for item, state in zip(inputs, event.states, strict=True) if item.access == Access.READ}
-    for name, value in leaves("0", result):
-        if torch.is_tensor(value):
-            is_view = launch.results != Results.ANYWHERE and storages.state_of(value).id in read
-            if not (is_view and launch.results == Results.NEW):
-                named[name, Access.NONE if is_view else Access.WRITE] = value
-    return {label: tensor for label, tensor in named.items() if storages.state_of(tensor).id}  # 0 is no plain memory
+    mutated = zip(event.plan.written, event.mutated, strict=True)
+    named = {inputs[at][:2]: tensor for at, tensor in mutated if event.states[at].id}  # 0 is no plain memory
+    results = {name: value for name, value in leaves("0", result) if isinstance(value, torch.Tensor)}
+    ids, read = storages.ids_of(list(results.values())), set[int]()
+    if launch.results != Results.ANYWHERE and any(storage <= event.newest_storage for storage in ids):
+        read = {state.id for item, state in zip(inputs, event.states, strict=True) if item.access == Access.READ}
+    for (name, value), storage in zip(results.items(), ids, strict=True):
+        if storage and not (storage in read and launch.results == Results.NEW):
+            named[name, Access.NONE if storage in read else Access.WRITE] = value
+    return named
 
 
 def labels_of_op(plan: CallPlan, result: Any, outputs: list[torch.Tensor]) -> list[Label]:
@@ -49,7 +51,7 @@ def labels_of_op(plan: CallPlan, result: Any, outputs: list[torch.Tensor]) -> li
 
 
 def specify(
-    plan: CallPlan, labels: list[Label], outputs: list[torch.Tensor], states: list[StorageState], devices: Devices
+    plan: CallPlan, labels: list[Label], outputs: list[torch.Tensor], states: Sequence[StorageState], devices: Devices
 ) -> OutputSpec:
     described = TensorMetadata.of_each(labels, outputs, states)
     pinned = is_pinned(outputs[0]) if plan.columns.get("direction") == "device_to_host" else None

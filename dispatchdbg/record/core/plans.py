@@ -7,7 +7,7 @@ import itertools
 import json
 import math
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -137,7 +137,7 @@ class CallPlan:
 
 def plan_launch(
     launch: Launch, given: list[torch.Tensor], others: dict[str, Any], tensors: list[torch.Tensor],
-    states: list[StorageState],
+    states: Sequence[StorageState],
 ) -> CallPlan:  # fmt: skip
     """`tensors` are the given ones, each followed by its parts if it is sparse. `others` are its other arguments."""
     inputs = describe(
@@ -154,7 +154,7 @@ def plan_launch(
 
 
 def plan_op(
-    op: Operator, arguments: dict[str, Any], tensors: list[torch.Tensor], states: list[StorageState]
+    op: Operator, arguments: dict[str, Any], tensors: list[torch.Tensor], states: Sequence[StorageState]
 ) -> CallPlan:
     named = (
         (leaf, op.access(name, arguments), item)
@@ -182,13 +182,15 @@ def plan_op(
 
 
 def describe(
-    named: Iterator[tuple[str, str, torch.Tensor]], tensors: list[torch.Tensor], states: list[StorageState]
+    named: Iterator[tuple[str, str, torch.Tensor]], tensors: list[torch.Tensor], states: Sequence[StorageState]
 ) -> list[TensorMetadata]:
     labels = ((part, access) for name, access, tensor in named for part, _ in sparse.with_parts(name, tensor))
     return TensorMetadata.of_each(labels, tensors, states)
 
 
-def _device_of(target: torch.device | None, inputs: list[TensorMetadata], states: list[StorageState]) -> torch.device:
+def _device_of(
+    target: torch.device | None, inputs: list[TensorMetadata], states: Sequence[StorageState]
+) -> torch.device:
     """Where the work runs: the device that it is asked for, or writes on, or reads from, if that is not the CPU."""
     written = (state for item, state in zip(inputs, states, strict=True) if item.access in _WRITTEN)
     devices = [*filter(None, [target]), *(state.memory.device for state in (*written, *states))]
@@ -198,7 +200,7 @@ def _device_of(target: torch.device | None, inputs: list[TensorMetadata], states
 
 
 def _reads(
-    inputs: list[TensorMetadata], states: list[StorageState], *, floats_only: bool
+    inputs: list[TensorMetadata], states: Sequence[StorageState], *, floats_only: bool
 ) -> list[tuple[int, int, int]]:
     return [
         (at, *item.extent)

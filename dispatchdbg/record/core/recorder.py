@@ -231,7 +231,7 @@ class Recorder:
             spec, outputs, states = self._outputs(event, result, refs)
             if event.runs:
                 if spec.digests or plan.other_devices:
-                    self._queue_end(event, spec, outputs, states)
+                    self._queue_end(event, spec, outputs, refs)
                 elif event.is_marked:
                     event.backend.end(index, event.stream)  # type: ignore[union-attr]
             if (entry := writer.entries.get(spec)) is None:
@@ -253,10 +253,10 @@ class Recorder:
 
     def _outputs(
         self, event: OpenEvent, result: Any, refs: list[int]
-    ) -> tuple[OutputSpec, list[torch.Tensor], list[StorageState]]:
+    ) -> tuple[OutputSpec, list[torch.Tensor], Sequence[StorageState]]:
         plan, work, storages = event.plan, event.work, self._storages
         if plan.keeps_layouts and plan.outputs:  # an optimizer's lists are long, so they are not looked at twice
-            states = [event.states[number] for number in plan.written]
+            states: Sequence[StorageState] = [event.states[number] for number in plan.written]
             for state in states:
                 refs += state.ref
             return next(iter(plan.outputs.values())), event.mutated, states
@@ -275,9 +275,7 @@ class Recorder:
                 plan.view = spec
         return spec, outputs, states
 
-    def _queue_end(
-        self, event: OpenEvent, spec: OutputSpec, outputs: list[torch.Tensor], states: list[StorageState]
-    ) -> None:
+    def _queue_end(self, event: OpenEvent, spec: OutputSpec, outputs: list[torch.Tensor], refs: list[int]) -> None:
         """Queue the digests and the end mark. A digest on the event's own device is its end mark too."""
         own, index, is_ended = event.backend, event.index, False
         assert own is not None
@@ -291,7 +289,7 @@ class Recorder:
                     return
                 tensors, addresses = [event.source], [event.states[-1].address]
             else:
-                tensors, addresses = [outputs[at] for at in members], [states[at].address for at in members]
+                tensors, addresses = [outputs[at] for at in members], [refs[3 * at + 1] for at in members]
             stream = event.stream if backend is own else backend.stream()
             backend.digest(prepared, event.writer.segment, index, stream, tensors, addresses)
             is_ended = is_ended or backend is own
@@ -301,7 +299,7 @@ class Recorder:
             own.settle(event.stream)
 
     def _update_storages(
-        self, event: OpenEvent, spec: OutputSpec, outputs: list[torch.Tensor], states: list[StorageState]
+        self, event: OpenEvent, spec: OutputSpec, outputs: list[torch.Tensor], states: Sequence[StorageState]
     ) -> None:
         """Note which bytes a replay will get by running this event, and which it will not."""
         if event.runs and event.plan.is_replayed and event.writer is self._segments.writer:

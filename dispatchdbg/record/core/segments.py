@@ -48,7 +48,7 @@ class Segments:
     ) -> None:
         """Store the bytes that an event reads and a replay would lack. `regardless` ignores the budget."""
         plan, states = event.plan, event.states
-        for number, start, stop in plan.reads:
+        for number, start, stop in plan.reads if plan.op else self._storages.not_all_valid(states, plan.reads):
             state = states[number]
             if state.all_valid_in == state.memory.epoch or not _is_wanted(state, plan.stores):
                 continue

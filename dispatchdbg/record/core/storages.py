@@ -20,6 +20,7 @@ from dispatchdbg.ops import sparse
 
 _MOST_FINGERPRINTS = 8
 _address_of = torch_compat.storage_address
+Span = tuple[int, int, int]  # a tensor's position in its call, and the start and stop of its bytes
 
 
 class DeviceMemory:
@@ -154,7 +155,9 @@ class Storages:
         by_device = {one.name: [state for state in states if state.memory is one] for one in [*self._memories.values()]}
         return {name: (sum(one.nbytes for one in here), [one.id for one in here]) for name, here in by_device.items()}
 
-    def observe(self, tensors: list[torch.Tensor], key: list[Any], refs: list[int], fresh: bool) -> list[StorageState]:
+    def observe(
+        self, tensors: list[torch.Tensor], key: list[Any], refs: list[int], fresh: bool
+    ) -> Sequence[StorageState]:
         """Add each tensor's layout to a key, and its storage to a record. This is the hottest loop of all."""
         states: list[StorageState] = []
         token = self._token
@@ -207,9 +210,12 @@ class Storages:
             state.source = Source.OUTSIDE
         return state
 
-    @staticmethod
+    def not_all_valid(self, states: Sequence[StorageState], spans: list[Span]) -> list[Span]:
+        """Those that lie in a storage of which a replay may lack some bytes."""
+        return [span for span in spans if (state := states[span[0]]).all_valid_in != state.memory.epoch]
+
     def computed(
-        states: list[StorageState], newest: int, replayable: list[tuple[int, int, int]], small_results: list[int]
+        self, states: Sequence[StorageState], newest: int, replayable: list[Span], small_results: list[int]
     ) -> None:
         """For the outputs of an op that a replay runs. Storages with an id above `newest` are its results."""
         for state in states:
@@ -222,7 +228,9 @@ class Storages:
             if states[number].id > newest:
                 states[number].invalidate(Source.RESULT)
 
-    def written_unseen(self, tensors: list[torch.Tensor], states: list[StorageState], newest: int, why: Source) -> None:
+    def written_unseen(
+        self, tensors: list[torch.Tensor], states: Sequence[StorageState], newest: int, why: Source
+    ) -> None:
         """For the outputs of work that a replay does not run."""
         for tensor, state in zip(tensors, states, strict=True):
             state.invalidate(why)
@@ -233,6 +241,11 @@ class Storages:
 
     def state_of(self, tensor: torch.Tensor) -> StorageState:
         return self.observe([tensor], [], [], False)[0]
+
+    def ids_of(self, tensors: list[torch.Tensor]) -> list[int]:
+        """Of their storages. One that is not plain memory has 0."""
+        self.observe(with_parts := [*tensors], [], refs := list[int](), False)
+        return refs[::3] if len(with_parts) == len(tensors) else [self.state_of(tensor).id for tensor in tensors]
 
     def name_gradients(self, parameters: list[Any], names: list[int]) -> tuple[str, Sequence[int]]:
         """A shortcut for what each backward pass does for every parameter. A name is a number, or -1 for none yet.

@@ -1,6 +1,6 @@
 """Tensors and other arguments, as a plan's key and as the trace describe them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -88,7 +88,7 @@ class TensorMetadata(NamedTuple):
 
     @classmethod
     def of_each(
-        cls, labels: Iterable[tuple[str, str]], tensors: list[torch.Tensor], states: list[StorageState]
+        cls, labels: Iterable[tuple[str, str]], tensors: list[torch.Tensor], states: Sequence[StorageState]
     ) -> "list[TensorMetadata]":
         return [cls.of(*label, tensor, state) for label, tensor, state in zip(labels, tensors, states, strict=True)]
 

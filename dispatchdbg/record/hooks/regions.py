@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -155,14 +156,18 @@ class RegionHooks:
         region, tensors = forward.region, list(filter(torch.is_tensor, arguments))
         tangents = [name for _, name in region.tangents or ()]
         saved = len(tensors) - len(tangents)
-        names = (*(f"saved[{at}]" for at in range(saved)), *tangents)
         launch = Launch(
-            COMPILED_REGION, region.device, tuple((name, Access.READ) for name in names), Results.ANYWHERE,
+            COMPILED_REGION, region.device, _backward_inputs(saved, *tangents), Results.ANYWHERE,
             stores=Stores.ALL, unneeded=saved,
             is_replayed=region.is_built_in and self._recorder.is_in_segment(forward.segment), subject=region,
         )  # fmt: skip
         at = Position(forward.at.site, BACKWARD, forward.event, self._recorder.step)
         return self._record(launch, tensors, {}, at, run)
+
+
+@lru_cache
+def _backward_inputs(saved: int, *tangents: str) -> tuple[tuple[str, Access], ...]:
+    return tuple((name, Access.READ) for name in (*(f"saved[{at}]" for at in range(saved)), *tangents))
 
 
 def _edge(value: Any) -> tuple[Any, int]:

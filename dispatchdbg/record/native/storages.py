@@ -1,13 +1,13 @@
 """The core's storages, with their state kept where C++ can use it without the GIL."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from dispatchdbg import torch_compat
 from dispatchdbg.model.events import Source
-from dispatchdbg.record.core.storages import DeviceMemory, Storages, StorageState, is_foreign, unusual
+from dispatchdbg.record.core.storages import DeviceMemory, Span, Storages, StorageState, is_foreign, unusual
 
 
 def _shared(name: str) -> Any:
@@ -52,6 +52,20 @@ class _State(StorageState):
         self.native.fingerprints = None if fingerprints is None else list(fingerprints.items())
 
 
+class _States(Sequence[StorageState]):
+    """Those of one call's tensors. A compiled region has hundreds, so a view is made only of one that is asked for."""
+
+    def __init__(self, native: Any, count: int, memory_of: Callable[[torch.device], DeviceMemory]) -> None:
+        self.native, self._positions, self._memory_of = native, range(count), memory_of
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, position: int) -> StorageState:  # type: ignore[override]
+        state, device = self.native.at(self._positions[position])
+        return _State(state, self._memory_of(device))
+
+
 class NativeStorages(Storages):
     """It gives a storage no Python object, since autograd adds gradients in place only into one that has none."""
 
@@ -79,7 +93,35 @@ class NativeStorages(Storages):
     def alive(self) -> dict[str, tuple[int, list[int]]]:
         return {memory.name: self._recording.alive(device) for device, memory in list(self._memories.items())}
 
-    def observe(self, tensors: list[torch.Tensor], key: list[Any], refs: list[int], fresh: bool) -> list[StorageState]:
+    def not_all_valid(self, states: Sequence[StorageState], spans: list[Span]) -> list[Span]:
+        if not isinstance(states, _States):
+            return super().not_all_valid(states, spans)
+        is_valid = states.native.all_valid()
+        return [span for span in spans if not is_valid[span[0]]]
+
+    def computed(
+        self, states: Sequence[StorageState], newest: int, replayable: list[Span], small_results: list[int]
+    ) -> None:
+        if isinstance(states, _States) and not small_results:
+            states.native.computed(newest)
+            if not self.not_all_valid(states, replayable):
+                return
+        super().computed(states, newest, replayable, small_results)
+
+    def observe(
+        self, tensors: list[torch.Tensor], key: list[Any], refs: list[int], fresh: bool
+    ) -> Sequence[StorageState]:
+        if (observed := self._recording.observe(tensors)) is None:
+            return self._observe_each(tensors, key, refs, fresh)
+        layouts, words, states = observed
+        key.append(layouts)
+        refs += words
+        return _States(states, len(tensors), self.memory_of)
+
+    def _observe_each(
+        self, tensors: list[torch.Tensor], key: list[Any], refs: list[int], fresh: bool
+    ) -> list[StorageState]:
+        """Where some are not plain memory, or others may write them."""
         states: list[StorageState] = []
         for tensor in tensors:  # the list grows where a sparse tensor's parts follow it
             if (native := self._recording.find(tensor)) is None and unusual(tensor):

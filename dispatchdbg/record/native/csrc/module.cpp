@@ -37,6 +37,38 @@ void bind_journal(py::module_& module) {
   log.def_property_readonly("size", [](const Log& self) { return Locked(), self.log_bytes + self.value_bytes; });
 }
 
+// Those of one call's tensors. Python takes out only the few that it looks into.
+struct States {
+  std::vector<std::shared_ptr<StorageState>> all;
+  std::vector<c10::Device> devices;
+};
+
+// As `Storages.observe` in core/storages.py does: a key, each storage's id, address and size, and the states.
+// None if Python has to look at one of the tensors.
+py::object observe(Recording& recording, const std::vector<at::Tensor>& tensors) {
+  Scan scan;
+  scan.restart();
+  for (const auto& tensor : tensors) scan.add_tensor(tensor);
+  if (scan.tensors.size() < tensors.size()) return py::none();
+  States states;
+  std::vector<Word> refs;
+  {
+    Locked locked;
+    for (const c10::TensorImpl* tensor : scan.tensors) {
+      auto* state = recording.storages.find(*tensor);
+      if (!state && is_private(*tensor)) state = recording.storages.adopt(*tensor);
+      if (!state) break;
+      scan.key.add(state->is_shared);
+      refs.insert(refs.end(), {state->id, state->address, state->nbytes});
+      states.devices.push_back(tensor->device());
+      states.all.push_back(state->shared_from_this());
+    }
+  }
+  if (states.all.size() < tensors.size()) return py::none();
+  py::bytes key(reinterpret_cast<const char*>(&scan.key.extend(scan.layouts)), sizeof(Key));
+  return py::make_tuple(key, refs, std::move(states));
+}
+
 void bind_storages(py::module_& module) {
   Shared<DeviceMemory> memory(module, "DeviceMemory");
   def_locked(memory, "epoch", &DeviceMemory::epoch);
@@ -52,6 +84,23 @@ void bind_storages(py::module_& module) {
   def_locked(state, "is_shared", &StorageState::is_shared);
   def_locked(state, "is_watched", &StorageState::is_watched);
   def_locked(state, "fingerprints", &StorageState::fingerprints);
+  py::class_<States>(module, "States")
+      .def("at", [](const States& self, size_t at) { return std::pair(self.all.at(at), self.devices.at(at)); })
+      .def(
+          "all_valid",
+          [](const States& self) {
+            std::vector<bool> valid;
+            for (const auto& state : self.all) valid.push_back(state->all_valid_in == state->memory->epoch);
+            return valid;
+          },
+          WithLock())
+      .def(
+          "computed",
+          [](States& self, Word newest) {
+            for (auto& state : self.all)
+              if (state->id > newest) state->all_valid_in = state->memory->epoch;
+          },
+          WithLock());
 }
 
 void bind_plans(py::module_& module) {
@@ -145,6 +194,7 @@ void bind_recording(py::module_& module) {
       .def("observe_from", [](Recording& self, Word index) { self.observed_from = index; })
       .def("forget_sites", [](Recording& self) { self.sites.clear(); })
       .def("forget_plans", [](Recording& self) { self.calls.clear(), self.plans.clear(); })
+      .def("observe", &observe)
       .def("sweep", [](Recording& self) { self.storages.sweep(); })
       .def(
           "alive",
