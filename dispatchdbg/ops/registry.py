@@ -82,6 +82,7 @@ class Rule:
     claims: Callable[[Call, Outputs], Claims] | None = None  # where more than one answer is right
     scale: Callable[[Call], Scale] | None = None  # the size of terms that cancel inside it
     wide_scale: Callable[[Call], Scale] | None = None  # the same, where they cancel in float32
+    drift: Callable[[Call], Scale] | None = None  # a `wide_scale` that is slow to measure, and so is tried last
     spread: Callable[[Call, torch.Tensor, float], torch.Tensor] | None = None  # see `sensitivity.of_products`
     norms: Callable[[Call], Outputs] | None = None  # see `sensitivity.of_norms`
     origin: Callable[[Call], float] | None = None  # the size of what it adds to its `coordinates`, if not 1

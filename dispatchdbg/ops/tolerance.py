@@ -45,6 +45,7 @@ class Tolerance:
         self._rule, self._elementwise = rule_for(self._own.op), is_elementwise(self._own.op)
         self.sensitivity: sensitivity.Sensitivity = {}
         self._repeats = 1.0  # how many terms of a sum are taken to be alike
+        self._measured_drift: dict[str, torch.Tensor | float] = {}
 
     def estimate_without_noise(self) -> None:
         """It does not wait for the device. An input that is not finite shows in the ratio."""
@@ -55,10 +56,16 @@ class Tolerance:
             self.sensitivity = next(self._in_closed_form(), {})
 
     def refine(self) -> bool:
-        """Improve the estimate of sensitivity. False once it is as good as it gets."""
+        """Improve the estimate. False once it is as good as it gets."""
         better = next(self._estimates, None)
         self.sensitivity = better or self.sensitivity
-        return better is not None
+        return better is not None or self._measure_drift()
+
+    def _measure_drift(self) -> bool:
+        if self._measured_drift or not self._rule.drift:
+            return False
+        self._measured_drift = self._by_output(self._rule.drift(self._call))
+        return True
 
     def allow_for_repeats(self, failing: list[str]) -> bool:
         """False if that changes nothing. Like sensitivity, it is measured only when needed."""
@@ -100,6 +107,7 @@ class Tolerance:
         """For each element of an output, with every estimate made and both sides of each step."""
         for _ in range(2 * len(self.units) if self._elementwise else 4):
             self.refine()
+        self._measure_drift()
         self.allow_for_repeats([])
         claim, jumps = self._claims[name], sum(2 * self.sensitivity.get(key, 0.0) for key in sensitivity.steps(name))
         return (self.of(name, claim) + jumps).expand(claim.expected.shape)
@@ -222,7 +230,8 @@ class Tolerance:
         unit, accumulator = self._precision.unit(dtype), self._precision.accumulator(dtype)
         summing = max(2 * math.sqrt(self._terms) * accumulator, min(self.drift(dtype), MOST_DRIFT))
         sizes = (_finite(claim.scale), scale, _finite(self._own.part.scale if self._own.part else None), size)
-        terms = [(torch.finfo(dtype).tiny, 1.0), (claim.slack, 1.0), (wide_scale, roundings(accumulator) * accumulator)]
+        terms = [(torch.finfo(dtype).tiny, 1.0), (claim.slack, 1.0)]
+        terms += [(one, roundings(accumulator) * accumulator) for one in (wide_scale, self._measured_drift.get(name))]
         terms += [(one, roundings(unit) * unit + summing) for one in sizes]
         if response is not None:
             coarsest = max(*self.units.values(), unit)

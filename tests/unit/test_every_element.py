@@ -14,6 +14,7 @@ from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.operator import operator_of
 from dispatchdbg.ops.reference_devices import ReferenceDevices
 from dispatchdbg.ops.subject import Subject
+from dispatchdbg.ops.tolerance import Tolerance
 from tests.indivisible import calls, judge_twins, only_on_a_gpu
 from tests.judging import StandInDevices, assert_right, judge, planted, sliced_above
 
@@ -44,6 +45,13 @@ def test_ops_with_no_cpu_kernel_are_divided_too():
             assert_right(judge(func, *args, gives=gives, devices=StandInDevices(256)))
             results[-1].view(-1)[-1] += 100
             assert judge(func, *args, gives=gives, devices=StandInDevices(256)).mismatch, func
+
+
+def test_the_host_does_not_retrace_a_long_scan_that_rounding_explains():
+    terms = torch.randn(5000, generator=torch.Generator().manual_seed(0))
+    with sliced_above(128), mock.patch.object(Tolerance, "_measure_drift") as measure:
+        assert_right(judge(aten.cumsum.default, terms, 0, devices=StandInDevices(256)))
+    measure.assert_not_called()
 
 
 def test_a_sample_of_them_raises_no_alarm():

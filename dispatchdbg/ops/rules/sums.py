@@ -68,7 +68,7 @@ def _running_mean(call: Call) -> Outputs:
     return dict(zip(call.result_names(), (moved, drift / 2), strict=False))
 
 
-@provides("wide_scale", "cumsum")
+@provides("drift", "cumsum")
 def _running_total(call: Call) -> torch.Tensor:
     """A GPU adds along an outer dimension term by term, and a ramp's terms can all round one way. Measure that."""
     terms = torch.atleast_1d(call.first).numpy(force=True)
