@@ -18,6 +18,7 @@ from dispatchdbg.torch_compat import DispatchKey, DispatchKeySet, TorchDispatchM
 
 _BACKENDS = ("CPU", "CUDA") if torch.version.cuda else ("CPU",)
 _KERNELS: dict[str, Any] = {}
+_KEYS: set[str] = set()  # the same. Each check compares thousands with torch's, which is quicker between two sets
 
 
 def remember() -> None:
@@ -28,6 +29,7 @@ def remember() -> None:
             if key not in _KERNELS and key not in torch_compat.python_kernels():
                 with contextlib.suppress(RuntimeError):  # it has none
                     _KERNELS[key] = torch_compat.computed_kernel(name, getattr(DispatchKey, backend))
+    _KEYS.update(_KERNELS)
 
 
 def restores(op: Operator, backend: str = "CPU") -> bool:
@@ -54,7 +56,7 @@ def _forms(family: str) -> list[str]:
 
 
 def in_use() -> contextlib.AbstractContextManager[Any]:
-    if not _KERNELS or _KERNELS.keys().isdisjoint(torch_compat.python_kernels()):
+    if _KEYS.isdisjoint(torch_compat.python_kernels()):
         return contextlib.nullcontext()
     return _restoring()
 

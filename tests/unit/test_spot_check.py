@@ -27,13 +27,13 @@ def checked_rows(path):
 
 @pytest.mark.parametrize("recorder", ["native", "python"])
 def test_it_checks_each_distinct_call_once_and_a_seeded_sample_of_the_rest(path, recorder):
-    report = train(path, [4] * 150 + [3], spot_check=True, recorder=recorder)
+    report = train(path, [4] * 400 + [3], spot_check=True, recorder=recorder)
     rows = checked_rows(path)
-    assert {row["step"] for row in rows if row["op"] == "aten.tanh.default"} >= {0, 150}
-    assert 2 <= sum(0 < row["step"] < 150 for row in rows) <= 20
+    assert {row["step"] for row in rows if row["op"] == "aten.tanh.default"} >= {0, 400}
+    assert 2 <= sum(0 < row["step"] < 400 for row in rows) <= 20
     assert (report.verdict, report.findings, report.coverage.checked) == ("inconclusive", [], len(rows))
     assert "outside the spot check's sample" in str(report)
-    train(path, [4] * 150 + [3], spot_check=True, recorder=recorder)
+    train(path, [4] * 400 + [3], spot_check=True, recorder=recorder)
     assert checked_rows(path) == rows
 
 

@@ -9,7 +9,7 @@ import torch
 from dispatchdbg.ops.call import Call
 from dispatchdbg.record.core import OpenEvent, Recorder
 
-MEAN_GAP = 1000  # events between two samples. A check costs what some 35 to 200 events do
+MEAN_GAP = 2500  # events between two samples. A check costs what some 35 to 200 events do
 _MOST_SHAPES = 64  # of one op on one line. Decoding has new ones at every token
 _MOST_REGION_INPUT = 1 << 24  # elements. A region is checked whole, with all its activations in float64
 _MOST_REMEMBERED = 1 << 16
