@@ -15,17 +15,28 @@ QUEUED_BEHIND = """
         forward = staticmethod(lambda context, x, other: (setattr(context, "other", other), x.clone())[1])
         backward = staticmethod(lambda context, gradient: (gradient + context.other, None))  # illegal-backward
 
+    # torch.cuda._sleep counts one multiprocessor's cycles, and can spin for minutes once another process has faulted.
+    SPIN = '''template <typename T> T spin(T is_wanted) {
+        long long start, now;
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+        do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); while (is_wanted && now - start < 400000000);
+        return is_wanted;
+    }'''
+
     def attempt(seed):
         random.seed(seed)
         x = torch.ones(64, device="cuda", requires_grad=True)
         index, zero = torch.arange(64, device="cuda"), torch.zeros(64, device="cuda")
         storage = torch._C._construct_storage_from_data_pointer(4096, x.device, 256)
         wild = torch.empty(0, device="cuda").set_(storage)
+        spin = torch.cuda.jiterator._create_jit_fn(SPIN)
+        spin(index[:1])  # compiles it
 
         def hold(during, ops):  # keeps the GPU busy until the host has queued them all
             if during == phase and ops == 1000:
                 torch.cuda.synchronize()
-                torch.cuda._sleep(700_000_000)
+                with torch.utils._python_dispatch._disable_current_modes():
+                    spin(index[1:2])
 
         def work(index, spoil, other, before, after):
             hidden = x

@@ -8,6 +8,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 device = os.environ["DEV"]
 torch.manual_seed(0)
+torch.backends.cudnn.deterministic = True  # otherwise the third digit of the loss differs from run to run
 
 generator = nn.Sequential(
     nn.ConvTranspose2d(32, 64, 4, bias=False),
