@@ -49,7 +49,7 @@ def test_ops_with_no_cpu_kernel_are_divided_too():
 
 def test_the_host_does_not_retrace_a_long_scan_that_rounding_explains():
     terms = torch.randn(5000, generator=torch.Generator().manual_seed(0))
-    with sliced_above(128), mock.patch.object(Tolerance, "_measure_drift") as measure:
+    with sliced_above(128), mock.patch.object(Tolerance, "_measure_drift", return_value=False) as measure:
         assert_right(judge(aten.cumsum.default, terms, 0, devices=StandInDevices(256)))
     measure.assert_not_called()
 

@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 import torch
 
 import dispatchdbg
 from dispatchdbg.record.observers import spot_check
+from dispatchdbg.torch_compat import COMPILES_UNDER_A_MODE
 from tests.judging import planted
 
 aten = torch.ops.aten
@@ -53,6 +55,15 @@ def test_shapes_without_end_are_checked_as_their_size_doubles(path):
         for length in range(1, 300):
             torch.empty(length).fill_(1)
     assert spot_check._MOST_SHAPES + 3 <= len(checked_rows(path)) <= spot_check._MOST_SHAPES + 6
+
+
+@pytest.mark.skipif(not COMPILES_UNDER_A_MODE, reason="this torch runs it eager")
+def test_a_region_whose_input_is_lent_by_numpy_is_checked_once(path):
+    given, doubled = torch.from_numpy(np.ones(4, np.float32)), torch.compile(lambda x: x * 2)
+    with dispatchdbg.trace(path, spot_check=True) as recording:
+        for _ in range(3):
+            doubled(given)
+    assert recording.report.coverage.graph_nodes_checked == 1
 
 
 def test_bisect_checks_the_rest(path):

@@ -1,7 +1,7 @@
 """Ops for which the general rule, the CPU's kernel in float64, was seen to hold on healthy kernels.
 
 An op that is named in no file of this package is not blamed on that rule alone. It may be random, have several right
-answers, or work in fewer bits inside. `tests/unit/test_classified_ops.py` lists such ops for the installed torch.
+answers, or work in fewer bits inside. `tests/unit/unclassified_ops.txt` lists such ops.
 """
 
 from dispatchdbg.ops.registry import declare

@@ -112,7 +112,12 @@ class NativeStorages(Storages):
         self, tensors: list[torch.Tensor], key: list[Any], refs: list[int], fresh: bool
     ) -> Sequence[StorageState]:
         if (observed := self._recording.observe(tensors)) is None:
-            return self._observe_each(tensors, key, refs, fresh)
+            each = self._observe_each(tensors, own_key := list[Any](), own_refs := list[int](), fresh)
+            # If C++ can describe them from now on, this call must get the key that the next one will.
+            if (observed := self._recording.observe(tensors)) is None:
+                key += own_key
+                refs += own_refs
+                return each
         layouts, words, states = observed
         key.append(layouts)
         refs += words
