@@ -13,6 +13,7 @@ pytest.register_assert_rewrite(
     "tests.natively",
     "tests.rows",
     "tests.support",
+    "tests.small_ops",
     "tests.opinfo",
     "tests.replaying",
     "tests.training",

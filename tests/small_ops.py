@@ -88,12 +88,18 @@ def sines(device):
         total += (torch.arange(64.0, device=device).view(8, 8) + number).t().sin()
 
 
+def forget_unseen_writers(checker):
+    """A thread or a native extension that an earlier test has left in this process would excuse an unstable result."""
+    checker.trace.info.extensions, checker.trace.info.unrecorded_threads = [], []
+
+
 def assert_one_wrong_call_is_found(path, device):
     """As a wrong result if the replay repeats it, and as an unstable one if not. Queueing changes neither."""
     with WrongOnce(device), dispatchdbg.trace(path, recorder="python"):
         sines(device)
     culprit = [event.index for event in dispatchdbg.load(path).events() if event.op == "aten.sin.default"][37]
     for mode, kind in ((partial(WrongOnce, device), "wrong-result"), (nullcontext, "unstable-result")):
-        queued, alone = (replayed(path, queued=queued, mode=mode())[0].conclusions for queued in (True, False))
-        assert [(finding.kind, finding.index) for finding in queued.findings] == [(kind, culprit)]
+        replay = partial(replayed, path, prepare=forget_unseen_writers)
+        queued, alone = (replay(queued=queued, mode=mode())[0].conclusions for queued in (True, False))
+        assert [(finding.kind, finding.index) for finding in queued.findings] == [(kind, culprit)], queued.to_json()
         assert queued.to_json() == alone.to_json()

@@ -15,7 +15,7 @@ QUEUED_BEHIND = """
         forward = staticmethod(lambda context, x, other: (setattr(context, "other", other), x.clone())[1])
         backward = staticmethod(lambda context, gradient: (gradient + context.other, None))  # illegal-backward
 
-    # torch.cuda._sleep counts one multiprocessor's cycles, and can spin for minutes once another process has faulted.
+    # torch.cuda._sleep counts one multiprocessor's cycles, which is no sure clock on a GPU that processes share.
     SPIN = '''template <typename T> T spin(T is_wanted) {
         long long start, now;
         asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
