@@ -13,7 +13,7 @@ from dispatchdbg.ops.registry import rule_for
 
 class Results(NamedTuple):
     own: Call  # a snapshot of the call
-    made: Call  # the call that `own` only condenses, for its dtypes and the length of its sums; or `own` again
+    made: Call  # has the dtypes and sum lengths that the op was given, where `own` is a smaller stand-in for it
     outputs: Outputs  # in their own dtypes
     positions: dict[str, Positions]  # where the slices of an output lie in the whole
     has_several_outputs: bool  # of the whole call
@@ -26,7 +26,10 @@ class Results(NamedTuple):
         return {name: tensor.dtype for name, tensor in self.outputs.items()}
 
     def for_the_reference(self) -> tuple[Call, Outputs]:
-        """On the op's own device, a wider type is what makes the reference take another path than the op took."""
+        """The call and its outputs, usually widened to float64.
+
+        On the op's own device, even an exact op is widened, so that the reference runs another kernel than it did.
+        """
         rule = rule_for(self.own.op)
         if rule.own_dtype or (rule.exact and not self.on_cpu and self.device == CPU):
             return self.own, self.outputs

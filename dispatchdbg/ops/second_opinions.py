@@ -20,7 +20,7 @@ _NARROWED = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 def judge(results: Results) -> tuple[Comparison, Judgement]:
-    """And the comparison that the judgement rests on."""
+    """Gives the comparison that decided, and its judgement."""
     own, (call, outputs) = results.own, results.for_the_reference()
     if _needs_another_path(results) and (found := _by_decomposition(results, call, outputs)):
         return found

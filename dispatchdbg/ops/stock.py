@@ -18,7 +18,8 @@ from dispatchdbg.torch_compat import DispatchKey, DispatchKeySet, TorchDispatchM
 
 _BACKENDS = ("CPU", "CUDA") if torch.version.cuda else ("CPU",)
 _KERNELS: dict[str, Any] = {}
-_KEYS: set[str] = set()  # the same. Each check compares thousands with torch's, which is quicker between two sets
+# The keys of _KERNELS. Each check intersects them with torch's, and a set does that faster than a dict's keys.
+_KEYS: set[str] = set()
 
 
 def remember() -> None:

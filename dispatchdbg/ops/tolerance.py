@@ -48,7 +48,7 @@ class Tolerance:
         self._measured_drift: dict[str, torch.Tensor | float] = {}
 
     def estimate_without_noise(self) -> None:
-        """It does not wait for the device. An input that is not finite shows in the ratio."""
+        """Set the sensitivity from its closed form, if any, with no wait. A NaN or Inf input shows in the ratio."""
         if self._has_closed_form and self._rule.products and (norms := sensitivity.quick_norms(self._own)):
             reach = sensitivity.REACH * max(self.units.values())
             self.sensitivity = {name: norm.mul_(reach) for name, norm in norms.items()}
@@ -62,6 +62,7 @@ class Tolerance:
         return better is not None or self._measure_drift()
 
     def _measure_drift(self) -> bool:
+        """Run the rule's `drift`, once. False if there is nothing to add."""
         if self._measured_drift or not self._rule.drift:
             return False
         self._measured_drift = self._by_output(self._rule.drift(self._call))
@@ -86,6 +87,7 @@ class Tolerance:
         )
 
     def admits_result_of(self, call: Call) -> bool:
+        """Whether the results of another call, run as a reference is, lie within this tolerance."""
         try:
             expected = reference.expected_outputs(call)
         except NoReference:
@@ -104,7 +106,7 @@ class Tolerance:
         return possible
 
     def widest(self, name: str) -> torch.Tensor:
-        """For each element of an output, with every estimate made and both sides of each step."""
+        """The error allowed in each element of an output, after refining, and on either side of a step."""
         for _ in range(2 * len(self.units) if self._elementwise else 4):
             self.refine()
         self._measure_drift()
@@ -218,7 +220,7 @@ class Tolerance:
         return claim.expected + torch.where(gap > up / 2, up, torch.where(gap < -down / 2, -down, 0.0))
 
     def of(self, name: str, claim: Claim, *, is_finite: bool = False) -> torch.Tensor:
-        """Each pass over a large tensor counts. With `is_finite`, it holds only if the expected values are."""
+        """The error allowed in each element. `is_finite` saves a pass, and assumes that the expected values are."""
         dtype, response = self.dtype_of(name), self.sensitivity.get(name)
         if self._rule.exact or not (is_inexact(dtype) and is_inexact(claim.actual.dtype)):
             return claim.actual.new_zeros((), dtype=torch.float64) + (0.0 if claim.slack is None else claim.slack)

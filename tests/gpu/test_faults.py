@@ -36,7 +36,7 @@ QUEUED_BEHIND = """
             if during == phase and ops == 1000:
                 torch.cuda.synchronize()
                 with torch.utils._python_dispatch._disable_current_modes():
-                    spin(index[8:9])
+                    spin(index[8:9])  # not zero, and aligned as above, so the same kernel runs
 
         def work(index, spoil, other, before, after):
             hidden = x

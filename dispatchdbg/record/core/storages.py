@@ -211,7 +211,7 @@ class Storages:
         return state
 
     def not_all_valid(self, states: Sequence[StorageState], spans: list[Span]) -> list[Span]:
-        """Those that lie in a storage of which a replay may lack some bytes."""
+        """The spans whose storage a replay may not have in full."""
         return [span for span in spans if (state := states[span[0]]).all_valid_in != state.memory.epoch]
 
     def computed(
@@ -243,7 +243,7 @@ class Storages:
         return self.observe([tensor], [], [], False)[0]
 
     def ids_of(self, tensors: list[torch.Tensor]) -> list[int]:
-        """Of their storages. One that is not plain memory has 0."""
+        """The id of each tensor's storage, or 0 for a tensor that is not plain memory."""
         self.observe(with_parts := [*tensors], [], refs := list[int](), False)
         return refs[::3] if len(with_parts) == len(tensors) else [self.state_of(tensor).id for tensor in tensors]
 

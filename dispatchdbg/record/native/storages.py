@@ -53,7 +53,7 @@ class _State(StorageState):
 
 
 class _States(Sequence[StorageState]):
-    """Those of one call's tensors. A compiled region has hundreds, so a view is made only of one that is asked for."""
+    """The storage states of one call. A compiled region has hundreds, so each `_State` is made on demand."""
 
     def __init__(self, native: Any, count: int, memory_of: Callable[[torch.device], DeviceMemory]) -> None:
         self.native, self._positions, self._memory_of = native, range(count), memory_of
@@ -113,7 +113,7 @@ class NativeStorages(Storages):
     ) -> Sequence[StorageState]:
         if (observed := self._recording.observe(tensors)) is None:
             each = self._observe_each(tensors, own_key := list[Any](), own_refs := list[int](), fresh)
-            # If C++ can describe them from now on, this call must get the key that the next one will.
+            # Their storages are known now, so C++ may take the next call. Both calls must get the same plan key.
             if (observed := self._recording.observe(tensors)) is None:
                 key += own_key
                 refs += own_refs
@@ -126,7 +126,7 @@ class NativeStorages(Storages):
     def _observe_each(
         self, tensors: list[torch.Tensor], key: list[Any], refs: list[int], fresh: bool
     ) -> list[StorageState]:
-        """Where some are not plain memory, or others may write them."""
+        """The slow path: for tensors that are not plain memory, and new storages that other code may write."""
         states: list[StorageState] = []
         for tensor in tensors:  # the list grows where a sparse tensor's parts follow it
             if (native := self._recording.find(tensor)) is None and unusual(tensor):
