@@ -1,6 +1,7 @@
 """From an autograd node to the forward op that made it, by sequence number."""
 
 import bisect
+import operator
 import threading
 from collections import deque
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from dispatchdbg.record.core import Launch, Observer, OpenEvent, Results, Site
 next_sequence_number = torch_compat.next_sequence_number
 MOST_ORIGINS = 1 << 17
 MOST_ENDED_THREADS = 32
+_NUMBER = operator.itemgetter(0)  # of an origin
 
 
 class _Here(threading.local):
@@ -66,9 +68,8 @@ class Origins(Observer):
             origins = self._by_thread[thread] = []
         task = torch_compat.current_backward_pass()
         op = op if torch.is_grad_enabled() else ""
-        origins.append(
-            Origin(upcoming - 1, event.index, event.at.site, task, op, event.plan.device.index, _here.thread)
-        )
+        fields = (upcoming - 1, event.index, event.at.site, task, op, event.plan.device.index, _here.thread)
+        origins.append(tuple.__new__(Origin, fields))  # a named tuple's own constructor is a call of Python
         if len(origins) > MOST_ORIGINS:
             del origins[: MOST_ORIGINS // 2]
 
@@ -86,7 +87,9 @@ class Origins(Observer):
             return last[1]
         candidates = []
         for origins in (*self._by_thread.values(), *self._ended):
-            at = bisect.bisect_left(origins, (number + 1,)) - 1
+            # Numbers rise by at least one, so the answer lies no further back than this.
+            earliest = max(len(origins) - 1 - (origins[-1].number - number), 0) if origins else 0
+            at = bisect.bisect_right(origins, number, min(earliest, len(origins)), key=_NUMBER) - 1
             if at >= 0 and origins[at].task != task:  # a node does not run in the backward pass that made it
                 candidates.append(origins[at])
         best = _likeliest(node, candidates) if len(candidates) > 1 else next(iter(candidates), None)

@@ -225,9 +225,9 @@ class Recorder:
         try:
             plan, writer, index = event.plan, event.writer, event.index
             if (view := plan.view) and not self._ended and (entry := writer.entries.get(view)) is not None:
-                refs = list(event.states[0].ref * len(view.tensors))
-                return writer.segment.put(view.record.pack(view.head, index, entry, *refs, view.head))
-            refs = []
+                same = event.states[0].ref * len(view.tensors)
+                return writer.segment.put(view.record.pack(view.head, index, entry, *same, view.head))
+            refs: list[int] = []
             spec, outputs, states = self._outputs(event, result, refs)
             if event.runs:
                 if spec.digests or plan.other_devices:

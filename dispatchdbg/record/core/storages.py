@@ -30,6 +30,7 @@ class DeviceMemory:
         self.device = device
         self.name = str(device)
         self.is_host = device.type == "cpu"
+        self.tag = (self.name, "")  # of its plain storages. Plan keys compare quicker where they hold one object
         self.epoch = 0
         self.invalidated_by = Source.OUTSIDE
 
@@ -51,7 +52,7 @@ class StorageState:
     ) -> None:
         self.owner, self.memory = owner, memory
         self.id, self.address, self.nbytes = self.ref = (number, address, nbytes)
-        self.tag = (memory.name, traits)
+        self.tag = (memory.name, traits) if traits else memory.tag
         self.all_valid_in = -1  # the epoch in which all of it is valid
         self.epoch = memory.epoch  # the epoch of what follows
         self.ranges: Sequence[int] = ()  # sorted bounds of valid bytes: start, stop, start, stop, ...
@@ -170,7 +171,7 @@ class Storages:
                     state is None
                     or state.owner is not token
                     or state.address != _address_of(storage)
-                    or state.nbytes != storage.nbytes()
+                    or state.nbytes != len(storage)
                 ):
                     state = self._adopt(tensor, storage, fresh)
                 key += (
