@@ -136,6 +136,7 @@ def would_compile(callback: Any) -> bool:
 
 # Tensors and storages
 storage_address: Callable[[torch.UntypedStorage], int] = _C.StorageBase.data_ptr  # the subclass's method is hooked
+tensor_address: Callable[[torch.Tensor], int] = _C.TensorBase.data_ptr  # and so is this one's
 is_zero_tensor: Callable[[torch.Tensor], bool] = _C.TensorBase._is_zerotensor
 
 

@@ -4,7 +4,11 @@ import math
 
 import torch
 
+from dispatchdbg.devices.cuda import ratio
 from dispatchdbg.ops.call import CPU
+
+Terms = list[tuple[torch.Tensor | float | None, float]]  # each with its weight
+COMPARED_AS_THEY_ARE = ratio.DTYPES  # a result of another dtype has to be widened first
 
 
 def largest(values: torch.Tensor) -> torch.Tensor:
@@ -20,7 +24,7 @@ def differ(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         return differ(*(side.contiguous().view(-1).view(torch.uint8) for side in (left, right)))
 
 
-def weighted_sum(terms: list[tuple[torch.Tensor | float | None, float]]) -> torch.Tensor:
+def weighted_sum(terms: Terms) -> torch.Tensor:
     """In float64, with one op for each tensor. A number on the CPU goes with the tensors of any device."""
     numbers = sum(term * weight for term, weight in terms if isinstance(term, int | float))
     total = torch.tensor(numbers, dtype=torch.float64, device=CPU)
@@ -28,6 +32,19 @@ def weighted_sum(terms: list[tuple[torch.Tensor | float | None, float]]) -> torc
         if isinstance(term, torch.Tensor):
             total = torch.add(total, term.double(), alpha=weight)
     return total
+
+
+def worst_ratio(actual: torch.Tensor, expected: torch.Tensor, relative: float, terms: Terms) -> torch.Tensor:
+    """The greatest `|actual - expected| / (relative * |expected| + weighted_sum(terms))`, or NaN."""
+    if expected.is_cuda and actual.is_cuda and (kernel := ratio.kernel_for(expected.device.index)):
+        tensors, floor = [], 0.0
+        for term, weight in terms:
+            if isinstance(term, torch.Tensor) and term.is_cuda:
+                tensors.append((term if term.dtype in ratio.DTYPES else term.double(), weight))
+            elif term is not None:
+                floor += float(term) * weight
+        return kernel(actual, expected, relative, floor, tensors)
+    return largest((actual.double() - expected).div_(weighted_sum([*terms, (expected.abs(), relative)])))
 
 
 def greatest(ratios: list[torch.Tensor]) -> float:

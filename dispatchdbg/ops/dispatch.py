@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache, partial, reduce
 from operator import or_
 from typing import Any
@@ -15,8 +15,6 @@ from dispatchdbg.model import traits
 from dispatchdbg.ops.operator import Operator, leaves, operator_of
 from dispatchdbg.torch_compat import DispatchKey, DispatchKeySet
 
-# A handler runs with these excluded, and kernels that make conjugate views inside then compute wrong results.
-_LAZY_BITS = (DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
 _AUTOCAST = [key for name, key in DispatchKey.__members__.items() if name.startswith("Autocast")]
 _AUTOGRAD = (DispatchKey.AutogradFunctionality, DispatchKey.AutogradOther, DispatchKey.AutogradNestedTensor)
 _BELOW_PYTHON = torch_compat.keys_below(DispatchKey.Python)
@@ -25,9 +23,9 @@ _EXPLICIT = (DispatchKey.CompositeExplicitAutograd, DispatchKey.CompositeExplici
 
 @contextmanager
 def lazy_bits() -> Iterator[None]:
-    with ExitStack() as stack:
-        for key in _LAZY_BITS:
-            stack.enter_context(torch_compat.key_excluded(key, False))
+    """A handler runs with these keys excluded, and kernels that make conjugate views inside then go wrong."""
+    excluded, key = torch_compat.key_excluded, DispatchKey
+    with excluded(key.Conjugate, False), excluded(key.Negative, False), excluded(key.ZeroTensor, False):
         yield
 
 

@@ -82,7 +82,7 @@ class EveryElement:
     def _clears_at_first_look(self, split: Split) -> bool:
         """Most results pass with no noise. Pieces can then be larger, and the host need not wait for each."""
         subject, accelerator = self._subject, self._accelerator
-        rule, place = rule_for(subject.call.op), accelerator.place_for_first_look
+        rule, place = rule_for(subject.call.op), accelerator.place_for_first_look(subject.call.op)
         if (rule.condense and not rule.products) or self._signature in accelerator.needing_noise:
             return False
         ratios, covered, note = list[torch.Tensor](), set[str](), None

@@ -2,11 +2,12 @@
 
 import contextlib
 import json
+import operator
 import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -111,7 +112,12 @@ class Readers:
 
     def read(self) -> dict[str, Any]:
         """As a trace has them."""
-        return dict(json.loads(to_json({name: get() for name, get in zip(self.names, self.getters, strict=True)})))
+        return dict(_as_recorded(self.names, *map(operator.call, self.getters)))
+
+
+@lru_cache(typed=True)
+def _as_recorded(names: tuple[str, ...], *values: Any) -> Any:
+    return json.loads(to_json(dict(zip(names, values, strict=True))))
 
 
 def _readers(flags: Mapping[str, Flag]) -> Readers:

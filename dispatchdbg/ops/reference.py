@@ -45,7 +45,8 @@ def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """The tensor's values on a device. Many ops want a number on the CPU to stay there."""
     if device == CPU:
         return to_host(tensor)
-    return tensor.detach().resolve_conj().resolve_neg().to(device if tensor.dim() else tensor.device)
+    values = tensor.detach().resolve_conj().resolve_neg()
+    return values.to(device) if values.device != device and values.dim() else values
 
 
 def snapshot(call: Call, device: torch.device = CPU) -> Call:

@@ -10,6 +10,7 @@ import torch
 
 from dispatchdbg.ops import stock
 from dispatchdbg.ops.call import CPU, Call
+from dispatchdbg.ops.operator import Operator
 from dispatchdbg.ops.registry import Place, is_classified, is_elementwise, rule_for
 
 LARGEST_PIECE = 1 << 24  # far below 2**31, where kernels are most often wrong
@@ -66,10 +67,13 @@ class Accelerator:
     def place(self) -> Place:
         return Place(self.device, self.piece)
 
-    @property
-    def place_for_first_look(self) -> Place:
-        """That holds less than half as many tensors."""
-        return Place(self.device, self.piece if self.piece == SMALLEST_PIECE else 2 * self.piece)
+    def place_for_first_look(self, op: Operator) -> Place:
+        """That holds less than half as many tensors, and for the simplest ops less than a quarter."""
+        rule = rule_for(op)
+        is_lean = rule.lean or (
+            is_elementwise(op) and not (rule.reference or rule.scale or rule.wide_scale or op.random)
+        )
+        return Place(self.device, self.piece * (1 if self.piece == SMALLEST_PIECE else 4 if is_lean else 2))
 
     def is_too_slow_for(self, multiplications: float) -> bool:
         return self.slowdown > _SLOW and multiplications > _MOST_SLOW_SECONDS * self._multiplications_a_second

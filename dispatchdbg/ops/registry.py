@@ -82,7 +82,7 @@ class Rule:
     claims: Callable[[Call, Outputs], Claims] | None = None  # where more than one answer is right
     scale: Callable[[Call], Scale] | None = None  # the size of terms that cancel inside it
     wide_scale: Callable[[Call], Scale] | None = None  # the same, where they cancel in float32
-    drift: Callable[[Call], Scale] | None = None  # a `wide_scale` that is slow to measure, and so is tried last
+    slow_scale: Callable[[Call], Scale] | None = None  # a `wide_scale` that takes long, and so is tried last
     spread: Callable[[Call, torch.Tensor, float], torch.Tensor] | None = None  # see `sensitivity.of_products`
     norms: Callable[[Call], Outputs] | None = None  # see `sensitivity.of_norms`
     origin: Callable[[Call], float] | None = None  # the size of what it adds to its `coordinates`, if not 1
@@ -92,6 +92,7 @@ class Rule:
     terms: Callable[[Call], int] | None = None  # the length of its longest sum
     longest: Callable[[Call], int] | None = None  # the most terms in one running total, where `terms` is far from it
     summands: Callable[[Call], torch.Tensor] | None = None  # what it adds up, where its inputs do not show that
+    thinned: Callable[[Call], Call] | None = None  # with some of each sum's terms, for a lower bound of their norm
     splits: Callable[[Call], list[Split]] | None = None  # how to check it on slices
     condense: Callable[[Call, Place], Call | None] | None = None  # a small call with a huge reduction's result
     chunks: Callable[[Call, Outputs], Iterator[Chunk]] | None = None  # see `ops/chunks.py`
@@ -109,6 +110,7 @@ class Rule:
     coordinates: tuple[str, ...] = ()  # arguments that it shifts, so that their rounding is absolute
     normwise: bool = False  # its error follows the largest element of a matrix, not each element
     products: bool = False  # each element is a sum of products of input elements
+    lean: bool = False  # its reference holds few tensors at once, so that its pieces can be larger
     pairwise: bool = False  # its kernels keep many short totals, which lose no small terms
     centres: bool = False  # it subtracts a mean before it sums, so zeros become terms too
     gathers: tuple[str, ...] = ()  # indices that choose its terms, so that a repeated index repeats a term

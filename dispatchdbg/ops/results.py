@@ -1,9 +1,11 @@
 """What one comparison is about: a call that is small enough to hold in float64, and the outputs that it gave."""
 
+from collections.abc import Container
 from typing import NamedTuple
 
 import torch
 
+from dispatchdbg.model import traits
 from dispatchdbg.ops import reference
 from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.mismatch import Positions
@@ -25,13 +27,14 @@ class Results(NamedTuple):
     def dtypes(self) -> dict[str, torch.dtype]:
         return {name: tensor.dtype for name, tensor in self.outputs.items()}
 
-    def for_the_reference(self) -> tuple[Call, Outputs]:
-        """The call and its outputs, usually widened to float64.
+    def for_the_reference(self, unwidened: Container[torch.dtype] = ()) -> tuple[Call, Outputs]:
+        """The call and its outputs, usually widened to float64. Outputs stay `unwidened` if no rule computes with them.
 
         On the op's own device, even an exact op is widened, so that the reference runs another kernel than it did.
         """
         rule = rule_for(self.own.op)
         if rule.own_dtype or (rule.exact and not self.on_cpu and self.device == CPU):
             return self.own, self.outputs
-        wide = {name: tensor.to(widened(tensor.dtype)) for name, tensor in self.outputs.items()}
+        kept = () if rule.claims and not traits.is_copy(self.own.op.name) else unwidened
+        wide = {name: one if one.dtype in kept else one.to(widened(one.dtype)) for name, one in self.outputs.items()}
         return reference.widen(self.own, self.outputs), wide

@@ -216,7 +216,7 @@ def quick_norms(call: Call) -> Outputs | None:
     if not all(tensor.is_floating_point() and tensor.itemsize == 2 for _, tensor in call.tensors()):
         return None
     squares = expected_outputs(squared(call.map(lambda _, tensor: tensor.float())))
-    return {name: one.sqrt_().nan_to_num_(0.0, 0.0).double() for name, one in squares.items()}
+    return {name: one.sqrt_().nan_to_num_(0.0, 0.0) for name, one in squares.items()}
 
 
 def _squared_magnitude(values: torch.Tensor) -> torch.Tensor:

@@ -21,7 +21,7 @@ from dispatchdbg.model import traits
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Access
 from dispatchdbg.ops import reference, repetition, sensitivity, slices, sparse
-from dispatchdbg.ops.arithmetic import differ, largest, weighted_sum
+from dispatchdbg.ops.arithmetic import COMPARED_AS_THEY_ARE, Terms, differ, largest, weighted_sum, worst_ratio
 from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.operator import leaves
 from dispatchdbg.ops.precision import is_inexact, roundings, roundoff, widened
@@ -45,11 +45,12 @@ class Tolerance:
         self._rule, self._elementwise = rule_for(self._own.op), is_elementwise(self._own.op)
         self.sensitivity: sensitivity.Sensitivity = {}
         self._repeats = 1.0  # how many terms of a sum are taken to be alike
-        self._measured_drift: dict[str, torch.Tensor | float] = {}
+        self._slow_scale: dict[str, torch.Tensor | float] = {}
 
     def estimate_without_noise(self) -> None:
         """Set the sensitivity from its closed form, if any, with no wait. A NaN or Inf input shows in the ratio."""
-        if self._has_closed_form and self._rule.products and (norms := sensitivity.quick_norms(self._own)):
+        call = self._rule.thinned(self._own) if self._rule.thinned else self._own
+        if self._has_closed_form and self._rule.products and (norms := sensitivity.quick_norms(call)):
             reach = sensitivity.REACH * max(self.units.values())
             self.sensitivity = {name: norm.mul_(reach) for name, norm in norms.items()}
         elif self._has_closed_form:
@@ -59,13 +60,13 @@ class Tolerance:
         """Improve the estimate. False once it is as good as it gets."""
         better = next(self._estimates, None)
         self.sensitivity = better or self.sensitivity
-        return better is not None or self._measure_drift()
+        return better is not None or self._measure_slow_scale()
 
-    def _measure_drift(self) -> bool:
-        """Run the rule's `drift`, once. False if there is nothing to add."""
-        if self._measured_drift or not self._rule.drift:
+    def _measure_slow_scale(self) -> bool:
+        """Run the rule's `slow_scale`, once. False if there is nothing to add."""
+        if self._slow_scale or not self._rule.slow_scale:
             return False
-        self._measured_drift = self._by_output(self._rule.drift(self._call))
+        self._slow_scale = self._by_output(self._rule.slow_scale(self._call))
         return True
 
     def allow_for_repeats(self, failing: list[str]) -> bool:
@@ -109,7 +110,7 @@ class Tolerance:
         """The error allowed in each element of an output, after refining, and on either side of a step."""
         for _ in range(2 * len(self.units) if self._elementwise else 4):
             self.refine()
-        self._measure_drift()
+        self._measure_slow_scale()
         self.allow_for_repeats([])
         claim, jumps = self._claims[name], sum(2 * self.sensitivity.get(key, 0.0) for key in sensitivity.steps(name))
         return (self.of(name, claim) + jumps).expand(claim.expected.shape)
@@ -219,26 +220,34 @@ class Tolerance:
             return claim.expected + gap.nan_to_num(0.0).clamp(-reach, reach)
         return claim.expected + torch.where(gap > up / 2, up, torch.where(gap < -down / 2, -down, 0.0))
 
-    def of(self, name: str, claim: Claim, *, is_finite: bool = False) -> torch.Tensor:
-        """The error allowed in each element. `is_finite` saves a pass, and assumes that the expected values are."""
-        dtype, response = self.dtype_of(name), self.sensitivity.get(name)
-        if self._rule.exact or not (is_inexact(dtype) and is_inexact(claim.actual.dtype)):
+    def _is_rounded(self, name: str, claim: Claim) -> bool:
+        return not self._rule.exact and is_inexact(self.dtype_of(name)) and is_inexact(claim.actual.dtype)
+
+    def of(self, name: str, claim: Claim) -> torch.Tensor:
+        """The error allowed in each element."""
+        if not self._is_rounded(name, claim):
             return claim.actual.new_zeros((), dtype=torch.float64) + (0.0 if claim.slack is None else claim.slack)
-        size = claim.expected.to(widened(claim.expected.dtype)).abs()
-        size = size if is_finite else size.nan_to_num_(0.0, 0.0)
+        size = claim.expected.to(widened(claim.expected.dtype)).abs().nan_to_num_(0.0, 0.0)
         if self._rule.normwise and size.numel() and size.dim():
             size = size.amax(tuple(range(-min(size.dim(), 2), 0)), keepdim=True)
+        relative, terms = self._parts(name, claim)
+        return weighted_sum([*terms, (size, relative)])
+
+    def _parts(self, name: str, claim: Claim) -> tuple[float, Terms]:
+        """The error allowed relative to an element's own size, and what is added to that."""
+        dtype, response = self.dtype_of(name), self.sensitivity.get(name)
         scale, wide_scale = (scales[name] for scales in self._scales) if name in self._dtypes else (0.0, 0.0)
         unit, accumulator = self._precision.unit(dtype), self._precision.accumulator(dtype)
         summing = max(2 * math.sqrt(self._terms) * accumulator, min(self.drift(dtype), MOST_DRIFT))
-        sizes = (_finite(claim.scale), scale, _finite(self._own.part.scale if self._own.part else None), size)
-        terms = [(torch.finfo(dtype).tiny, 1.0), (claim.slack, 1.0)]
-        terms += [(one, roundings(accumulator) * accumulator) for one in (wide_scale, self._measured_drift.get(name))]
-        terms += [(one, roundings(unit) * unit + summing) for one in sizes]
+        relative = roundings(unit) * unit + summing
+        sizes = (_finite(claim.scale), scale, _finite(self._own.part.scale if self._own.part else None))
+        terms: Terms = [(torch.finfo(dtype).tiny, 1.0), (claim.slack, 1.0)]
+        terms += [(one, roundings(accumulator) * accumulator) for one in (wide_scale, self._slow_scale.get(name))]
+        terms += [(one, relative) for one in sizes]
         if response is not None:
             coarsest = max(*self.units.values(), unit)
             terms.append((response, roundings(coarsest) + summing / coarsest))
-        return weighted_sum(terms)
+        return relative, terms
 
     def worst(self, name: str, claim: Claim) -> float:
         worst = float(self.worst_if_finite(name, claim))
@@ -249,11 +258,13 @@ class Tolerance:
         actual, expected = claim.actual, claim.expected
         if not actual.numel():
             return torch.tensor(0.0, device=CPU)
-        if not self._rule.exact and actual.dtype == expected.dtype == torch.float64:
+        if not self._rule.exact and expected.dtype == torch.float64 and actual.dtype in COMPARED_AS_THEY_ARE:
             claim = claim._replace(expected=self._across_steps(name, claim))
-            return largest((actual - claim.expected).div_(self.of(name, claim, is_finite=True)))
+            if self._is_rounded(name, claim) and not self._rule.normwise:
+                return worst_ratio(actual, claim.expected, *self._parts(name, claim))
+            return worst_ratio(actual, claim.expected, 0.0, [(self.of(name, claim), 1.0)])
         if self._rule.exact and is_inexact(actual.dtype) and is_inexact(expected.dtype) and name in self._dtypes:
-            expected = expected.to(self._dtypes[name]).to(expected.dtype)  # a cast rounds, and is then exact
+            expected = expected.to(self._dtypes[name]).to(actual.dtype)  # a cast rounds, and is then exact
         if actual.dtype != expected.dtype:
             return torch.tensor(math.inf, device=CPU)
         return torch.where(differ(actual, expected), math.inf, 0.0)

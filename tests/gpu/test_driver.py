@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dispatchdbg.devices.cuda import kernel
+from dispatchdbg.devices.cuda import kernel, nvrtc
 from dispatchdbg.devices.select import open_backend
 from tests import support
 from tests.gpu.test_digests import assert_same
@@ -41,10 +41,10 @@ def test_a_worker_forked_during_or_after_a_trace_keeps_its_memory(tmp_path):
 
 def test_on_a_gpu_newer_than_nvrtc_the_kernel_agrees_with_the_host(tmp_path, monkeypatch, request):
     major, minor = torch.cuda.get_device_capability(0)
-    known = kernel.known_architectures()
+    known = nvrtc.known_architectures()
     if not (older := [architecture for architecture in known if architecture < 10 * major + minor]):
         pytest.skip("NVRTC knows no older GPU")
-    monkeypatch.setattr(kernel, "known_architectures", lambda: older)
+    monkeypatch.setattr(nvrtc, "known_architectures", lambda: older)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     kernel.load.cache_clear()
     request.addfinalizer(kernel.load.cache_clear)

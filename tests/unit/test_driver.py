@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dispatchdbg.devices.cuda import driver, kernel
+from dispatchdbg.devices.cuda import driver, nvrtc
 from tests import support
 
 FORKING = """
@@ -55,4 +55,4 @@ def test_a_sticky_error_is_a_dead_device(monkeypatch, status):
 
 @pytest.mark.parametrize(("gpu", "target"), [(90, "sm_90"), (130, "compute_120"), (103, "compute_100"), (70, "sm_70")])
 def test_a_gpu_that_nvrtc_does_not_know_gets_ptx(gpu, target):
-    assert kernel.target_for(gpu, [75, 90, 100, 120]) == target
+    assert nvrtc.target_for(gpu, [75, 90, 100, 120]) == target

@@ -49,7 +49,7 @@ def test_ops_with_no_cpu_kernel_are_divided_too():
 
 def test_the_host_does_not_retrace_a_long_scan_that_rounding_explains():
     terms = torch.randn(5000, generator=torch.Generator().manual_seed(0))
-    with sliced_above(128), mock.patch.object(Tolerance, "_measure_drift", return_value=False) as measure:
+    with sliced_above(128), mock.patch.object(Tolerance, "_measure_slow_scale", return_value=False) as measure:
         assert_right(judge(aten.cumsum.default, terms, 0, devices=StandInDevices(256)))
     measure.assert_not_called()
 
@@ -211,14 +211,58 @@ def test_batch_norms_closed_form_allows_no_more_than_noise(shape, shift):
     torch.manual_seed(0)
     x, upstream = torch.randn(2, *shape).double() + shift
     variance, mean = torch.var_mean(x, [0, *range(2, x.dim())], correction=0)
-    op, weight = operator_of(aten.native_batch_norm_backward.default), torch.randn_like(mean)
-    call = Call(op, op.bind((upstream, x, weight, None, None, mean, variance.rsqrt(), True, 0.0, [True] * 3), {}))
+    arguments = (upstream, x, torch.randn_like(mean), None, None, mean, variance.rsqrt(), True, 0.0, [True] * 3)
+    assert assert_no_more_than_noise(aten.native_batch_norm_backward.default, *arguments) == {"0", "1", "2"}
+
+
+def assert_no_more_than_noise(func, *arguments):
+    """Gives the outputs that have a closed form."""
+    call = Call(op := operator_of(func), op.bind(arguments, {}))
     claims = reference.claims_for(call, outputs := call.run())
     *_, by_noise = sensitivity.by_noise(call, outputs, claims, dict.fromkeys(call.arguments, 2.0**-8))
     (closed,) = sensitivity.of_norms(call, claims, 2.0**-8)
-    assert closed.keys() == outputs.keys()
+    assert closed
     for name, size in closed.items():  # the noise is random, so it falls short in a few elements
         assert (size / by_noise[name]).median() < 1 and (size / by_noise[name]).max() < comparison.MARGIN
+    return closed.keys()
+
+
+@pytest.mark.parametrize("shape", [(32, 64), (4, 8, 300)], ids=str)
+@pytest.mark.parametrize("shift", [0, 3])
+def test_layer_norms_closed_form_allows_no_more_than_noise(shape, shift):
+    torch.manual_seed(0)
+    (x, upstream), (weight, bias) = torch.randn(2, *shape).double() + shift, torch.randn(2, shape[-1]).double()
+    _, mean, rstd = aten.native_layer_norm(x, shape[-1:], weight, bias, 1e-5)
+    assert_no_more_than_noise(aten.native_layer_norm.default, x, shape[-1:], weight, bias, 1e-5)
+    backward = aten.native_layer_norm_backward.default
+    assert_no_more_than_noise(backward, upstream, x, shape[-1:], mean, rstd, weight, bias, [True] * 3)
+
+
+@pytest.mark.parametrize(
+    ("func", "lists", "rest"), [(aten._foreach_lerp_.Scalar, 2, (0.1,)), (aten._foreach_addcdiv_.Scalar, 3, (-0.3,))]
+)
+def test_an_update_that_cancels_is_cleared_at_first_look_unless_it_is_wrong(func, lists, rest):
+    def update(**how):
+        torch.manual_seed(0)
+        return judge(func, *(list(torch.randn(2, 4000)) for _ in range(lists)), *rest, devices=devices, **how)
+
+    devices = StandInDevices(512)
+    with sliced_above(64):
+        assert_right(update())
+        assert not devices.accelerator.needing_noise
+        assert update(spoil=lambda out: out["self[1]"][77].add_(1e-4)).mismatch.evidence["position"] == [77]
+
+
+def test_a_long_product_whose_sampled_terms_are_zero_is_still_judged():
+    torch.manual_seed(0)
+    left, right = torch.randn(16, 1024, dtype=torch.bfloat16), torch.randn(1024, 16, dtype=torch.bfloat16)
+    left[:, ::4] = 0
+    with sliced_above(64):
+        assert_right(judge(aten.mm.default, left, right, devices=StandInDevices(1 << 14)))
+        spoiled = judge(
+            aten.mm.default, left, right, spoil=lambda out: out["0"][7, 5].add_(20), devices=StandInDevices(1 << 14)
+        )
+    assert spoiled.mismatch.evidence["position"] == [7, 5]
 
 
 def test_a_piece_that_needed_noise_is_freed_at_once():
@@ -232,7 +276,7 @@ def test_a_piece_that_needed_noise_is_freed_at_once():
     gc.disable()
     try:
         with sliced_above(256), mock.patch.object(reference, "claims_for", watched):
-            assert_right(judge(aten.native_layer_norm.default, x, [64], None, None, 1e-5, devices=devices))
+            assert_right(judge(aten.native_group_norm.default, x, None, None, 64, 64, 1, 1, 1e-5, devices=devices))
         assert devices.accelerator.needing_noise and not any(storage() is not None for storage in storages)
     finally:
         gc.enable()

@@ -9,7 +9,7 @@ import torch
 
 import dispatchdbg
 from dispatchdbg import torch_compat
-from dispatchdbg.devices.cuda import driver, kernel
+from dispatchdbg.devices.cuda import driver, kernel, nvrtc, ratio
 from dispatchdbg.ops import flags
 from dispatchdbg.record.hooks import table
 from dispatchdbg.replay.repro import settings
@@ -119,8 +119,8 @@ def test_a_precision_is_set_by_a_replay_and_by_a_script(device, name, value):
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="only a CUDA build brings NVRTC")
-def test_the_digest_kernel_compiles_with_no_gpu(monkeypatch):
-    assert kernel.compile_image(9, 0).startswith(b"\x7fELF")
-    monkeypatch.setattr(kernel, "source", lambda: "nonsense")
+def test_the_kernels_compile_with_no_gpu():
+    for module in (kernel, ratio):
+        assert nvrtc.compile_image(module.source(), 9, 0).startswith(b"\x7fELF")
     with pytest.raises(driver.DriverError, match=r"NVRTC: .*error"):
-        kernel.compile_image(9, 0)
+        nvrtc.compile_image("nonsense", 9, 0)

@@ -67,6 +67,19 @@ _STICKY = {
 }
 
 
+class Config(ctypes.Structure):
+    """Of a launch."""
+
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared", c_uint),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint),
+    )
+
+
 class DriverError(Exception):
     """The driver refused something, and the context lives on."""
 

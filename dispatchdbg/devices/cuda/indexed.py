@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dispatchdbg.devices.cuda.kernel import HOST_INDEX_BYTES, INDEX_TENSORS, INDEXED_DIMS, MAX_BLOCKS, THREADS, Config
+from dispatchdbg.devices.cuda.driver import Config
+from dispatchdbg.devices.cuda.kernel import HOST_INDEX_BYTES, INDEX_TENSORS, INDEXED_DIMS, MAX_BLOCKS, THREADS
 from dispatchdbg.devices.host import memory
 from dispatchdbg.devices.indexed import index_bytes
 from dispatchdbg.devices.layout import ELEMENTS, layout_of

@@ -1,22 +1,15 @@
-"""Compiling the digest kernel, and preparing its launches so that each costs one pack and one driver call."""
+"""The digest kernel's source, and its launches, prepared so that each costs one pack and one driver call."""
 
-import contextlib
 import ctypes
 import math
-import os
 import struct
 from functools import cache
 from importlib import resources
-from typing import Any
 
-import torch
-import xxhash
-
-from dispatchdbg.devices.cuda.driver import Context, DriverError
+from dispatchdbg.devices.cuda import nvrtc
+from dispatchdbg.devices.cuda.driver import Config
 from dispatchdbg.devices.layout import ELEMENTS, Layout
 from dispatchdbg.model import digest
-from dispatchdbg.model.children import cache_folder
-from dispatchdbg.model.errors import describe, first_line
 from dispatchdbg.store import markers
 
 THREADS = 256
@@ -42,81 +35,10 @@ def source() -> str:
     return defines + "".join(file.read_text() for file in files)
 
 
-def target_for(gpu: int, known: list[int]) -> str:
-    """A GPU that NVRTC does not know gets PTX for the newest architecture before it, which the driver compiles."""
-    older = [architecture for architecture in known if architecture < gpu]
-    return f"compute_{max(older)}" if older and gpu not in known else f"sm_{gpu}"
-
-
-@cache
-def _nvrtc() -> ctypes.CDLL:
-    """The copy that every CUDA build of torch brings. A package of bindings would have to match that build."""
-    name = f"libnvrtc.so.{str(torch.version.cuda).partition('.')[0]}"
-    try:
-        library = ctypes.CDLL(name)
-    except OSError as error:
-        raise DriverError(f"NVRTC is not available, {describe(error)}; add its folder to LD_LIBRARY_PATH") from None
-    library.nvrtcGetErrorString.restype = ctypes.c_char_p
-    return library
-
-
-def _call(function: str, *arguments: Any) -> None:
-    if status := getattr(_nvrtc(), f"nvrtc{function}")(*arguments):
-        raise DriverError(f"NVRTC: {_nvrtc().nvrtcGetErrorString(status).decode()}")
-
-
-def _output(program: ctypes.c_void_p, kind: str) -> bytes:
-    size = ctypes.c_size_t()
-    _call(f"Get{kind}Size", program, ctypes.byref(size))
-    _call(f"Get{kind}", program, output := ctypes.create_string_buffer(size.value))
-    return output.raw
-
-
-def known_architectures() -> list[int]:
-    count = ctypes.c_int()
-    _call("GetNumSupportedArchs", ctypes.byref(count))
-    _call("GetSupportedArchs", known := (ctypes.c_int * count.value)())
-    return list(known)
-
-
-def compile_image(major: int, minor: int) -> bytes:
-    """A cubin, or PTX with its closing NUL."""
-    target, program = target_for(10 * major + minor, known_architectures()), ctypes.c_void_p()
-    _call("CreateProgram", ctypes.byref(program), source().encode(), b"digest.cu", 0, None, None)
-    try:
-        options = (f"--gpu-architecture={target}".encode(), b"--device-as-default-execution-space")  # for lambdas
-        if _nvrtc().nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):
-            log = _output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-            raise DriverError(f"NVRTC: {first_line(log)}")
-        return _output(program, "PTX" if target.startswith("compute_") else "CUBIN")
-    finally:
-        _call("DestroyProgram", ctypes.byref(program))
-
-
-def _cached_image(major: int, minor: int) -> bytes:
-    """Compiling takes seconds, so it is done once per machine. A cache that cannot be used is only slower."""
-    name = xxhash.xxh3_64_hexdigest(f"{source()} {major}.{minor} {torch.version.cuda}".encode())
-    path = cache_folder() / f"digest-{name}.cubin"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:8] == xxhash.xxh3_64_digest(stored[8:]):
-            return stored[8:]
-    image = compile_image(major, minor)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_suffix(f".{os.getpid()}")
-        unfinished.write_bytes(xxhash.xxh3_64_digest(image) + image)
-        unfinished.replace(path)
-    return image
-
-
 @cache
 def load(index: int) -> list[int]:
-    """The three kernels' handles on one device. Loading may wait for the device."""
-    context = Context(index)
-    module = context.create(context.driver.cuModuleLoadData, _cached_image(*torch.cuda.get_device_capability(index)))
-    names = (b"digest", b"digest_few", b"digest_indexed")
-    return [context.create(context.driver.cuModuleGetFunction, module, name) for name in names]
+    """The three kernels' handles on one device."""
+    return nvrtc.load(index, source(), "digest", "digest_few", "digest_indexed")
 
 
 def memory_order(layout: Layout) -> list[tuple[int, int, int]]:
@@ -137,17 +59,6 @@ def memory_order(layout: Layout) -> list[tuple[int, int, int]]:
 
 def fits(layout: Layout) -> bool:
     return len(memory_order(layout)) <= MAX_DIMS
-
-
-class Config(ctypes.Structure):
-    _fields_ = (
-        ("grid", ctypes.c_uint * 3),
-        ("block", ctypes.c_uint * 3),
-        ("shared", ctypes.c_uint),
-        ("stream", ctypes.c_void_p),
-        ("attributes", ctypes.c_void_p),
-        ("attribute_count", ctypes.c_uint),
-    )
 
 
 class Launch:

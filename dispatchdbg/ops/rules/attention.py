@@ -287,4 +287,4 @@ def _caveat(call: Call) -> str | None:
     return None
 
 
-declare(f"{traits.ATTENTION} {_BACKWARD}", splits=_splits, caveat=_caveat, compared=("logsumexp",))
+declare(f"{traits.ATTENTION} {_BACKWARD}", splits=_splits, caveat=_caveat, compared=("logsumexp",), lean=True)

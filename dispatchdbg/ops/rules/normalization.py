@@ -1,4 +1,4 @@
-"""Batch norm under its many names, its synchronized pieces, and RMS norm."""
+"""Batch norm under its many names, its synchronized pieces, layer norm and RMS norm."""
 
 import math
 
@@ -9,6 +9,7 @@ from dispatchdbg.ops.reference import named
 from dispatchdbg.ops.registry import provides
 
 aten = torch.ops.aten
+_LONG_ROW = 64  # in a shorter one, an element also moves its own mean and variance, which takes much of its error back
 
 
 def _others(tensor: torch.Tensor) -> list[int]:
@@ -141,6 +142,44 @@ def _lone_element(call: Call) -> float:
     if math.prod(call["normalized_shape"]) != 1 or not call["input"].numel() or call["eps"] <= 0:
         return 0.0
     return float((call["input"] * call.get("weight", 1)).nan_to_num(0.0, 0.0, 0.0).abs().max() / call["eps"] ** 0.5)
+
+
+def _norm_by_row(terms: torch.Tensor, dims: list[int]) -> torch.Tensor:
+    """The 2-norm of the terms of each row's mean."""
+    norm: torch.Tensor = torch.linalg.vector_norm(terms, dim=dims, keepdim=True)
+    return norm / math.prod(terms.shape[dim] for dim in dims)
+
+
+@provides("norms", "native_layer_norm")
+def _layer_terms(call: Call) -> Outputs:
+    """The result is `(x - mean(x)) * rstd * weight + bias`."""
+    x, dims = call["input"], _normalized(call)
+    if not x.numel() or x.shape[dims[0] :].numel() < _LONG_ROW:
+        return {}
+    of_mean, inverse = _norm_by_row(x, dims), (x.var(dims, correction=0, keepdim=True) + call["eps"]).rsqrt()
+    of_result = x.hypot(of_mean).mul_(inverse).mul_(call.get("weight", 1))
+    return named(call, of_result.hypot_(call.get("bias", x.new_zeros(()))), of_mean)
+
+
+@provides("norms", "native_layer_norm_backward")
+def _layer_gradient_terms(call: Call) -> Outputs:
+    """As for batch norm, but along each row, where the weight differs from term to term."""
+    x, gradient, dims = call["input"], call["grad_out"], _normalized(call)
+    if not x.numel() or (count := x.shape[dims[0] :].numel()) < _LONG_ROW:
+        return {}
+    mean, inverse = (call[name].reshape(*x.shape[: dims[0]], *[1] * len(dims)) for name in ("mean", "rstd"))
+    normal, (for_input, for_weight, for_bias) = (x - mean).mul_(inverse), call["output_mask"]
+
+    def by_column(terms: torch.Tensor) -> torch.Tensor:
+        return torch.linalg.vector_norm(terms.reshape(-1, *x.shape[dims[0] :]), dim=0)  # type: ignore[no-any-return]
+
+    sums = [by_column(gradient * normal) if for_weight else None, by_column(gradient) if for_bias else None]
+    if not for_input:
+        return named(call, None, *sums)
+    scaled = gradient * call.get("weight", 1)
+    products = scaled * normal
+    slope = _norm_by_row(products, dims).hypot(products.sum(dims, keepdim=True) / count)
+    return named(call, normal.mul_(slope).hypot_(_norm_by_row(scaled, dims)).hypot_(scaled).mul_(inverse.abs()), *sums)
 
 
 @provides("prepare", "_fused_rms_norm")

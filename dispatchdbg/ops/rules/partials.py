@@ -170,7 +170,11 @@ def _as_a_sum(call: Call, name: str, axes: list[Axis], place: Place) -> Call | N
             own = own.with_arguments(beta=0)
         result = reference.expected_outputs(chunk := reference.widen(own, {}))[name]
         norms = place.device != CPU and sensitivity.quick_norms(own)
-        more = norms[name].square() if norms else reference.expected_outputs(sensitivity.squared(chunk))[name].abs()
+        more = (
+            norms[name].double().square()
+            if norms
+            else reference.expected_outputs(sensitivity.squared(chunk))[name].abs()
+        )
         squares = squares + more + result.abs().square()  # partial results that cancel each other are rounded too
         total = total + result
         peak = peak.maximum(total.abs())

@@ -7,12 +7,14 @@ import torch
 from torch.nn import functional
 
 from dispatchdbg.model.coverage import Reason
+from dispatchdbg.model.events import Access
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.reference import direct_claims, gradients, named
 from dispatchdbg.ops.registry import Claim, Claims, NoReference, declare, provides
 
 aten = torch.ops.aten
 _WINOGRAD_GAIN = 8  # the largest coefficient in the transforms of a 4 x 4 tile
+_LONG_PRODUCT = 512  # terms, of which a quarter are still typical of all
 _ALWAYS_BY_PRODUCT, _MOST_DIRECT_ROWS = 1, 25  # cdist's compute_mode, and where its default turns to a product
 
 declare("mv dot vdot addmv addbmm addr _foreach_mm", products=True)
@@ -25,6 +27,14 @@ def _any_output_dtype(call: Call) -> Outputs:
         return call.run_on_copies()
     plain = {name: value for name, value in call.arguments.items() if name not in ("out_dtype", "out")}
     return named(call, getattr(aten, call.op.base).default(**plain))
+
+
+@provides("thinned", "mm bmm addmm baddbmm", lean=True)
+def _every_fourth_term(call: Call) -> Call:
+    *_, (first, left), (second, right) = call.tensors(Access.READ, Access.UPDATE)
+    if left.shape[-1] < _LONG_PRODUCT:
+        return call
+    return call.with_arguments(**{first: left[..., ::4], second: right[..., ::4, :]})
 
 
 @provides("terms", "convolution _convolution convolution_backward", products=True)

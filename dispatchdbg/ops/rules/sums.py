@@ -6,9 +6,11 @@ import numpy as np
 import torch
 
 from dispatchdbg.ops.call import Call, Outputs
-from dispatchdbg.ops.precision import roundings, roundoff
+from dispatchdbg.ops.operator import leaves
+from dispatchdbg.ops.precision import is_inexact, roundings, roundoff
 from dispatchdbg.ops.reference import direct_claims
 from dispatchdbg.ops.registry import Claim, Claims, declare, provides
+from dispatchdbg.ops.sensitivity import REACH
 
 declare("linspace arange range _fft_r2c _fft_c2c _fft_c2r", normwise=True)
 declare("_log_softmax logsumexp logcumsumexp", scale=lambda call: 1.0)  # the log of a sum that is near 1
@@ -68,7 +70,7 @@ def _running_mean(call: Call) -> Outputs:
     return dict(zip(call.result_names(), (moved, drift / 2), strict=False))
 
 
-@provides("drift", "cumsum")
+@provides("slow_scale", "cumsum")
 def _running_total(call: Call) -> torch.Tensor:
     """A GPU adds along an outer dimension term by term, and a ramp's terms can all round one way. Measure that."""
     terms = torch.atleast_1d(call.first).numpy(force=True)
@@ -76,6 +78,18 @@ def _running_total(call: Call) -> torch.Tensor:
     with np.errstate(all="ignore"):  # torch's CPU kernel keeps its total in float64, so numpy has to do it
         drift = abs(terms.cumsum(call["dim"], narrow) - terms.cumsum(call["dim"]))
     return torch.from_numpy(drift).to(call.device).reshape(call.first.shape) / (roundings(unit) * unit)
+
+
+@provides("norms", "addcmul addcdiv lerp _foreach_addcmul _foreach_addcdiv _foreach_lerp")
+def _first_terms(call: Call) -> Outputs:
+    """Where an optimizer's update cancels what it is added to, that term alone is as large as the other."""
+    weight, results = call.get("weight", call.get("weights", 0.0)), call.result_names()
+    if not (isinstance(weight, int | float) and results):
+        return {}
+    share = abs(1 - weight) / REACH  # an elementwise op's inputs are nudged by exactly one rounding
+    return {
+        name: tensor.abs().mul_(share) for name, tensor in leaves(results[0], call.first) if is_inexact(tensor.dtype)
+    }
 
 
 @provides("wide_scale", "_log_softmax_backward_data")

@@ -48,6 +48,7 @@ class Segments:
     ) -> None:
         """Store the bytes that an event reads and a replay would lack. `regardless` ignores the budget."""
         plan, states = event.plan, event.states
+        # A compiled region has hundreds of inputs, which the native front end sifts in one call.
         for number, start, stop in plan.reads if plan.op else self._storages.not_all_valid(states, plan.reads):
             state = states[number]
             if state.all_valid_in == state.memory.epoch or not _is_wanted(state, plan.stores):
