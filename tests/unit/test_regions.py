@@ -179,3 +179,18 @@ def test_the_parts_that_ddp_splits_a_graph_into_are_checked(tmp_path):
     assert [event.phase for event in regions(trace)] == ["forward", "forward", "backward", "backward"]
     report = support.bisect(trace, "--no-replay")
     assert (report["verdict"], any("was split" in note for note in report["notes"])) == ("clean", True), report
+
+
+def test_an_address_counts_as_taken_after_a_region_but_not_inside_it(path):
+    @torch.library.custom_op("regions::by_address", mutates_args=())
+    def by_address(x: torch.Tensor) -> torch.Tensor:
+        return x + bool(x.data_ptr())
+
+    by_address.register_fake(torch.empty_like)
+    x, compiled = torch.ones(4), torch.compile(lambda x: by_address(x) * 2)
+    with dispatchdbg.trace(path):
+        compiled(x).add(x)
+        x.data_ptr()
+        x.sub(1)
+    add, sub = (support.ops(path, name)[-1] for name in ("add", "sub"))
+    assert (add.inputs[1].traits, sub.inputs[0].traits) == ("", "shared")

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import threading
 import time
 import weakref
@@ -24,7 +25,8 @@ from dispatchdbg.store.journal import Segment
 from dispatchdbg.store.lifecycle import SHARED_MEMORY, marker_buffer_path
 from dispatchdbg.store.markers import MARK_BYTES, MARK_SLOTS, MARKER_BUFFER_BYTES
 
-_COLLECT_EVERY_S = 0.02
+_COLLECT_EVERY_S = 0.02  # values, which a killed process would lose
+_DIGESTS_EVERY = 5  # of those rounds. Digests outlive the process, and collecting them takes the GIL from the program
 _NON_BLOCKING = 1  # among a stream's flags
 _LONG_WAIT_S = 5
 _OPEN: weakref.WeakSet["CudaBackend"] = weakref.WeakSet()
@@ -186,16 +188,17 @@ class CudaBackend(PlainCudaBackend):
                 return False
             time.sleep(0.0005)
 
-    def _collect(self) -> None:
-        if self.digest_ring and self.listener:
+    def _collect(self, *, digests_can_wait: bool = False) -> None:
+        if self.digest_ring and self.listener and (self.digest_ring.is_filling() or not digests_can_wait):
             self.digest_ring.collect(self.listener.journal.segments)
         for ring in self.value_rings:
             ring.collect()
 
     def _collect_until_stopped(self) -> None:
         try:
+            rounds = itertools.cycle(range(_DIGESTS_EVERY))
             while not self._stop.wait(_COLLECT_EVERY_S):
-                self._collect()
+                self._collect(digests_can_wait=next(rounds) > 0)
         except Exception as error:
             assert self.listener
             self.listener.abandon(error)

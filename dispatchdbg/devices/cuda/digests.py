@@ -54,6 +54,9 @@ class DigestRing:
     def has_room(self) -> bool:
         return self.issued.next - self.collected.next < DIGEST_ROOM
 
+    def is_filling(self) -> bool:
+        return self.issued.next - self.collected.next > DIGEST_ROOM // 8
+
     def launch(self, launch: kernel.Launch, index: int, stream: int, addresses: list[int]) -> None:
         scratch = self._scratch.get(stream) or self.scratch_of(stream)
         count = len(launch.members)

@@ -19,7 +19,7 @@ _BACKWARD = """_scaled_dot_product_flash_attention_backward _scaled_dot_product_
     _scaled_dot_product_cudnn_attention_backward"""
 _UNSUPPORTED = ("seqlen_k", "seqused_k", "alibi_slopes", "block_table", "q_descale", "cu_seqlens_q")
 _MASKS = ("attn_mask", "attn_bias", "bias")
-_MOST_SCORES = 1 << 22  # held at once on the CPU, and four times as many elsewhere
+_MOST_SCORES = 1 << 22  # held at once on the CPU, and eight times as many elsewhere
 _EXPONENT_ERROR = 4 * 2.0**-24  # of a weight, for each unit of its logsumexp: two roundings, and two to change base
 _MASKED = -6e4  # a row with no score above this is masked out, and back ends differ on what it gives
 
@@ -70,7 +70,7 @@ class _Problem:
     def blocks(self) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor]]:
         """For some queries at a time: their rows, probabilities, log-sum-exp, and which of them are masked out."""
         length, width = self.query.shape[2], self.key.shape[2]
-        step = max(_MOST_SCORES * (1 if self.query.is_cpu else 4) // max(self.query.shape[:2].numel() * width, 1), 16)
+        step = max(_MOST_SCORES * (1 if self.query.is_cpu else 8) // max(self.query.shape[:2].numel() * width, 1), 16)
         mask = next((mask for name in _MASKS if (mask := self.call.get(name)) is not None), None)
         for start in range(0, max(length, 1), step):
             rows = slice(start, min(start + step, length))

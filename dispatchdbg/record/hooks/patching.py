@@ -4,8 +4,9 @@ import ctypes
 import functools
 import gc
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from threading import get_ident
 from types import CellType, ClassMethodDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -20,8 +21,8 @@ _IMMUTABLE = 1 << 8  # among a type's flags
 class _TensorMethod:
     """It equals the method that it replaces, since a subclass's `__torch_function__` looks methods up in tables."""
 
-    def __init__(self, name: str, around: Callable[..., Any]) -> None:
-        self._name, self._original, self._around = name, getattr(torch.Tensor, name), around
+    def __init__(self, name: str, around: Callable[..., Any], exempt: Collection[int]) -> None:
+        self._name, self._original, self._around, self._exempt = name, getattr(torch.Tensor, name), around, exempt
         functools.update_wrapper(self, self._original)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -32,7 +33,9 @@ class _TensorMethod:
         return self._around(self._original, *args, **kwargs)
 
     def __get__(self, tensor: object, _kind: object = None) -> Any:
-        return self if tensor is None else MethodType(self, tensor)
+        if tensor is None:
+            return self
+        return MethodType(self._original if self._exempt and get_ident() in self._exempt else self, tensor)
 
     def __eq__(self, other: object) -> bool:
         return self._original is (other._original if isinstance(other, _TensorMethod) else other)
@@ -49,14 +52,14 @@ for _method in (_TensorMethod.__call__, _TensorMethod.__get__, _TensorMethod.__e
 
 
 @contextmanager
-def replaced(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """`around` gets the original function, then its arguments."""
+def replaced(owner: Any, name: str, around: Callable[..., Any], exempt: Collection[int] = ()) -> Iterator[None]:
+    """`around` gets the original function, then its arguments. Threads that are in `exempt` at the time skip it."""
     original = getattr(owner, name)
     own = original if isinstance(owner, CellType) else vars(owner).get(name, _MISSING)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
+        return original(*args, **kwargs) if exempt and get_ident() in exempt else around(original, *args, **kwargs)
 
     if isinstance(owner, ModuleType):  # pickle looks a function up by these, and the original's may lead elsewhere
         wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
@@ -64,7 +67,7 @@ def replaced(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None
     if isinstance(method := inspect.getattr_static(owner, name, None), ClassMethodDescriptorType):
         _assign(owner, name, _class_method(method, around))
     else:
-        _assign(owner, name, _TensorMethod(name, around) if owner is torch.Tensor else wrapper)
+        _assign(owner, name, _TensorMethod(name, around, exempt) if owner is torch.Tensor else wrapper)
     try:
         yield
     finally:

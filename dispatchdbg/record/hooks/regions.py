@@ -13,6 +13,7 @@ from dispatchdbg.model.events import COMPILED_REGION, GRAPH, NO_GRAPH, Access
 from dispatchdbg.model.graph import OF_BASE, OF_INPUT, OF_OUTPUT, input_name
 from dispatchdbg.record.core import BACKWARD, Launch, OpenEvent, Position, Results, Stores
 from dispatchdbg.record.hooks.front_end import FrontEnd, device_of
+from dispatchdbg.record.hooks.table import threads_in_regions
 from dispatchdbg.regions.region import Region
 
 _COMPILED_EARLIER = "it was compiled before the recording began: call torch.compiler.reset() first"
@@ -97,7 +98,11 @@ class RegionHooks:
             if event.index >= 0 and graph is not None:
                 with self._session.guarded():
                     self._recorder.annotate(event, **{GRAPH: graph})
-            return run(event)
+            threads_in_regions.add(thread := threading.get_ident())
+            try:
+                return run(event)
+            finally:  # if this region was inside another, the hooks find out for themselves in the rest of that
+                threads_in_regions.discard(thread)
 
         with self._front_end.suspended():
             return self._recorder.record(launch, tensors, numbers, at, run_with_graph)

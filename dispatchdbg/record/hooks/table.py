@@ -56,6 +56,7 @@ class Patch(NamedTuple):
     hook: str
     is_expected: bool = True  # False in a build or release of torch that has no such function, and so nothing to see
     passes_name: bool = False  # the hook gets the function's name first
+    runs_in_regions: bool = True  # False for what Inductor's code calls for each kernel, which a stored graph covers
 
 
 def _each(module: str, functions: str, hook: str, is_expected: bool = True, passes_name: bool = False) -> list[Patch]:
@@ -69,7 +70,7 @@ _NCCL = _CUDA and _DISTRIBUTED and torch.distributed.is_nccl_available()
 
 PATCHES: dict[Group, list[Patch]] = {
     Group.HOST_ACCESS: [
-        Patch("torch", "Tensor.data_ptr", "address_taken"),
+        Patch("torch", "Tensor.data_ptr", "address_taken", runs_in_regions=False),
         *_each("torch", "UntypedStorage._share_cuda_ UntypedStorage._byteswap", "storage_handed_over"),
         Patch("torch", "Tensor.const_data_ptr", "address_taken", RELEASE >= (2, 13)),
         *_each("torch", "Tensor.numpy Tensor.__dlpack__ Tensor.apply_ Tensor.map_ Tensor.map2_", "exported"),
@@ -115,7 +116,12 @@ PATCHES: dict[Group, list[Patch]] = {
         Patch("triton.runtime.jit", "JITFunction.run", "kernel_launched"),
         Patch("triton.runtime.autotuner", "Autotuner.run", "tuned"),
         Patch("triton.runtime.autotuner", "Autotuner._bench", "config_timed"),
-        Patch("torch._inductor.runtime.triton_heuristics", "CachingAutotuner.run", "generated_kernel_launched"),
+        Patch(
+            "torch._inductor.runtime.triton_heuristics",
+            "CachingAutotuner.run",
+            "generated_kernel_launched",
+            runs_in_regions=False,
+        ),
     ],
     Group.NCCL: [
         *_each("torch._C", "_nccl_all_reduce _nccl_reduce _nccl_broadcast", "exchange", _NCCL, passes_name=True),
@@ -154,6 +160,8 @@ PATCHES: dict[Group, list[Patch]] = {
     ],
 }
 
+threads_in_regions: set[int] = set()  # that are running a compiled region whose graph is stored
+
 
 def install(group: Group, hooks: object, undo: ExitStack, missing: Callable[[str, str], None]) -> None:
     """Until `undo` closes. `missing` gets the name of a function that should be there and is not, and what is lost."""
@@ -162,7 +170,8 @@ def install(group: Group, hooks: object, undo: ExitStack, missing: Callable[[str
         owner, name = _owner(patch, module)
         if hasattr(owner, name):
             hook = getattr(hooks, patch.hook)
-            undo.enter_context(replaced(owner, name, partial(hook, name) if patch.passes_name else hook))
+            exempt = () if patch.runs_in_regions else threads_in_regions
+            undo.enter_context(replaced(owner, name, partial(hook, name) if patch.passes_name else hook, exempt))
         elif patch.is_expected:
             missing(f"{patch.module}.{patch.function}", group.value)
 
