@@ -192,5 +192,5 @@ def test_an_address_counts_as_taken_after_a_region_but_not_inside_it(path):
         compiled(x).add(x)
         x.data_ptr()
         x.sub(1)
-    add, sub = (support.ops(path, name)[-1] for name in ("add", "sub"))
+    *_, add, sub = (event for event in dispatchdbg.load(path).events() if event.kind == "op")
     assert (add.inputs[1].traits, sub.inputs[0].traits) == ("", "shared")
