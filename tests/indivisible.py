@@ -1,11 +1,13 @@
 """Calls that are awkward to divide into pieces, and planting one wrong element in them."""
 
 import random
+from unittest import mock
 
 import torch
 
+from dispatchdbg.ops import reference
 from dispatchdbg.ops.operator import operator_of
-from tests.judging import judge
+from tests.judging import judge, sliced_above
 
 aten = torch.ops.aten
 
@@ -113,6 +115,10 @@ def calls(device):
         (aten.cumsum.default, long > 0, 0),
         (aten.cumprod.default, 1 + long / 100, 0),
         (aten.logcumsumexp.default, long, 0),
+        (aten._softmax.default, long * 3, 0, False),
+        (aten._log_softmax.default, randn(1500, 2).bfloat16(), 0, False),
+        (aten._softmax_backward_data.default, randn(2, 1500), randn(2, 1500).softmax(1), -1, torch.float32),
+        (aten._log_softmax_backward_data.default, randn(3000), long.log_softmax(0), 0, torch.float32),
         (aten.cat.default, [long, randn(0), randn(7), randn(500)]),
         (aten.flip.default, randn(3, 1000), [0, 1]),
         (aten.tril.default, randn(50, 60), 3),
@@ -181,3 +187,22 @@ def judge_twins(func, args, kwargs, devices, chooser):
         return judge(func, *copies[0], spoil=how, devices=devices, **copies[1])
 
     return run(None), run(None), run(spoil)
+
+
+def assert_long_indexed_sums_are_judged(device, make_devices):
+    torch.manual_seed(0)
+    few, many = (torch.randint(size, (3000,), device=device) for size in (40, 5000))
+    terms, table = torch.randn(3000, 2, device=device), torch.randn(5000, 2, device=device)
+    for func, *args in [
+        (aten.index_add.default, table[:40, 0], 0, few, terms[:, 0]),
+        (aten.index_add.default, table[:40, 0], 0, few, torch.full_like(terms[:, 0], 0.1)),
+        (aten.index_add_.default, table, 0, many, terms),
+        (aten.index_add.default, table.T.half(), -1, many.int(), terms.T.half()),
+        (aten.scatter_add.default, table[:, 0], 0, many[:2000], terms[:, 1]),
+    ]:
+        options = {"alpha": -2.0} if func == aten.index_add_.default else {}
+        with sliced_above(128), mock.patch.object(reference, "MOST_WHOLE", 1000):
+            *healthy, faulty = judge_twins(func, args, options, make_devices(), random.Random(0))
+        for judgement in healthy:
+            assert (judgement.unchecked, judgement.mismatch, judgement.sampled) == (None, None, False), func
+        assert faulty.mismatch, func

@@ -1,4 +1,4 @@
-"""Faults past element 2**32, under the shadow: python -m tests.bench.huge [NAME ...]
+"""Faults past element 2**32, and in one huge row, under the shadow: python -m tests.bench.huge [NAME ...]
 
 Each op runs as it is, and then with one element of its result wrong, through a kernel that is planted in the
 dispatcher. Some kernels of torch's are wrong at this size as they are. It needs a GPU with 60 GB free.
@@ -65,6 +65,17 @@ def scan():
     return aten.cumsum.default, (PLACE,), lambda: terms.cumsum(0)
 
 
+def softmax():
+    """Of one row, which is too long to hold in float64 but short enough for torch's kernel."""
+    scores = torch.randn(2**29, device="cuda")
+    return aten._log_softmax.default, (2**28 + 12_345,), lambda: scores.log_softmax(0)
+
+
+def indexed_sum():
+    terms, places = torch.randn(2**28, device="cuda"), torch.randint(2**26, (2**28,), device="cuda")
+    return aten.index_add.default, (2**25 + 12_345,), lambda: terms[: 2**26].index_add(0, places, terms)
+
+
 def shadowed(run):
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         began = time.perf_counter()
@@ -83,7 +94,7 @@ def shadowed(run):
 def main():
     stock.remember()
     missed = []
-    for make in (arange, full, causal_attention, masked_attention, convolution, scan):
+    for make in (arange, full, causal_attention, masked_attention, convolution, scan, softmax, indexed_sum):
         if sys.argv[1:] and make.__name__ not in sys.argv[1:]:
             continue
         func, at, run = make()

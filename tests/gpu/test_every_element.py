@@ -9,7 +9,7 @@ from torch.nn import functional
 import dispatchdbg
 from dispatchdbg.ops import reference, stock
 from dispatchdbg.ops.reference_devices import Accelerator, ReferenceDevices
-from tests.indivisible import calls, judge_twins
+from tests.indivisible import assert_long_indexed_sums_are_judged, calls, judge_twins
 from tests.judging import planted, sliced_above
 from tests.unit.test_chunks import movements, rows_with_ties, selections
 
@@ -38,6 +38,10 @@ def assert_twins(listed, piece):
 @pytest.mark.parametrize("part", range(4))
 def test_one_wrong_element_is_found_in_calls_that_have_no_independent_axis(part):
     assert_twins(calls("cuda")[part::4], 256)
+
+
+def test_indexed_sums_that_are_too_long_to_hold_are_divided():
+    assert_long_indexed_sums_are_judged("cuda", lambda: SmallPieces(256))
 
 
 def test_exact_ops_with_one_huge_row_are_checked_by_chunks():

@@ -15,7 +15,7 @@ from dispatchdbg.ops.operator import operator_of
 from dispatchdbg.ops.reference_devices import ReferenceDevices
 from dispatchdbg.ops.subject import Subject
 from dispatchdbg.ops.tolerance import Tolerance
-from tests.indivisible import calls, judge_twins, only_on_a_gpu
+from tests.indivisible import assert_long_indexed_sums_are_judged, calls, judge_twins, only_on_a_gpu
 from tests.judging import StandInDevices, assert_right, judge, planted, sliced_above
 
 aten = torch.ops.aten
@@ -32,6 +32,13 @@ def test_one_wrong_element_is_found_in_calls_that_have_no_independent_axis(make)
             for judgement in healthy:
                 assert (judgement.unchecked, judgement.mismatch, judgement.sampled) == (None, None, False), func
             assert faulty.mismatch, func
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: StandInDevices(256), lambda: ReferenceDevices(math.inf)], ids=["accelerator", "cpu"]
+)
+def test_indexed_sums_that_are_too_long_to_hold_are_divided(make):
+    assert_long_indexed_sums_are_judged("cpu", make)
 
 
 def test_ops_with_no_cpu_kernel_are_divided_too():

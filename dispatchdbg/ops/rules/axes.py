@@ -10,7 +10,7 @@ from dispatchdbg.model.events import Access
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.operator import leaves
 from dispatchdbg.ops.registry import Axis, Split, declare, provides
-from dispatchdbg.ops.rules import ranges
+from dispatchdbg.ops.rules import long_rows, ranges
 from dispatchdbg.ops.slices import elementwise_axes, largest_slice
 
 declare(
@@ -65,8 +65,8 @@ def _factory(call: Call) -> list[Split]:
 
 @provides(
     "splits",
-    """_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data cummax cummin sort topk
-    glu glu_backward slice_backward slice_scatter index_select index_add index_copy index_fill linalg_cross""",
+    """_safe_softmax cummax cummin sort topk glu glu_backward slice_backward slice_scatter index_select index_copy
+    index_fill linalg_cross""",
 )
 def _along_a_dimension(call: Call) -> list[Split]:
     like = next(tensor for _, tensor in call.tensors() if tensor.numel())
@@ -76,6 +76,16 @@ def _along_a_dimension(call: Call) -> list[Split]:
 @provides("splits", "cumsum cumprod logcumsumexp")
 def _scan(call: Call) -> list[Split]:
     return [Split([*_along_a_dimension(call)[0].axes, *ranges.of_scan(call)])]
+
+
+@provides("splits", "_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data")
+def _softmax(call: Call) -> list[Split]:
+    return [Split([*_along_a_dimension(call)[0].axes, *long_rows.of_softmax(call)])]
+
+
+@provides("splits", "index_add")
+def _indexed_sum(call: Call) -> list[Split]:
+    return [Split([*_along_a_dimension(call)[0].axes, *long_rows.of_indexed_sum(call)])]
 
 
 @provides("splits", "cat")
@@ -96,7 +106,8 @@ def _by_index(call: Call) -> list[Split]:
         for dim in _except(like, [call["dim"]])
         if all(tensor.shape[dim] == like.shape[dim] for _, tensor in call.tensors())
     ]
-    return [Split(_shared(call, like, same))]
+    ranges_of_sums = long_rows.of_indexed_sum(call) if call.op.family == "scatter_add" else []
+    return [Split([*_shared(call, like, same), *ranges_of_sums])]
 
 
 @provides("splits", "flip roll")
