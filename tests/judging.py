@@ -15,13 +15,16 @@ from dispatchdbg.ops.reference_devices import Accelerator, ReferenceDevices
 STAND_IN = torch.device("cpu", 0)
 
 
-def judge(func, *args, spoil=None, gives=None, exhaustive=False, devices=None, **kwargs):
-    """`spoil` changes the outputs, by name; `gives` stands for the op's result, so that it need not run."""
+def judge(func, *args, spoil=None, gives=None, exhaustive=False, devices=None, reruns=False, claimed=None, **kwargs):
+    """`spoil` changes the outputs, by name; `gives` stands for the op's result, so that it need not run.
+
+    `claimed` is the type of device that is said to have run it.
+    """
     op = operator_of(func)
     call = Call(op, op.bind(args, kwargs))
     device = call.device.type
-    claimed = "cuda" if isinstance(devices, StandInDevices) else device
-    check = Check(call, flags.current(device, op), claimed, exhaustive=exhaustive, devices=devices)
+    claimed = "cuda" if isinstance(devices, StandInDevices) else claimed or device
+    check = Check(call, flags.current(device, op), claimed, exhaustive=exhaustive, devices=devices, reruns=reruns)
     outputs = call.run() if gives is None else call.outputs(gives)
     if spoil:
         spoil(outputs)

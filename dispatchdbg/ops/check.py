@@ -6,6 +6,7 @@ glances at the first of each distinct call, since a float64 kernel can share the
 """
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ from dispatchdbg.ops.pieces import Piece
 from dispatchdbg.ops.precision import Precision
 from dispatchdbg.ops.reference_devices import Accelerator, ReferenceDevices, multiplications
 from dispatchdbg.ops.registry import NoReference
+from dispatchdbg.ops.rerun import Rerun
 from dispatchdbg.ops.subject import Subject, Taken
 
 __all__ = ["Check", "Judgement", "ReferenceDevices", "rules"]
@@ -42,11 +44,18 @@ class Check:
         *,
         exhaustive: bool = False,
         devices: ReferenceDevices | None = None,
+        reruns: bool = False,
     ) -> None:
-        """With `exhaustive`, the CPU itself checks every element."""
+        """With `exhaustive`, the CPU itself checks every element.
+
+        With `reruns`, an op whose rule asks for it is also held to a second run. A replay is one already.
+        """
         self._call, self._device_type, self._devices = call, device_type, None if exhaustive else devices
         most = reference.MOST_WHOLE << (3 if exhaustive else 0)
-        self._subject = Subject(call, Precision.of(call.op, flags, call), on_cpu=device_type == "cpu", most=most)
+        precision = Precision.of(call.op, flags, call)
+        if not flags.get("stand_in"):  # then the tolerance also judges what another device's kernel gave
+            precision = precision.on(device_type, call)
+        self._subject = Subject(call, precision, on_cpu=device_type == "cpu", most=most)
         self._in_full: bool | None = exhaustive or None  # whether the CPU checks all the pieces; None until decided
         self._early: list[Taken] | NoReference | None = None
         self._has_inputs = True  # as the op found them
@@ -57,6 +66,7 @@ class Check:
         if self._readable and any(call.tensors(*_WRITTEN)):
             with stock.in_use():
                 self._before_writes()
+        self._rerun = Rerun.of(call) if reruns else None
 
     def _before_writes(self) -> None:
         accelerator = self._accelerator()
@@ -125,11 +135,17 @@ class Check:
     def judge(self, outputs: Outputs) -> Judgement:
         try:
             with stock.in_use():
-                return self._with_known_defect(self._judge(outputs))
+                return self._with_second_run(self._with_known_defect(self._judge(outputs)), outputs)
         except NoReference as refusal:
             return Judgement(unchecked=refusal.reason)
         except (RuntimeError, MemoryError) as error:  # one op that cannot be checked must not cost the rest theirs
             return Judgement(unchecked=Reason.CHECK_FAILED, note=f"could not be checked: {describe(error)}")
+
+    def _with_second_run(self, judgement: Judgement, outputs: Outputs) -> Judgement:
+        rerun, self._rerun = self._rerun, None
+        if rerun and not (judgement.mismatch or judgement.unchecked) and (found := rerun.mismatch(outputs)):
+            return Judgement(divergence=math.inf, mismatch=found)
+        return judgement
 
     def _with_known_defect(self, judgement: Judgement) -> Judgement:
         if found := judgement.mismatch:

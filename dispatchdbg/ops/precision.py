@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from dispatchdbg.model import traits
+from dispatchdbg.ops import stock
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.operator import Operator
 from dispatchdbg.ops.registry import is_classified, rule_for
@@ -39,6 +40,7 @@ class Precision:
     float64: float = 2.0**-48  # the reference has no more digits than the op, so both err
     half_sums: bool = False  # the user asked for float16 accumulators
     autocast: bool = False  # it applies to the ops that this op calls, so the results may have its dtype
+    rounds_once: bool = False  # the kernel reads half types exactly, works in float32, and rounds only its results
 
     @classmethod
     def of(cls, op: Operator, flags: Mapping[str, Any], call: Call | None = None) -> "Precision":
@@ -50,6 +52,13 @@ class Precision:
         half_sums = bool(names and (flags.get("fp16_accumulation") or flags.get("fp16_reduction_cpu")))
         return cls(float32, half_sums=half_sums, autocast=bool(flags.get("autocast")))
 
+    def on(self, device_type: str, call: Call) -> "Precision":
+        """With what is known of torch's own kernel for this call on that type of device."""
+        rounds_once = rule_for(call.op).rounds_once
+        if rounds_once and rounds_once(call, device_type):
+            return replace(self, rounds_once=not stock.is_any_replaced(call.op.family, device_type.upper()))
+        return self
+
     @classmethod
     def of_any_op(cls, flags: Mapping[str, Any]) -> "Precision":
         """For work whose ops are not known."""
@@ -59,6 +68,10 @@ class Precision:
         if dtype in (torch.float64, torch.complex128):
             return self.float64
         return self.float32 if dtype in (torch.float32, torch.complex64) else roundoff(dtype)
+
+    def inner_unit(self, dtype: torch.dtype) -> float:
+        """One rounding of such a value on its way through the kernel."""
+        return min(self.unit(dtype), _FLOAT32) if self.rounds_once else self.unit(dtype)
 
     def at_most_float32(self) -> "Precision":
         return replace(self, float64=_FLOAT32)

@@ -97,6 +97,8 @@ class Rule:
     condense: Callable[[Call, Place], Call | None] | None = None  # a small call with a huge reduction's result
     chunks: Callable[[Call, Outputs], Iterator[Chunk]] | None = None  # see `ops/chunks.py`
     unwritten: Callable[[Call], tuple[int, ...]] | None = None  # results that are scratch in this call only
+    rerun: Callable[[Call], list[str]] | None = None  # the outputs that a second run must repeat; see `ops/rerun.py`
+    rounds_once: Callable[[Call, str], bool] | None = None  # whether that device type's kernel rounds only its results
     full_precision: Callable[[Call], bool] | None = None  # whether this call ignores the settings that allow TF32
     caveat: Callable[[Call], str | None] | None = None  # what its check cannot see
 

@@ -62,6 +62,8 @@ class Screen:
         self._dtypes = {name: tensor.dtype for name, tensor in outputs.items()}
         units = {name: precision.unit(self._dtypes[name]) for name in covered if is_inexact(self._dtypes[name])}
         self._unit = max(units.values(), default=0.0)
+        if rule.rounds_once:  # that depends on shapes and layouts, which differ among the calls of one screen
+            self._unit = min(self._unit, roundoff(torch.float32))
         self._tolerances = {
             name: (roundings(unit) * unit, torch.finfo(self._dtypes[name]).tiny) for name, unit in units.items()
         }

@@ -48,6 +48,17 @@ def is_lost(op: Operator, backend: str) -> bool:
     return any(key in torch_compat.python_kernels() and key not in _KERNELS for key in keys)
 
 
+def is_any_replaced(families: str, backend: str) -> bool:
+    """Whether a kernel of one of these ops, in any of its forms, is not torch's own."""
+    return not _keys_of(families, backend).isdisjoint(torch_compat.python_kernels())
+
+
+@cache
+def _keys_of(families: str, backend: str) -> frozenset[str]:
+    names = [f"aten::{family}{ending}" for family in families.split() for ending in _forms(family)]
+    return frozenset(replacement_key(name, key) for name in names for key in (backend, "CompositeExplicitAutograd"))
+
+
 @cache
 def _forms(family: str) -> list[str]:
     """What follows the family's name in the names of its overloads, in place or not."""

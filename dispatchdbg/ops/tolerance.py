@@ -128,7 +128,7 @@ class Tolerance:
     @cached_property
     def units(self) -> dict[str, float]:
         """One rounding of each argument. An op may convert its inputs to its output's type."""
-        unit, scratch = self._precision.unit, reference.scratch_names(self._own)
+        unit, scratch = self._precision.inner_unit, reference.scratch_names(self._own)
         coarsest = max((unit(dtype) for name, dtype in self._dtypes.items() if name not in scratch), default=0.0)
         given = {
             name: [unit(item.dtype) for _, item in leaves(name, value) if torch.is_tensor(item) and item.itemsize > 1]
@@ -245,7 +245,7 @@ class Tolerance:
         terms += [(one, roundings(accumulator) * accumulator) for one in (wide_scale, self._slow_scale.get(name))]
         terms += [(one, relative) for one in sizes]
         if response is not None:
-            coarsest = max(*self.units.values(), unit)
+            coarsest = max(*self.units.values(), self._precision.inner_unit(dtype))
             terms.append((response, roundings(coarsest) + summing / coarsest))
         return relative, terms
 

@@ -24,6 +24,7 @@ from dispatchdbg.model.events import Access, Role
 from dispatchdbg.ops import dispatch, flags, reference
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.check import Check, ReferenceDevices
+from dispatchdbg.ops.generators import drawing_from, random_state
 from dispatchdbg.ops.operator import operator_of
 from dispatchdbg.ops.precision import Precision
 from tests import crew
@@ -95,7 +96,7 @@ class Planter(TorchDispatchMode):
         settings = flags.current(self.device, op)
         with dispatch.unobserved():
             self.plant(call, settings)
-            check, expected = Check(call, settings, self.device, devices=self.devices), on_the_cpu(call)
+            check, expected = Check(call, settings, self.device, devices=self.devices, reruns=True), on_the_cpu(call)
         result = func(*args, **kwargs)
         with dispatch.unobserved():
             outputs = call.outputs(result)
@@ -121,7 +122,7 @@ class Planter(TorchDispatchMode):
             return tensor if call.access(name) == Access.READ else tensor.clone()
 
         before = call.map(copy)
-        outputs = before.run_on_copies()
+        state, outputs = random_state(call.device), before.run_on_copies()
         names = [name for name, x in meaningful(call, outputs).items() if x.is_floating_point() and x.numel() >= 4]
         if not names:
             return
@@ -135,7 +136,9 @@ class Planter(TorchDispatchMode):
             self.counts["within rounding"] += 1
             return
         outputs[name] = wrong
-        judgement = Check(before, settings, self.device, devices=self.devices).judge(outputs)
+        with drawing_from(call.device, state):  # a check is made before its op, and sees the generator as the op will
+            check = Check(before, settings, self.device, devices=self.devices, reruns=True)
+        judgement = check.judge(outputs)
         found = thorough = bool(judgement.mismatch)
         self.counts.update(f"planted above {ratio}" for ratio in RATIOS if (judgement.divergence or 0) > ratio)
         if judgement.sampled and not found:
@@ -144,6 +147,8 @@ class Planter(TorchDispatchMode):
         theirs = assert_close_fires({name: wrong}, on_the_cpu(before))
         for key, count in {"planted": 1, "found": found, "exhaustive": thorough, "theirs": theirs}.items():
             self.counts.update({key: int(count), f"{key} {size}": int(count)})
+        if judgement.mismatch and "rerun" in judgement.mismatch.evidence:
+            self.remarks[f"found only by a second run, in {call.op.name}"] += 1
         if not found:
             why = " (found if exhaustive)" if thorough else ""
             self.remarks[f"missed {fault.__name__}, {size}, in {name}{list(right.shape)} of {call.op.name}{why}"] += 1

@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+from dispatchdbg.ops.call import Call
+from dispatchdbg.ops.check import Check
+from dispatchdbg.ops.operator import operator_of
 from tests.algorithms import (
     SMOOTH_GRADIENTS,
     batch_norm_backward,
@@ -12,7 +15,9 @@ from tests.algorithms import (
     welford,
     winograd,
 )
-from tests.judging import assert_right, judge
+from tests.bench.alarms import opposed
+from tests.judging import assert_right, judge, planted
+from tests.reruns import cancelling
 
 aten = torch.ops.aten
 
@@ -146,8 +151,53 @@ def test_a_running_total_may_drift_on_a_ramp():
 def test_batch_norm_may_round_the_partial_sums_of_a_smooth_gradient(name):
     call = batch_norm_call(*SMOOTH_GRADIENTS[name])
     by_input, by_weight, by_bias = batch_norm_backward(*call[1:3], *call[6:8])
-    assert_right(judge(*call, gives=(by_input, by_weight, by_bias)))
-    assert judge(*call, gives=(by_input, by_weight, by_bias + call[1].float().abs().sum((0, 2, 3)) / 100)).mismatch
+    assert_right(judge(*call, gives=(by_input, by_weight, by_bias), claimed="cuda"))
+    wrong = by_bias + call[1].float().abs().sum((0, 2, 3)) / 100
+    assert judge(*call, gives=(by_input, by_weight, wrong), claimed="cuda").mismatch
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_the_cpus_batch_norm_keeps_its_sums_in_float32(layout):
+    func, gradient, x, *rest = batch_norm_call((4, 64, 4, 4), (0, 2, 3))
+    call = (func, gradient.contiguous(memory_format=layout), x.contiguous(memory_format=layout), *rest)
+    assert_right(judge(*call))
+    assert judge(*call, spoil=lambda outputs: outputs["1"].mul_(1.0001)).mismatch
+    assert_right(judge(func, gradient.mT.contiguous().mT, x, *rest))  # its other kernel
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("func", [aten.sum.dim_IntList, aten.mean.dim], ids=str)
+def test_a_half_sum_that_cancels_is_held_to_its_own_size(func, dtype):
+    torch.manual_seed(0)
+    terms = cancelling("cpu", dtype) * 64
+    for x, dims in [(terms, [0]), (terms.T, [1]), (terms.view(4, 65, 256).transpose(0, 1)[..., ::2], [0, 1])]:
+        assert_right(judge(func, x, dims))
+        assert judge(func, x, dims, spoil=lambda outputs: outputs["0"].mul_(1.1)).mismatch
+
+
+def test_a_half_sum_that_rounds_more_than_its_result():
+    torch.manual_seed(0)
+    assert_right(judge(aten.sum.dim_IntList, cancelling("cpu"), [0], dtype=torch.bfloat16))
+    terms = opposed((1 << 17,)).bfloat16()
+    by_two_threads = terms.view(2, -1).sum(1).sum()
+    assert_right(judge(aten.sum.default, terms, gives=by_two_threads))
+
+
+def test_a_kernel_of_the_programs_own_may_round_its_partial_sums():
+    def in_halves(result, x, *_):
+        return x[:130].cumsum(0)[-1] + x[130:].cumsum(0)[-1] if x.dtype == torch.bfloat16 else result
+
+    torch.manual_seed(0)
+    with planted(aten.sum.dim_IntList, in_halves):
+        assert_right(judge(aten.sum.dim_IntList, cancelling("cpu", torch.bfloat16), [0]))
+
+
+def test_the_cpu_that_stands_in_for_a_gpu_allows_what_the_gpu_needs():
+    func, *args = batch_norm_call(*next(iter(SMOOTH_GRADIENTS.values())))
+    call = Call(op := operator_of(func), op.bind(tuple(args), {}))
+    outputs = call.outputs(batch_norm_backward(*args[:2], *args[5:7]))
+    assert Check(call, {}, "cpu").judge(outputs).mismatch
+    assert_right(Check(call, {"stand_in": True}, "cpu").judge(outputs))
 
 
 def test_a_gamma_draws_gradient():

@@ -72,6 +72,17 @@ def _partial_sums(call: Call) -> list[list[int]]:
     return [block for block in blocks if math.prod(block) > 1]
 
 
+@provides("rounds_once", "native_batch_norm_backward")
+def _is_vectorized(call: Call, device_type: str) -> bool:
+    """The CPU's kernel for two tensors of one dense layout keeps float32. Its other one rounds a channel's sum."""
+    tensors, mean = (call["input"], call["grad_out"]), call["save_mean"]
+    if device_type != "cpu" or not call["train"] or mean is None or mean.dtype != torch.float32:
+        return False
+    # Where a size is 1, both layouts may hold, and torch chooses by the strides.
+    is_dense = tensors[0].is_contiguous() or (tensors[0].dim() > 3 and tensors[0].movedim(1, -1).is_contiguous())
+    return bool(is_dense and tensors[0].stride() == tensors[1].stride())
+
+
 @provides("norms", "native_batch_norm_backward cudnn_batch_norm_backward")
 def _gradient_terms(call: Call) -> Outputs:
     """The input's gradient is `weight * invstd * (g - mean(g) - normal * mean(g * normal))`."""

@@ -1,16 +1,27 @@
-"""Random ops, which are checked given their mask, or by range and moments."""
+"""Random ops, which are checked given their mask, or by range and moments. The shadow also draws them again."""
 
 import math
 from collections.abc import Callable
 
 import torch
 
+from dispatchdbg.model import traits
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.registry import Claim, Claims, NoReference, declare, provides
 from dispatchdbg.ops.rules.selection import distinct, in_range
 
 _LOG_ODDS = math.log(2e12)  # a healthy draw fails one of these claims less than once in 10**12
+# The ops whose results depend on their arguments and their generator's state, and on nothing else.
+DRAWS = f"""uniform rand rand_like normal normal_functional randn randn_like _standard_gamma _sample_dirichlet binomial
+    exponential bernoulli randint randint_like random randperm multinomial native_dropout cauchy log_normal geometric
+    poisson {traits.ATTENTION}"""
+_ATTENTION_BACKWARD = " ".join(f"{name.removesuffix('_forward')}_backward" for name in traits.ATTENTION.split())
+
+declare(DRAWS, rerun=lambda call: call.result_names() if call.draws else [])
+# Attention's other results have padding that it leaves unwritten. Its backward draws the forward's mask again.
+declare(traits.ATTENTION, rerun=lambda call: ["0"] if call.get("dropout_p") else [])
+declare(_ATTENTION_BACKWARD, rerun=lambda call: ["0", "1", "2"] if call.get("dropout_p") else [])
 
 
 def _drawn(call: Call, outputs: Outputs) -> torch.Tensor:
@@ -153,6 +164,12 @@ def _multinomial(call: Call, outputs: Outputs) -> Claims:
         claims["repeated indices"] = distinct(drawn, -1)
         possible |= (weights > 0).sum(-1, keepdim=True) < drawn.shape[-1]  # it must then take impossible ones
     return claims | {"drawn with a weight above zero": Claim(possible, torch.ones_like(possible))}
+
+
+@provides("rerun", "multinomial")
+def _repeatable_choices(call: Call) -> list[str]:
+    """With replacement, a GPU searches a running total whose last bits differ from call to call."""
+    return [] if call["replacement"] and not call.first.is_cpu else call.result_names()
 
 
 @provides("claims", "native_dropout")

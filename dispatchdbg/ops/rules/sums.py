@@ -10,12 +10,20 @@ from dispatchdbg.ops.operator import leaves
 from dispatchdbg.ops.precision import is_inexact, roundings, roundoff
 from dispatchdbg.ops.reference import direct_claims
 from dispatchdbg.ops.registry import Claim, Claims, declare, provides
+from dispatchdbg.ops.rules.axes import reduced
 from dispatchdbg.ops.sensitivity import REACH
+
+_KNOWN = ("cpu", "cuda")  # their reductions add in a fixed order, and keep float32 totals of half types
 
 declare("linspace arange range _fft_r2c _fft_c2c _fft_c2r", normwise=True)
 declare("_log_softmax logsumexp logcumsumexp", scale=lambda call: 1.0)  # the log of a sum that is near 1
 declare("_embedding_bag _embedding_bag_forward_only", gathers=("indices",))
 declare("sum nansum mean", pairwise=True)
+# Where terms cancel, as in the gradient of attention's key bias, the result is all rounding and any small value passes.
+declare(
+    "sum mean",
+    rerun=lambda call: call.result_names() if call.first.is_floating_point() and call.device.type in _KNOWN else [],
+)
 declare("_fft_r2c _fft_c2c _fft_c2r", longest=lambda call: 1)
 declare("_softmax _safe_softmax _log_softmax", summands=lambda call: call.first.double().softmax(call["dim"]))
 declare(
@@ -54,6 +62,19 @@ def _busiest_position(call: Call) -> int:
     indices = [one for one in torch.broadcast_tensors(*numbers) if one.numel()]
     busiest = min((int(one.unique(return_counts=True)[1].max()) for one in indices), default=1)
     return min(busiest, given.shape[call["dim"]]) if "dim" in call.op.parameters and given.dim() > 1 else busiest
+
+
+@provides("rounds_once", "sum mean")
+def _keeps_float32_totals(call: Call, device_type: str) -> bool:
+    """The terms are first cast to the result's dtype. For a lone result, the CPU rounds each thread's total to it."""
+    x, out = call.first, call.get("out")
+    if x.dtype not in (torch.bfloat16, torch.float16) or x.layout != torch.strided or x.is_nested:
+        return False
+    dtypes = {call.get("dtype", x.dtype), x.dtype if out is None else out.dtype}
+    if device_type not in _KNOWN or not dtypes <= {x.dtype, torch.float32, torch.float64}:
+        return False
+    summed = {dim % max(x.dim(), 1) for dim in reduced(call)}
+    return device_type != "cpu" or any(size > 1 for dim, size in enumerate(x.shape) if dim not in summed)
 
 
 _LONGEST_RUNNING_MEAN = 512  # a GPU shares longer ones among threads

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from dispatchdbg import torch_compat
 from dispatchdbg.devices.base import own_work
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.domains import domain_of
@@ -76,11 +77,14 @@ class Shadow(Observer):
             Call(op, op.bind(event.args, event.kwargs)),
             flags.readers_of(device, op, self._recorder.autocast_inside).read(),
         )
+        reruns = not torch_compat.mode_count()  # a mode below the recorder may change the op, and sees no second run
         try:
             with dispatch.unobserved(), own_work():
                 self._wait(event)
                 # A bad input gets no check, since the reference would stray outside its tensors as the op does.
-                return domains.violation(call) or (call, Check(call, settings, device, devices=self._devices))
+                if violation := domains.violation(call):
+                    return violation
+                return call, Check(call, settings, device, devices=self._devices, reruns=reruns)
         except RuntimeError:  # the op is about to meet the same error, on the user's line
             return Reason.UNREADABLE
 

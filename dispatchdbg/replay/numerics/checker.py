@@ -189,7 +189,8 @@ class Checker(CheckState):
 
     def _settings(self, event: Event, call: Call) -> dict[str, Any]:
         """The recorded flags set the tolerance, since the recorded digest is judged by it too."""
-        return {**flags.current(self.replayer.device_of(event).type, call.op), **event.settings}
+        stand_in = {"stand_in": True} if event.device in self.setup.cpu_fallback else {}
+        return {**flags.current(self.replayer.device_of(event).type, call.op), **event.settings, **stand_in}
 
     def _compare(self, event: Event, call: Call) -> None:
         trust, on_fallback = self.replayer.trust_in(event), event.device in self.setup.cpu_fallback
