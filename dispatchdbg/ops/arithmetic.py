@@ -8,7 +8,7 @@ from dispatchdbg.devices.cuda import ratio
 from dispatchdbg.ops.call import CPU
 
 Terms = list[tuple[torch.Tensor | float | None, float]]  # each with its weight
-COMPARED_AS_THEY_ARE = ratio.DTYPES  # a result of another dtype has to be widened first
+NEED_NO_WIDENING = ratio.DTYPES  # of the results that `worst_ratio` is given
 
 
 def largest(values: torch.Tensor) -> torch.Tensor:

@@ -19,6 +19,11 @@ def set_random_state(device: torch.device, state: torch.Tensor | None) -> None:
         return
     if device.type == "cpu":
         torch.set_rng_state(state)
+    elif device.type == "cuda":
+        # Setting the generator itself would make cuDNN's RNNs draw a new seed for their dropout. This alias does not.
+        index = torch.cuda.current_device() if device.index is None else device.index
+        torch.cuda.init()
+        torch.cuda.default_generators[index].graphsafe_get_state().set_state(state)
     else:
         torch.get_device_module(device.type).set_rng_state(state, device)
 

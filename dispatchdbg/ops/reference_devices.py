@@ -68,7 +68,7 @@ class Accelerator:
         return Place(self.device, self.piece)
 
     def place_for_first_look(self, op: Operator) -> Place:
-        """That holds less than half as many tensors, and for the simplest ops less than a quarter."""
+        """Larger pieces, since a first look holds half as many tensors, or a quarter for the simplest ops."""
         rule = rule_for(op)
         is_lean = rule.lean or (
             is_elementwise(op) and not (rule.reference or rule.scale or rule.wide_scale or op.random)

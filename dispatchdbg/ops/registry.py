@@ -92,7 +92,7 @@ class Rule:
     terms: Callable[[Call], int] | None = None  # the length of its longest sum
     longest: Callable[[Call], int] | None = None  # the most terms in one running total, where `terms` is far from it
     summands: Callable[[Call], torch.Tensor] | None = None  # what it adds up, where its inputs do not show that
-    thinned: Callable[[Call], Call] | None = None  # with some of each sum's terms, for a lower bound of their norm
+    thinned: Callable[[Call], Call] | None = None  # the call on fewer terms, whose norm is a lower bound
     splits: Callable[[Call], list[Split]] | None = None  # how to check it on slices
     condense: Callable[[Call, Place], Call | None] | None = None  # a small call with a huge reduction's result
     chunks: Callable[[Call, Outputs], Iterator[Chunk]] | None = None  # see `ops/chunks.py`

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Access, extent
 from dispatchdbg.ops import mismatch, reference, stock
 from dispatchdbg.ops.call import Call, Outputs
@@ -22,7 +23,7 @@ from dispatchdbg.ops.generators import drawing_from, random_state
 from dispatchdbg.ops.mismatch import Mismatch
 from dispatchdbg.ops.operator import Operator, operator_of
 from dispatchdbg.ops.precision import roundings, roundoff
-from dispatchdbg.ops.registry import rule_for
+from dispatchdbg.ops.registry import NoReference, rule_for
 from dispatchdbg.ops.rules.random import DRAWS
 
 _FEW_BYTES = 1 << 24  # asking the host for its free memory takes longer than filling fewer
@@ -100,7 +101,7 @@ class Rerun:
             if (actual.shape, actual.dtype) != (expected.shape, expected.dtype) or self._agrees(actual, expected):
                 continue
             if not reference.fits_on_host(_BYTES_TO_DESCRIBE * actual.numel()):
-                continue
+                raise NoReference(Reason.TOO_LARGE)  # the two runs differ, so the op is not cleared
             actual, expected = reference.to_host(actual), reference.to_host(expected)
             if (allowed := self._allowed(name, actual, expected, after)) is not None:
                 return _described(mismatch.output_label(name, several), actual, expected, allowed, self._call)
@@ -129,7 +130,7 @@ class Rerun:
             allowed = _share_of(second, roundings(unit := roundoff(second.dtype)) * unit)
         if not (gap > allowed).any():
             return None
-        if not torch.equal(self._before, after):
+        if not torch.equal(self._before, after):  # a run from the later state is then an independent draw
             unrelated = _gap(reference.to_host(self._run(after)[0][name]), second)
             if gap.nan_to_num_(0.0, 0.0).sum() > _UNRELATED * unrelated.nan_to_num_(0.0, 0.0).sum():
                 return None  # they are other numbers, as from a kernel that was replaced in C++, and not spoiled ones

@@ -27,14 +27,15 @@ class Results(NamedTuple):
     def dtypes(self) -> dict[str, torch.dtype]:
         return {name: tensor.dtype for name, tensor in self.outputs.items()}
 
-    def for_the_reference(self, unwidened: Container[torch.dtype] = ()) -> tuple[Call, Outputs]:
-        """The call and its outputs, usually widened to float64. Outputs stay `unwidened` if no rule computes with them.
+    def for_the_reference(self, kept_dtypes: Container[torch.dtype] = ()) -> tuple[Call, Outputs]:
+        """The call and its outputs, usually widened to float64.
 
         On the op's own device, even an exact op is widened, so that the reference runs another kernel than it did.
+        An output with one of `kept_dtypes` stays as it is, unless the op's rule computes with it.
         """
         rule = rule_for(self.own.op)
         if rule.own_dtype or (rule.exact and not self.on_cpu and self.device == CPU):
             return self.own, self.outputs
-        kept = () if rule.claims and not traits.is_copy(self.own.op.name) else unwidened
+        kept = () if rule.claims and not traits.is_copy(self.own.op.name) else kept_dtypes
         wide = {name: one if one.dtype in kept else one.to(widened(one.dtype)) for name, one in self.outputs.items()}
         return reference.widen(self.own, self.outputs), wide

@@ -8,7 +8,7 @@ import torch
 
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.ops import reference, second_opinions, slices, sparse
-from dispatchdbg.ops.arithmetic import COMPARED_AS_THEY_ARE
+from dispatchdbg.ops.arithmetic import NEED_NO_WIDENING
 from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.comparison import Comparison, Judgement
 from dispatchdbg.ops.pieces import Piece, Shapes
@@ -85,7 +85,7 @@ class Subject:
 
     def first_look(self, taken: Taken) -> tuple[Comparison, list[torch.Tensor]]:
         results = self._results(taken)
-        comparison = Comparison(results, *results.for_the_reference(COMPARED_AS_THEY_ARE))
+        comparison = Comparison(results, *results.for_the_reference(NEED_NO_WIDENING))
         return comparison, comparison.first_look()
 
     def _results(self, taken: Taken) -> Results:

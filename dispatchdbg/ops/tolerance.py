@@ -21,7 +21,7 @@ from dispatchdbg.model import traits
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Access
 from dispatchdbg.ops import reference, repetition, sensitivity, slices, sparse
-from dispatchdbg.ops.arithmetic import COMPARED_AS_THEY_ARE, Terms, differ, largest, weighted_sum, worst_ratio
+from dispatchdbg.ops.arithmetic import NEED_NO_WIDENING, Terms, differ, largest, weighted_sum, worst_ratio
 from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.operator import leaves
 from dispatchdbg.ops.precision import is_inexact, roundings, roundoff, widened
@@ -258,7 +258,7 @@ class Tolerance:
         actual, expected = claim.actual, claim.expected
         if not actual.numel():
             return torch.tensor(0.0, device=CPU)
-        if not self._rule.exact and expected.dtype == torch.float64 and actual.dtype in COMPARED_AS_THEY_ARE:
+        if not self._rule.exact and expected.dtype == torch.float64 and actual.dtype in NEED_NO_WIDENING:
             claim = claim._replace(expected=self._across_steps(name, claim))
             if self._is_rounded(name, claim) and not self._rule.normwise:
                 return worst_ratio(actual, claim.expected, *self._parts(name, claim))

@@ -87,6 +87,9 @@ def test_the_shadow_leaves_a_programs_numbers_as_they_are(path):
         for _ in range(2):
             graph.replay()
             results += [captured.clone(), functional.dropout(x)]
+        lstm = torch.nn.LSTM(64, 64, 2, dropout=0.5).cuda()
+        for _ in range(3):  # cuDNN seeds its dropout again whenever the generator has been set
+            results.append(functional.dropout(lstm(x[0].float())[0]))
         return [*results, torch.cuda.get_rng_state()]
 
     findings, traced = reruns.shadow_findings(path, work)

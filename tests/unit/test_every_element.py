@@ -41,6 +41,32 @@ def test_indexed_sums_that_are_too_long_to_hold_are_divided(make):
     assert_long_indexed_sums_are_judged("cpu", make)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_lost_sum_of_very_many_terms_is_found(dtype):
+    torch.manual_seed(0)
+    table, places, terms = torch.zeros(2, dtype=dtype), torch.randint(2, (400_000,)), torch.randn(400_000).to(dtype)
+    right = table.double().index_add(0, places, terms.double()).to(dtype)
+    with sliced_above(4096), mock.patch.object(reference, "MOST_WHOLE", 300_000):
+        healthy, lost = (
+            judge(aten.index_add.default, table, 0, places, terms, gives=gives, devices=ReferenceDevices(math.inf))
+            for gives in (right, table)
+        )
+    assert_right(healthy)
+    assert lost.mismatch
+
+
+def test_the_ranges_of_a_softmax_get_the_total_of_their_own_row():
+    torch.manual_seed(0)
+    x = torch.randn(2, 3000)
+    shared_gradient, weights, x[1, 5] = torch.randn(3000).expand(2, -1), x.softmax(1), math.inf
+    with sliced_above(128):
+        for devices in (StandInDevices(256), ReferenceDevices(math.inf)):
+            backward = aten._softmax_backward_data.default
+            assert_right(judge(backward, shared_gradient, weights, 1, torch.float32, devices=devices))
+            for func in (aten._softmax.default, aten._log_softmax.default):
+                assert_right(judge(func, x, 1, False, devices=devices))
+
+
 def test_ops_with_no_cpu_kernel_are_divided_too():
     for func, *args in only_on_a_gpu(torch.randn):
         call = Call(op := operator_of(func), op.bind(args, {}))

@@ -26,7 +26,7 @@ from dispatchdbg.store.lifecycle import SHARED_MEMORY, marker_buffer_path
 from dispatchdbg.store.markers import MARK_BYTES, MARK_SLOTS, MARKER_BUFFER_BYTES
 
 _COLLECT_EVERY_S = 0.02  # values, which a killed process would lose
-_DIGESTS_EVERY = 5  # of those rounds. Digests outlive the process, and collecting them takes the GIL from the program
+_ROUNDS_FOR_DIGESTS = 5  # they outlive the process, and collecting them takes the GIL from the program
 _NON_BLOCKING = 1  # among a stream's flags
 _LONG_WAIT_S = 5
 _OPEN: weakref.WeakSet["CudaBackend"] = weakref.WeakSet()
@@ -196,7 +196,7 @@ class CudaBackend(PlainCudaBackend):
 
     def _collect_until_stopped(self) -> None:
         try:
-            rounds = itertools.cycle(range(_DIGESTS_EVERY))
+            rounds = itertools.cycle(range(_ROUNDS_FOR_DIGESTS))
             while not self._stop.wait(_COLLECT_EVERY_S):
                 self._collect(digests_can_wait=next(rounds) > 0)
         except Exception as error:

@@ -3,6 +3,7 @@
 What the range needs of the whole row is added up in float64, a chunk at a time, where the input lies.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.precision import roundings, roundoff
 from dispatchdbg.ops.registry import Axis
 from dispatchdbg.ops.rules.ranges import told
+from dispatchdbg.ops.sensitivity import REACH
 from dispatchdbg.ops.tolerance import MOST_DRIFT
 
 _CHUNK = 1 << 24
@@ -26,18 +28,19 @@ def _chunks(tensor: torch.Tensor, dim: int) -> Iterator[tuple[int, torch.Tensor]
     size = tensor.shape[dim]
     step = max(_CHUNK * size // tensor.numel(), 1)
     for start in range(0, size, step):
-        yield start, tensor.detach().narrow(dim, start, min(step, size - start)).double()
+        yield start, tensor.detach().narrow(dim, start, min(step, size - start))
 
 
 def _log_total(x: torch.Tensor, dim: int) -> torch.Tensor:
-    return torch.cat([chunk.logsumexp(dim, True) for _, chunk in _chunks(x, dim)], dim).logsumexp(dim, True)
+    total = torch.cat([chunk.double().logsumexp(dim, True) for _, chunk in _chunks(x, dim)], dim).logsumexp(dim, True)
+    return total.masked_fill_(total == math.inf, math.nan)  # one Inf makes a kernel's whole row NaN
 
 
 def _total_and_size(gradient: torch.Tensor, weights: torch.Tensor | None, dim: int) -> torch.Tensor:
-    """Of the gradient's terms, stacked. The size is the total's own, and the 2-norm of what cancels in it."""
+    """The sum of `gradient * weights`, stacked with the size that its rounding is relative to."""
     total = squares = torch.zeros((), dtype=torch.float64, device=gradient.device)
-    for start, terms in _chunks(gradient, dim):
-        terms = terms if weights is None else terms * weights.detach().narrow(dim, start, terms.shape[dim])
+    for start, chunk in _chunks(gradient, dim):
+        terms = chunk.double() * (1 if weights is None else weights.detach().narrow(dim, start, chunk.shape[dim]))
         total, squares = total + terms.sum(dim, True), squares + terms.square().sum(dim, True)
     return torch.stack([total, total.abs() + squares.sqrt()])
 
@@ -58,7 +61,8 @@ def of_softmax(call: Call) -> list[Axis]:
     def cut(piece: Call, run: range) -> Call:
         rows, y = piece.first, piece.get("output")
         # Pieces along the other axes are views of one tensor, unless a sample has gathered them.
-        if (key := (rows.untyped_storage(), rows.storage_offset(), rows.shape)) not in known:
+        key = tuple((one.untyped_storage(), one.storage_offset(), one.shape) for _, one in piece.tensors())
+        if key not in known:
             known[key] = _log_total(rows, dim) if y is None else _total_and_size(rows, None if is_log else y, dim)
         piece = piece.with_arguments(**{name: piece[name].detach().narrow(dim, run.start, len(run)) for name in names})
         if y is None:
@@ -71,7 +75,7 @@ def of_softmax(call: Call) -> list[Axis]:
 
 
 def of_indexed_sum(call: Call) -> list[Axis]:
-    """A piece cannot tell which terms are alike, so it allows the worst case. A row that can be held whole is."""
+    """Only for a row that is too long to hold. A piece cannot tell which terms are alike, so it allows for all."""
     into, index, name = call.first, call["index"], "source" if "source" in call.op.parameters else "src"
     dim, unit = call["dim"] % into.dim(), roundoff(into.dtype)
     is_plain = into.is_floating_point() and index.dim() == 1 and not any(call.tensors(Access.WRITE))
@@ -79,16 +83,18 @@ def of_indexed_sum(call: Call) -> list[Axis]:
         return []
 
     def cut(piece: Call, run: range) -> Call:
-        own, along = piece.first.detach().narrow(dim, run.start, len(run)), [-1, *[1] * (into.dim() - 1 - dim)]
-        totals, sizes, counts = own.new_zeros(3, *own.shape, dtype=torch.float64)
-        for start, terms in _chunks(piece[name].narrow(dim, 0, len(index)), dim):
-            places = index[start : start + terms.shape[dim]].to(own.device) - run.start
-            inside = ((places >= 0) & (places < len(run))).view(along).expand(terms.shape)
-            terms = terms.to(own.device).where(inside, 0)
-            for sums, added in ((totals, terms), (sizes, terms.abs()), (counts, inside.double())):
-                sums.index_add_(dim, places % len(run), added)  # the zeros go anywhere, but not all to one place
-        error = (counts * unit).clamp_max_(MOST_DRIFT) * (sizes * abs(call.get("alpha", 1)) + own.abs())
+        own = piece.first.detach().narrow(dim, run.start, len(run))
+        totals, squares, counts = own.new_zeros(3, *own.shape, dtype=torch.float64)
+        for start, chunk in _chunks(piece[name].narrow(dim, 0, len(index)), dim):
+            places = index[start : start + chunk.shape[dim]].to(chunk.device)
+            inside = ((places >= run.start) & (places < run.stop)).nonzero()[:, 0]
+            places, terms = (places[inside] - run.start).to(own.device), chunk.index_select(dim, inside)
+            terms = terms.to(own.device, torch.float64)
+            for sums, added in ((totals, terms), (squares, terms.square()), (counts, torch.ones_like(terms))):
+                sums.index_add_(dim, places, added)
+        size = (totals.abs() + REACH * squares.sqrt()) * abs(call.get("alpha", 1)) + own.abs()
+        drift = (counts * unit).clamp_max_(MOST_DRIFT)
         piece = piece.with_arguments(self=own, index=torch.arange(len(run), device=own.device), **{name: totals})
-        return told(piece, terms=1, scale=error / (roundings(unit) * unit))
+        return told(piece, terms=1, scale=size * (1 + drift / (roundings(unit) * unit)))
 
     return [Axis(into.shape[dim], dict.fromkeys(["self", "index", name, *call.result_names()], dim), cut=cut)]

@@ -103,7 +103,7 @@ def _running_total(call: Call) -> torch.Tensor:
 
 @provides("norms", "addcmul addcdiv lerp _foreach_addcmul _foreach_addcdiv _foreach_lerp")
 def _first_terms(call: Call) -> Outputs:
-    """Where an optimizer's update cancels what it is added to, that term alone is as large as the other."""
+    """The part of a result that comes from `self`. Where an optimizer's update cancels that, the two are as large."""
     weight, results = call.get("weight", call.get("weights", 0.0)), call.result_names()
     if not (isinstance(weight, int | float) and results):
         return {}

@@ -101,7 +101,7 @@ class RegionHooks:
             threads_in_regions.add(thread := threading.get_ident())
             try:
                 return run(event)
-            finally:  # if this region was inside another, the hooks find out for themselves in the rest of that
+            finally:  # the rest of an enclosing region then runs with the hooks, which only costs time
                 threads_in_regions.discard(thread)
 
         with self._front_end.suspended():

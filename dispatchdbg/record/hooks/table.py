@@ -56,7 +56,7 @@ class Patch(NamedTuple):
     hook: str
     is_expected: bool = True  # False in a build or release of torch that has no such function, and so nothing to see
     passes_name: bool = False  # the hook gets the function's name first
-    runs_in_regions: bool = True  # False for what Inductor's code calls for each kernel, which a stored graph covers
+    skipped_in_regions: bool = False  # Inductor calls the function for each kernel, and a stored graph says enough
 
 
 def _each(module: str, functions: str, hook: str, is_expected: bool = True, passes_name: bool = False) -> list[Patch]:
@@ -70,7 +70,7 @@ _NCCL = _CUDA and _DISTRIBUTED and torch.distributed.is_nccl_available()
 
 PATCHES: dict[Group, list[Patch]] = {
     Group.HOST_ACCESS: [
-        Patch("torch", "Tensor.data_ptr", "address_taken", runs_in_regions=False),
+        Patch("torch", "Tensor.data_ptr", "address_taken", skipped_in_regions=True),
         *_each("torch", "UntypedStorage._share_cuda_ UntypedStorage._byteswap", "storage_handed_over"),
         Patch("torch", "Tensor.const_data_ptr", "address_taken", RELEASE >= (2, 13)),
         *_each("torch", "Tensor.numpy Tensor.__dlpack__ Tensor.apply_ Tensor.map_ Tensor.map2_", "exported"),
@@ -120,7 +120,7 @@ PATCHES: dict[Group, list[Patch]] = {
             "torch._inductor.runtime.triton_heuristics",
             "CachingAutotuner.run",
             "generated_kernel_launched",
-            runs_in_regions=False,
+            skipped_in_regions=True,
         ),
     ],
     Group.NCCL: [
@@ -170,7 +170,7 @@ def install(group: Group, hooks: object, undo: ExitStack, missing: Callable[[str
         owner, name = _owner(patch, module)
         if hasattr(owner, name):
             hook = getattr(hooks, patch.hook)
-            exempt = () if patch.runs_in_regions else threads_in_regions
+            exempt = threads_in_regions if patch.skipped_in_regions else ()
             undo.enter_context(replaced(owner, name, partial(hook, name) if patch.passes_name else hook, exempt))
         elif patch.is_expected:
             missing(f"{patch.module}.{patch.function}", group.value)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from dispatchdbg import torch_compat
-from dispatchdbg.devices.base import own_work
+from dispatchdbg.devices.base import Backend, own_work
+from dispatchdbg.devices.cuda import ratio
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.domains import domain_of
 from dispatchdbg.model.events import GRAPH, Access, Event, Phase, Role
@@ -44,6 +45,11 @@ class Shadow(Observer):
         from dispatchdbg.record.observers.region_shadow import RegionShadow
 
         return RegionShadow(self._recorder, self._conclusions)
+
+    def device_opened(self, backend: Backend) -> None:
+        """Loading a kernel may wait for the device, which a rank with a pending receive must not do later."""
+        if backend.device.type == "cuda" and backend.marks:
+            ratio.kernel_for(backend.device.index)
 
     def before(self, event: OpenEvent, inputs: list[torch.Tensor]) -> None:
         if self._spot_check and not self._spot_check.chooses(event, inputs, is_region=_is_region(event)):
