@@ -51,6 +51,8 @@ USES_LIBRARIES = _names(
     """gelu gelu_backward _ctc_loss _ctc_loss_backward _cudnn_ctc_loss cudnn_batch_norm cudnn_batch_norm_backward
     _batch_norm_with_update _batch_norm_no_update batch_norm_backward cudnn_grid_sampler cudnn_grid_sampler_backward"""
 ).union(_PRECISION_SETTINGS)
+# On a GPU, their libraries choose an algorithm by timing it, or by the memory that happens to be free.
+CHOOSES_ALGORITHM = _CONVOLUTIONS | _RECURRENT | LINEAR_ALGEBRA
 CALLS_ATTENTION = _names("_native_multi_head_attention _transformer_encoder_layer_fwd")  # and picks its back end
 # Autocast passes these by, and then applies to the ops that their kernels call.
 AUTOCAST_INSIDE = CALLS_ATTENTION | _names(

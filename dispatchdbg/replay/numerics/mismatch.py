@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from dispatchdbg.analysis import concurrency, corruption, races
+from dispatchdbg.model import traits
 from dispatchdbg.model.digest import Digest
 from dispatchdbg.model.events import Event, Kind, TensorRef
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind
@@ -15,7 +16,7 @@ from dispatchdbg.ops.check import Check
 from dispatchdbg.ops.mismatch import output_label
 from dispatchdbg.ops.operator import Operator
 from dispatchdbg.ops.precision import Precision, roundings
-from dispatchdbg.ops.registry import is_classified, rule_for, uses_libraries
+from dispatchdbg.ops.registry import is_classified, is_elementwise, rule_for, uses_libraries
 from dispatchdbg.replay.runtime.digests import Digests, are_close, beyond_rounding
 from dispatchdbg.replay.runtime.indexed import IndexedPart
 from dispatchdbg.replay.runtime.memory import Memory
@@ -23,6 +24,7 @@ from dispatchdbg.replay.runtime.setup import Setup
 from dispatchdbg.store.reader import Trace
 
 _OTHER_ALGORITHM = 256  # tolerances of one rounding, by which two algorithms for one long sum may differ
+_UNEXPLAINED = "gave other bits in the run than in the replay, as another algorithm would, or some wrong elements"
 
 
 @dataclass
@@ -59,14 +61,15 @@ class MismatchClassifier:
         else:  # it is random, or one of several right answers, or was checked on slices
             beyond_tolerance = not are_close(recorded, case.replayed, case.ref.digested_numel)
         if not (beyond_tolerance and expectation):
-            may_vary = rule_for(case.op).unrepeatable or event.settings.get("cudnn_benchmark")
-            if not same_setup or may_vary or not case.repeats():
+            if not same_setup or rule_for(case.op).unrepeatable or not case.repeats():
                 return None
-            if not beyond_tolerance and not self._is_bit_stable(case.op, event):
-                # A GPU's libraries choose among algorithms by the memory that happens to be free.
-                if event.device != "cpu" and (expectation or self._is_another_algorithm(case, recorded)):
-                    return None
-                return "gave other last bits in the run than in the replay, as another choice of algorithm would"
+            may_choose = event.device != "cpu" and case.op.family in traits.CHOOSES_ALGORITHM
+            is_tuned = may_choose and event.settings.get("cudnn_benchmark")
+            if may_choose and not beyond_tolerance:
+                is_rounding = expectation or is_tuned or self._is_another_algorithm(case, recorded)
+                return None if is_rounding else _UNEXPLAINED
+            if is_tuned or not (beyond_tolerance or self._is_bit_stable(case.op, event)):
+                return _UNEXPLAINED
         if other_cause := self._other_settings(case) or self._other_inputs(event):
             return f"gave another result in the run than in the replay: either it is unstable, or {other_cause}"
         return self._finding(case, recorded, same_setup)
@@ -90,7 +93,9 @@ class MismatchClassifier:
     @staticmethod
     def _is_bit_stable(op: Operator, event: Event) -> bool:
         """Whether nothing but its inputs and settings decides this op's bits, on one set-up."""
-        return not uses_libraries(op) and (event.device == "cpu" or op.pointwise or rule_for(op).exact)
+        if event.device == "cpu":
+            return not uses_libraries(op)
+        return is_classified(op) and (is_elementwise(op) or rule_for(op).exact)
 
     @staticmethod
     def _is_another_algorithm(case: DigestMismatch, recorded: Digest) -> bool:
