@@ -1,7 +1,8 @@
 """The recorder's cost against that of another checkout: python -m tests.bench.against OTHER [--device cuda]
 
-Each checkout has a process of its own, and the two take turns at recording the steps of a small transformer, whose time
-is nearly all the host's. OTHER is a folder that holds a `dispatchdbg` package, as `git worktree add` makes one.
+Each checkout records a small transformer, whose time is nearly all the host's, in a process of its own. They take turns
+every two steps, since a shared host's speed changes within seconds. OTHER is a folder that holds a `dispatchdbg`
+package, as `git worktree add` makes one.
 """
 
 import argparse
@@ -17,10 +18,11 @@ from collections import defaultdict
 from pathlib import Path
 
 MODES = ("light", "default")
+WARM_UP = 5  # rounds
 
 
-def serve(device):
-    """For each mode on stdin, the median time of a recorded step."""
+def serve(device, mode):
+    """For each line on stdin, the time of the quicker of two recorded steps."""
     import torch
 
     import dispatchdbg
@@ -36,38 +38,47 @@ def serve(device):
         torch.get_device_module(device).synchronize()
         return time.perf_counter() - began
 
-    for mode in map(str.strip, sys.stdin):
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
-            with dispatchdbg.trace(Path(folder, "trace.arrow"), light=mode == "light"):
-                seconds = [step() for _ in range(9)]
-            print(statistics.median(seconds[2:]), flush=True)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stderr(io.StringIO()),
+        dispatchdbg.trace(Path(folder, "trace.arrow"), light=mode == "light"),
+    ):
+        for _ in sys.stdin:
+            print(min(step(), step()), flush=True)
+
+
+def ratios(roots, device, mode, rounds):
+    """Of the first checkout's step to the second's, sorted."""
+    code = f"import runpy; runpy.run_path({__file__!r})['serve']({device!r}, {mode!r})"
+    pipes, times = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}, defaultdict(list)
+    with contextlib.ExitStack() as stack:
+        servers = [
+            stack.enter_context(
+                subprocess.Popen(
+                    [sys.executable, "-P", "-c", code], env=os.environ | {"PYTHONPATH": str(root)}, **pipes
+                )
+            )
+            for root in roots
+        ]
+        for number in range(rounds):
+            for server in servers[:: 1 if number % 2 else -1]:
+                print(file=server.stdin, flush=True)
+                times[server].append(float(server.stdout.readline()))
+    return sorted(ours / theirs for ours, theirs in zip(*(times[one][WARM_UP:] for one in servers), strict=True))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=70)
     parser.add_argument("--recorder", choices=("python", "native"), default="python")
     options = parser.parse_args()
     os.environ["DISPATCHDBG_RECORDER"] = options.recorder  # a checkout that has only the mode ignores it
-    command = [sys.executable, "-P", "-c", f"import runpy; runpy.run_path({__file__!r})['serve']({options.device!r})"]
-    pipes, times = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}, defaultdict(list)
-    with contextlib.ExitStack() as stack:
-        servers = {
-            name: stack.enter_context(subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(root)}, **pipes))
-            for name, root in (("other", options.other.resolve()), ("this", Path(__file__).parents[2]))
-        }
-        for number in range(1 + options.rounds):  # the first warms up
-            for mode in MODES:
-                for name in sorted(servers, reverse=number % 2):
-                    print(mode, file=servers[name].stdin, flush=True)
-                    times[mode, name].append(float(servers[name].stdout.readline()))
     for mode in MODES:
-        ratios = sorted(
-            ours / theirs for ours, theirs in zip(*(times[mode, name][1:] for name in ("this", "other")), strict=True)
-        )
-        print(f"{mode}: {statistics.median(ratios):.3f} times the other's step ({ratios[0]:.2f} to {ratios[-1]:.2f})")
+        found = ratios([Path(__file__).parents[2], options.other.resolve()], options.device, mode, options.rounds)
+        low, median, high = statistics.quantiles(found)
+        print(f"{mode}: {median:.3f} times the other's step (quartiles {low:.2f} and {high:.2f})", flush=True)
 
 
 if __name__ == "__main__":
