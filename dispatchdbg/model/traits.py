@@ -88,6 +88,9 @@ def _by_op(table: dict[str, Outputs]) -> dict[str, Outputs]:
 
 ATTENTION = """_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu _flash_attention_forward
     _scaled_dot_product_efficient_attention _efficient_attention_forward _scaled_dot_product_cudnn_attention"""
+ATTENTION_BACKWARD = """_scaled_dot_product_flash_attention_backward _flash_attention_backward
+    _scaled_dot_product_flash_attention_for_cpu_backward _scaled_dot_product_efficient_attention_backward
+    _efficient_attention_backward _scaled_dot_product_cudnn_attention_backward"""
 _ANY_ATTENTION = f"{ATTENTION} _cudnn_attention_forward _scaled_dot_product_fused_attention_overrideable"
 # Scratch: workspace, padding or a back end's own bookkeeping, whose contents are unspecified.
 _SCRATCH = _by_op(

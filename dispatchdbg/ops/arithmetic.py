@@ -8,7 +8,7 @@ from dispatchdbg.devices.cuda import ratio
 from dispatchdbg.ops.call import CPU
 
 Terms = list[tuple[torch.Tensor | float | None, float]]  # each with its weight
-NEED_NO_WIDENING = ratio.DTYPES  # of the results that `worst_ratio` is given
+NEED_NO_WIDENING = ratio.DTYPES  # the dtypes of results that `worst_ratio` takes as they are
 
 
 def largest(values: torch.Tensor) -> torch.Tensor:

@@ -53,7 +53,7 @@ class Check:
         self._call, self._device_type, self._devices = call, device_type, None if exhaustive else devices
         most = reference.MOST_WHOLE << (3 if exhaustive else 0)
         precision = Precision.of(call.op, flags, call)
-        if not flags.get("stand_in"):  # then the tolerance also judges what another device's kernel gave
+        if not flags.get("stand_in"):  # when the CPU stands in for a GPU, the tolerance must suit the GPU's kernel too
             precision = precision.on(device_type, call)
         self._subject = Subject(call, precision, on_cpu=device_type == "cpu", most=most)
         self._in_full: bool | None = exhaustive or None  # whether the CPU checks all the pieces; None until decided

@@ -48,7 +48,7 @@ def serve(device, mode):
 
 
 def ratios(roots, device, mode, rounds):
-    """Of the first checkout's step to the second's, sorted."""
+    """Of the first checkout's step to the second's, in each round."""
     code = f"import runpy; runpy.run_path({__file__!r})['serve']({device!r}, {mode!r})"
     pipes, times = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}, defaultdict(list)
     with contextlib.ExitStack() as stack:
@@ -64,7 +64,7 @@ def ratios(roots, device, mode, rounds):
             for server in servers[:: 1 if number % 2 else -1]:
                 print(file=server.stdin, flush=True)
                 times[server].append(float(server.stdout.readline()))
-    return sorted(ours / theirs for ours, theirs in zip(*(times[one][WARM_UP:] for one in servers), strict=True))
+    return [ours / theirs for ours, theirs in zip(*(times[one][WARM_UP:] for one in servers), strict=True)]
 
 
 def main():

@@ -68,7 +68,7 @@ _STICKY = {
 
 
 class Config(ctypes.Structure):
-    """Of a launch."""
+    """The driver's CUlaunchConfig."""
 
     _fields_ = (
         ("grid", c_uint * 3),

@@ -14,9 +14,6 @@ from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.registry import Axis, Claim, Claims, NoReference, Split, declare, provides
 from dispatchdbg.ops.rules.ranges import told
 
-_BACKWARD = """_scaled_dot_product_flash_attention_backward _scaled_dot_product_flash_attention_for_cpu_backward
-    _flash_attention_backward _scaled_dot_product_efficient_attention_backward _efficient_attention_backward
-    _scaled_dot_product_cudnn_attention_backward"""
 _UNSUPPORTED = ("seqlen_k", "seqused_k", "alibi_slopes", "block_table", "q_descale", "cu_seqlens_q")
 _MASKS = ("attn_mask", "attn_bias", "bias")
 _MOST_SCORES = 1 << 22  # held at once on the CPU, and eight times as many elsewhere
@@ -146,7 +143,7 @@ def _forward(call: Call, outputs: Outputs) -> Claims:
     return claims
 
 
-@provides("claims", _BACKWARD, unrepeatable=True)
+@provides("claims", traits.ATTENTION_BACKWARD, unrepeatable=True)
 def _backward(call: Call, outputs: Outputs) -> Claims:
     problem = _Problem.of(call)
     query, key, value, dropout = problem.query, problem.key, problem.value, problem.keep < 1
@@ -287,4 +284,10 @@ def _caveat(call: Call) -> str | None:
     return None
 
 
-declare(f"{traits.ATTENTION} {_BACKWARD}", splits=_splits, caveat=_caveat, compared=("logsumexp",), lean=True)
+declare(
+    f"{traits.ATTENTION} {traits.ATTENTION_BACKWARD}",
+    splits=_splits,
+    caveat=_caveat,
+    compared=("logsumexp",),
+    lean=True,
+)

@@ -24,7 +24,7 @@ _CHUNK = 1 << 24
 
 
 def _chunks(tensor: torch.Tensor, dim: int) -> Iterator[tuple[int, torch.Tensor]]:
-    """Each with its start."""
+    """Views of the tensor along `dim`, each with the index at which it starts."""
     size = tensor.shape[dim]
     step = max(_CHUNK * size // tensor.numel(), 1)
     for start in range(0, size, step):
@@ -75,7 +75,7 @@ def of_softmax(call: Call) -> list[Axis]:
 
 
 def of_indexed_sum(call: Call) -> list[Axis]:
-    """Only for a row that is too long to hold. A piece cannot tell which terms are alike, so it allows for all."""
+    """Only for a row that is too long to hold. A piece cannot tell which terms are alike, so it assumes all are."""
     into, index, name = call.first, call["index"], "source" if "source" in call.op.parameters else "src"
     dim, unit = call["dim"] % into.dim(), roundoff(into.dtype)
     is_plain = into.is_floating_point() and index.dim() == 1 and not any(call.tensors(Access.WRITE))

@@ -16,12 +16,11 @@ _LOG_ODDS = math.log(2e12)  # a healthy draw fails one of these claims less than
 DRAWS = f"""uniform rand rand_like normal normal_functional randn randn_like _standard_gamma _sample_dirichlet binomial
     exponential bernoulli randint randint_like random randperm multinomial native_dropout cauchy log_normal geometric
     poisson {traits.ATTENTION}"""
-_ATTENTION_BACKWARD = " ".join(f"{name.removesuffix('_forward')}_backward" for name in traits.ATTENTION.split())
 
 declare(DRAWS, rerun=lambda call: call.result_names() if call.draws else [])
 # Attention's other results have padding that it leaves unwritten. Its backward draws the forward's mask again.
 declare(traits.ATTENTION, rerun=lambda call: ["0"] if call.get("dropout_p") else [])
-declare(_ATTENTION_BACKWARD, rerun=lambda call: ["0", "1", "2"] if call.get("dropout_p") else [])
+declare(traits.ATTENTION_BACKWARD, rerun=lambda call: ["0", "1", "2"] if call.get("dropout_p") else [])
 
 
 def _drawn(call: Call, outputs: Outputs) -> torch.Tensor:
