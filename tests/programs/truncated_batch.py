@@ -21,6 +21,7 @@ def convolution(x, *rest):
 library.impl("convolution", convolution, DEV.upper())
 
 if __name__ == "__main__":
+    torch.manual_seed(0)  # a result within rounding of 0 would not be wrong, and tests count the wrong ones
     smooth = torch.nn.Conv1d(1, 1, 2).to(DEV)
     signals = torch.rand(66_000, 1, 3).to(DEV)
     print(smooth(signals).square().mean().item())  # culprit
