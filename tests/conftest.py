@@ -15,6 +15,7 @@ pytest.register_assert_rewrite(
     "tests.support",
     "tests.small_ops",
     "tests.opinfo",
+    "tests.oversized",
     "tests.replaying",
     "tests.training",
 )

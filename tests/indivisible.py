@@ -116,6 +116,7 @@ def calls(device):
         (aten.cumprod.default, 1 + long / 100, 0),
         (aten.logcumsumexp.default, long, 0),
         (aten._softmax.default, long * 3, 0, False),
+        (aten._safe_softmax.default, torch.stack([long, torch.full_like(long, -torch.inf)]), 1),
         (aten._log_softmax.default, randn(1500, 2).bfloat16(), 0, False),
         (aten._softmax_backward_data.default, randn(2, 1500), randn(2, 1500).softmax(1), -1, torch.float32),
         (aten._log_softmax_backward_data.default, randn(3000), long.log_softmax(0), 0, torch.float32),

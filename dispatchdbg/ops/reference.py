@@ -16,7 +16,7 @@ from dispatchdbg.model.events import Access, extent
 from dispatchdbg.ops import sparse
 from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.precision import is_inexact, widened
-from dispatchdbg.ops.registry import Claim, Claims, NoReference, rule_for
+from dispatchdbg.ops.registry import Claim, Claims, NoReference, claims_of, rule_for
 from dispatchdbg.torch_compat import decomposition_table
 
 MOST_WHOLE = 1 << 27  # elements of a tensor that is ever held whole in float64
@@ -106,6 +106,8 @@ def _attempt(compute: Callable[[], Any]) -> Any:
 
 def expected_outputs(call: Call) -> Outputs:
     """Raises NoReference where nothing on the CPU can compute the call."""
+    if call.part and call.part.claims:  # its arguments no longer fit each other, and a kernel may read out of bounds
+        raise NoReference(Reason.NO_REFERENCE)
     reference = rule_for(call.op).reference
     try:
         outputs: Outputs = _attempt(lambda: reference(call) if reference else call.run_on_copies())
@@ -186,7 +188,7 @@ def direct_claims(call: Call, outputs: Outputs) -> Claims:
 
 
 def claims_for(call: Call, outputs: Outputs) -> Claims:
-    claims = rule_for(call.op).claims
+    claims = claims_of(call)
     if claims is None and call.draws and rule_for(call.op).reference is None:
         raise NoReference(Reason.RANDOM)
     found: Claims = _attempt(lambda: (claims or direct_claims)(call, outputs))

@@ -149,6 +149,11 @@ def rule_for(op: Operator) -> Rule:
     return _RULES.get(f"{op.family}.{op.overload}") or _RULES.get(op.family) or _DEFINED.get(op.family, _GENERAL)
 
 
+def claims_of(call: Call) -> Callable[[Call, Outputs], Claims] | None:
+    """What judges its outputs, if equality with a reference does not."""
+    return (call.part.claims if call.part else None) or rule_for(call.op).claims
+
+
 def is_classified(op: Operator) -> bool:
     """Whether its rule, be it the general one, is known to hold for a healthy kernel."""
     return op.family in _RULES

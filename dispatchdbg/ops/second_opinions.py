@@ -11,7 +11,7 @@ from dispatchdbg.ops import reference, repetition, stock
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.comparison import Comparison, Judgement
 from dispatchdbg.ops.precision import widened
-from dispatchdbg.ops.registry import Claims, NoReference, is_classified, rule_for
+from dispatchdbg.ops.registry import Claims, NoReference, claims_of, is_classified, rule_for
 from dispatchdbg.ops.results import Results
 from dispatchdbg.ops.tolerance import SHORT_SUM
 
@@ -44,7 +44,7 @@ def judge(results: Results) -> tuple[Comparison, Judgement]:
 def _needs_another_path(results: Results) -> bool:
     """Whether the CPU's float64 kernel is the very one under test."""
     own, rule = results.own, rule_for(results.own.op)
-    if not results.on_cpu or rule.reference or rule.claims or rule.own_dtype or stock.restores(own.op):
+    if not results.on_cpu or rule.reference or claims_of(own) or rule.own_dtype or stock.restores(own.op):
         return False
     dtypes = [*results.dtypes.values(), *(tensor.dtype for _, tensor in own.tensors())]
     return own.op.is_replaced or all(dtype == widened(dtype) for dtype in dtypes)
@@ -75,8 +75,8 @@ def _own_claims(results: Results) -> Claims:
 
 def _cpu_agrees(comparison: Comparison) -> bool:
     """In the op's own dtype. Two kernels that both sum in half precision prove nothing."""
-    rule, tolerance = rule_for(comparison.results.own.op), comparison.tolerance
-    if rule.claims or rule.reference or tolerance.sums_in_half:
+    own, tolerance = comparison.results.own, comparison.tolerance
+    if claims_of(own) or rule_for(own.op).reference or tolerance.sums_in_half:
         return False
     return tolerance.all_hold(_own_claims(comparison.results))
 

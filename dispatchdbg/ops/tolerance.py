@@ -25,7 +25,16 @@ from dispatchdbg.ops.arithmetic import NEED_NO_WIDENING, Terms, differ, largest,
 from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.operator import leaves
 from dispatchdbg.ops.precision import is_inexact, roundings, roundoff, widened
-from dispatchdbg.ops.registry import Claim, Claims, NoReference, Scale, is_classified, is_elementwise, rule_for
+from dispatchdbg.ops.registry import (
+    Claim,
+    Claims,
+    NoReference,
+    Scale,
+    claims_of,
+    is_classified,
+    is_elementwise,
+    rule_for,
+)
 from dispatchdbg.ops.results import Results
 
 _READ = (Access.READ, Access.UPDATE)
@@ -165,7 +174,7 @@ class Tolerance:
     @property
     def _has_closed_form(self) -> bool:
         """Of its sensitivity."""
-        return bool(self._rule.products or self._rule.norms) and not (self._rule.claims or self._call is self._own)
+        return bool(self._rule.products or self._rule.norms) and not (claims_of(self._own) or self._call is self._own)
 
     def _in_closed_form(self) -> Iterator[sensitivity.Sensitivity]:
         estimate = sensitivity.of_products if self._rule.products else sensitivity.of_norms

@@ -9,6 +9,7 @@ from torch.nn import functional
 import dispatchdbg
 from dispatchdbg.ops import reference, stock
 from dispatchdbg.ops.reference_devices import Accelerator, ReferenceDevices
+from tests import oversized
 from tests.indivisible import assert_long_indexed_sums_are_judged, calls, judge_twins
 from tests.judging import planted, sliced_above
 from tests.unit.test_chunks import movements, rows_with_ties, selections
@@ -42,6 +43,14 @@ def test_one_wrong_element_is_found_in_calls_that_have_no_independent_axis(part)
 
 def test_indexed_sums_that_are_too_long_to_hold_are_divided():
     assert_long_indexed_sums_are_judged("cuda", lambda: SmallPieces(256))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("kind", oversized.KINDS)
+def test_a_channel_row_or_plane_that_is_too_large_to_hold_is_divided(kind, dtype):
+    for seed in range(2):
+        calls = oversized.calls_of(*oversized.draw(kind, seed, "cuda", dtype))
+        oversized.assert_twins(calls, lambda: SmallPieces(256), random.Random(seed), must_find=dtype == torch.float32)
 
 
 def test_exact_ops_with_one_huge_row_are_checked_by_chunks():

@@ -25,3 +25,19 @@ def test_a_scalar_divisor_may_be_rounded(op, dtype):
 
 def test_any_of_the_most_frequent_values_is_a_mode():
     ties.assert_any_mode_passes("cpu")
+
+
+@pytest.mark.parametrize(
+    ("func", "rows", "resized"),
+    [
+        (torch.ops.aten.upsample_nearest2d.default, 100, 358),
+        (torch.ops.aten._upsample_nearest_exact2d.default, 40, 235),
+    ],
+)
+def test_a_coordinate_on_the_border_of_two_pixels_may_take_either(func, rows, resized):
+    image = torch.randn(1, 1, rows, 4)
+    right = func(image, [resized, 8])
+    assert not torch.equal(right.double(), func(image.double(), [resized, 8]))
+    assert_right(judge(func, image, [resized, 8]))
+    assert judge(func, image, [resized, 8], gives=right.roll(1, 2)).mismatch
+    assert judge(func, image, [resized, 8], gives=right.roll(1, 3)).mismatch

@@ -262,3 +262,10 @@ def test_a_threshold_is_rounded_like_the_values_and_a_flipped_answer_is_found(na
     values = torch.tensor([0, 1e-7, 3, torch.inf]).half()
     assert_right(judge(op, values, threshold))
     assert judge(op, values, threshold, gives=op(values, threshold) ^ (values == 3)).mismatch
+
+
+def test_an_infinite_pixel_leaves_the_others_their_tolerance():
+    signal, arguments = torch.randn(1, 1, 900), ([1129], True)
+    signal[0, 0, 5] = -torch.inf
+    assert_right(judge(aten.upsample_linear1d.default, signal, *arguments))
+    assert judge(aten.upsample_linear1d.default, signal, *arguments, spoil=lambda out: out["0"].add_(0.01)).mismatch

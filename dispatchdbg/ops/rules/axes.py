@@ -1,5 +1,6 @@
 """Along which dimensions each family of ops can be checked on slices. Elementwise ops need no entry."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ from dispatchdbg.model.events import Access
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.operator import leaves
 from dispatchdbg.ops.registry import Axis, Split, declare, provides
-from dispatchdbg.ops.rules import long_rows, ranges
+from dispatchdbg.ops.rules import long_norms, long_planes, long_rows, ranges
 from dispatchdbg.ops.slices import elementwise_axes, largest_slice
 
 declare(
@@ -65,7 +66,7 @@ def _factory(call: Call) -> list[Split]:
 
 @provides(
     "splits",
-    """_safe_softmax cummax cummin sort topk glu glu_backward slice_backward slice_scatter index_select index_copy
+    """cummax cummin sort topk glu glu_backward slice_backward slice_scatter index_select index_copy
     index_fill linalg_cross""",
 )
 def _along_a_dimension(call: Call) -> list[Split]:
@@ -78,7 +79,7 @@ def _scan(call: Call) -> list[Split]:
     return [Split([*_along_a_dimension(call)[0].axes, *ranges.of_scan(call)])]
 
 
-@provides("splits", "_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data")
+@provides("splits", "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data")
 def _softmax(call: Call) -> list[Split]:
     return [Split([*_along_a_dimension(call)[0].axes, *long_rows.of_softmax(call)])]
 
@@ -331,7 +332,7 @@ def _convolution_backward(call: Call) -> list[Split]:
 )
 def _per_plane(call: Call) -> list[Split]:
     spatial = next(int(digit) for digit in call.op.base if digit.isdigit())
-    return [Split(_shared(call, call.first, range(call.first.dim() - spatial)))]
+    return [Split([*_shared(call, call.first, range(call.first.dim() - spatial)), *long_planes.axes(call, spatial)])]
 
 
 @provides(
@@ -352,22 +353,35 @@ def _per_sample(call: Call) -> list[Split]:
 def _per_channel(call: Call) -> list[Split]:
     dims = {name: min(one.dim() - 1, 1) for name, one in call.tensors() if not name.startswith(("reserve", "count"))}
     results = (0, 0, 0, 0) if call.op.base.endswith(("stats", "reduce")) else (1, 0, 0)
-    return [Split([Axis(call["input"].shape[1], dims | dict(zip(call.result_names(), results, strict=False)))])]
+    x = call["input"]
+    axes = [Axis(x.shape[1], dims | dict(zip(call.result_names(), results, strict=False)))]
+    if not long_norms.is_too_large(x.numel() // x.shape[1]):
+        return [Split(axes)]
+    if call.op.base.endswith(("elemt", "no_training", "no_update")) or not call.get("training", True):
+        return [Split([*axes, *_shared(call, x, _except(x, [1]), call.result_names()[:1])])]  # it sums nothing
+    return [long_norms.split(call)]
 
 
 @provides("splits", "native_layer_norm _fused_rms_norm native_layer_norm_backward _fused_rms_norm_backward")
 def _per_row(call: Call) -> list[Split]:
-    x, mask = call["input"], call.get("output_mask")
-    rows = range(x.dim() - len(call["normalized_shape"]))
+    x, mask, rank = call["input"], call.get("output_mask"), len(call["normalized_shape"])
+    rows = range(x.dim() - rank)
+    is_long = long_norms.is_too_large(math.prod(call["normalized_shape"]))
     if mask is None:
-        return [Split(_shared(call, x, rows))]
+        return [long_norms.split(call) if is_long else Split(_shared(call, x, rows))]
     # Given the saved statistics, the gradients of the weight and bias are independent by column.
-    columns = dict.fromkeys(("grad_out", "input", "weight", "bias", "1", "2"), -1)
-    by_column = Axis(x.shape[-1], columns, _resizing(len(call["normalized_shape"]) - 1, ("normalized_shape",)))
+    columns = ("grad_out", "input", "weight", "bias", "1", "2")
+    by_column = [
+        Axis(x.shape[back], dict.fromkeys(columns, back), _resizing(rank + back, ("normalized_shape",)))
+        for back in range(-rank if is_long else -1, 0)
+    ]
     by_input = Split(_shared(call, x, rows, "0"), frozenset("0"), {"output_mask": [True] + [False] * (len(mask) - 1)})
-    return [by_input] * mask[0] + [Split([by_column], frozenset("12"), {"output_mask": [False, *mask[1:]]})] * any(
-        mask[1:]
-    )
+    by_weight = Split(by_column, frozenset("12"), {"output_mask": [False, *mask[1:]]})
+    if is_long:
+        by_input = long_norms.split(call, by_input)
+    elif long_norms.is_too_large(x.numel() // x.shape[-1]):
+        by_weight = long_norms.split(call, by_weight)
+    return [by_input] * mask[0] + [by_weight] * any(mask[1:])
 
 
 @provides("splits", "native_group_norm native_group_norm_backward")
@@ -383,7 +397,11 @@ def _group_norm(call: Call) -> list[Split]:
         weight = None if piece["weight"] is None else piece["weight"].detach()[run.start : run.stop]
         return piece.with_arguments(**narrowed, weight=weight, C=len(run), group=len(run))
 
-    if (mask := call.get("output_mask")) is None:
+    x, mask = call["input"], call.get("output_mask")
+    least = call["HxW"] * max(call["C"], call["N"] if mask and any(mask[1:]) else 0)  # a sample, or a channel
+    if long_norms.is_too_large(least) and x.dim() > 2 and x.shape[:2] == (call["N"], call["C"]):
+        return [long_norms.split(call)]
+    if mask is None:
         return [Split([samples("input", "0", "1", "2")])]
     by_sample = samples("grad_out", "input", "mean", "rstd", "0")
     by_input = Split([by_sample], frozenset("0"), {"output_mask": [True, False, False]})

@@ -12,7 +12,7 @@ from dispatchdbg.ops import chunks, slices
 from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.precision import is_inexact
 from dispatchdbg.ops.reference import to_host
-from dispatchdbg.ops.registry import Chunk, NoReference, provides
+from dispatchdbg.ops.registry import Chunk, NoReference, declare, provides
 
 
 def _counted(name: str, actual: int, expected: int) -> Chunk:
@@ -56,6 +56,9 @@ def _written(call: Call, outputs: Outputs) -> Iterator[Chunk]:
         raise NoReference(Reason.TOO_LARGE)
     chunks.require_room(call.first.numel() * torch.int64.itemsize)  # to tell which writes went to one place
     return chunks.by_the_kernel(call, outputs)
+
+
+declare("_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive", chunks=chunks.by_the_kernel)
 
 
 def _in_runs(row: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -193,10 +193,14 @@ def _layer_gradient_terms(call: Call) -> Outputs:
     return named(call, normal.mul_(slope).hypot_(_norm_by_row(scaled, dims)).hypot_(scaled).mul_(inverse.abs()), *sums)
 
 
+def default_eps(call: Call) -> float:
+    """Of RMS norm."""
+    return torch.finfo(torch.float64 if call["input"].dtype == torch.float64 else torch.float32).eps
+
+
 @provides("prepare", "_fused_rms_norm")
 def _pin_eps(call: Call) -> Call:
-    accumulator = torch.float64 if call["input"].dtype == torch.float64 else torch.float32
-    return call.with_arguments(eps=call.get("eps", torch.finfo(accumulator).eps))
+    return call.with_arguments(eps=call.get("eps", default_eps(call)))
 
 
 def _normalized(call: Call) -> list[int]:

@@ -1,10 +1,14 @@
 """Ops that choose elements. Among equal elements any index is right, so indices are checked by what they select."""
 
+import itertools
+import math
+
 import torch
 
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.reference import direct_claims, expected_outputs
 from dispatchdbg.ops.registry import Claim, Claims, declare, provides
+from dispatchdbg.ops.rules.taps import scales_of
 
 
 def in_range(indices: torch.Tensor, size: int) -> Claim:
@@ -102,6 +106,27 @@ def _into_windows(call: Call, indices: torch.Tensor, plane: torch.Size) -> torch
         )
         nearest = nearest * size + chosen.clamp(low.long(), high.long())
     return nearest
+
+
+_COORDINATE_ROUNDING = 2.0**-21  # a few of float32's
+
+
+@provides("claims", "upsample_nearest1d upsample_nearest2d upsample_nearest3d")
+@provides("claims", "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d")
+def _nearest_pixels(call: Call, outputs: Outputs) -> Claims:
+    """A coordinate on the border of two pixels may be rounded into either, on each side by itself."""
+    claims, name = direct_claims(call, outputs), call.result_names()[0]
+    actual, expected, *_ = claims[name]
+    if actual.shape != expected.shape or torch.equal(actual, expected):
+        return claims
+    scales = scales_of(call, call.first.shape[2:])
+    # The inverse of a power of two is exact, and so are its multiples.
+    nudges = [[0] if math.frexp(scale)[0] == 0.5 else [-1, 1] for scale in scales.values()]
+    for signs in itertools.product(*nudges):
+        nudged = {key: scales[key] * (1 + sign * _COORDINATE_ROUNDING) for key, sign in zip(scales, signs, strict=True)}
+        other = expected_outputs(call.with_arguments(**nudged))[name]
+        expected = other.where((other == actual) | (other.isnan() & actual.isnan()), expected)
+    return {name: Claim(actual, expected)}
 
 
 _WRITTEN_VALUES = ("values", "src", "source")

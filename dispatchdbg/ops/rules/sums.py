@@ -128,8 +128,9 @@ def _gradient_terms(call: Call) -> torch.Tensor:
 )
 def _interpolation_weights(call: Call) -> torch.Tensor | float:
     """A weight is the fraction of a coordinate, and is only as precise as that is."""
-    planes: torch.Tensor = call.first.abs().double()
-    lengths = [*planes.shape[2:], *call["output_size"], *call.get("input_size", [])[2:]]
+    planes: torch.Tensor = call.first.abs().double().nan_to_num_(0.0, 0.0)
+    shape = call.part.shapes[next(iter(call.op.parameters))] if call.part else planes.shape
+    lengths = [*shape[2:], *call["output_size"], *call.get("input_size", [])[2:]]
     return planes.amax(tuple(range(2, planes.dim())), keepdim=True) * max(lengths) / 4 if planes.numel() else 0.0
 
 
