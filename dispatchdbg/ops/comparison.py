@@ -95,9 +95,13 @@ class Comparison:
         drift = self.tolerance.drift(self.tolerance.dtype_of(name))
         if self.tolerance.sums_in_half:
             found.notes += self._signs_of_a_narrow_sum(name, claim, ratio > 1)
-        elif drift > MOST_DRIFT and drift > repetition.relative_error(claim):
+        elif drift > MOST_DRIFT and drift > repetition.relative_error(claim) and not self._spares_most(ratio > 1):
             found.notes.append("many of its terms are alike, and a running total of so many can drift this far")
         return Judgement(divergence=max(worst.values()), mismatch=found)
+
+    def _spares_most(self, wrong: torch.Tensor) -> bool:
+        """Of a range whose elements share their totals. A total that had drifted would move them all."""
+        return bool(self._own.part and self._own.part.claims) and float(wrong.double().mean()) < 0.25
 
     def _signs_of_a_narrow_sum(self, name: str, claim: Claim, wrong: torch.Tensor) -> list[str]:
         """The output itself may be wider than the sum, as a float32 weight's gradient is under autocast."""

@@ -31,7 +31,9 @@ def splits_of(call: Call) -> list[Split]:
         return []
     try:
         if rule := rule_for(call.op).splits:
-            return rule(call)
+            splits = rule(call)
+            # These name their outputs by position, so they would check nothing of an `out=` form.
+            return [] if any(split.outputs for split in splits) and any(call.tensors(Access.WRITE)) else splits
         if not is_elementwise(call.op) or _is_short_list(call):
             return []
         return [Split(elementwise_axes(call), members=len(call.first) if isinstance(call.first, list | tuple) else 0)]

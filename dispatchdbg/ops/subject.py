@@ -16,6 +16,8 @@ from dispatchdbg.ops.precision import Precision
 from dispatchdbg.ops.registry import NoReference, Place, Split, rule_for
 from dispatchdbg.ops.results import Results
 
+_MOST_WITH_HALO = 1 << 27  # elements. The sizes of a piece do not show how far a wide window reaches
+
 
 class Taken(NamedTuple):
     """A piece's inputs, ready for the reference."""
@@ -63,10 +65,13 @@ class Subject:
         is_large = largest > (place.piece if place else slices.MOST_WHOLE)
         if is_large and (taken := self.condensed(piece, place or Place(CPU, slices.PIECE), CPU)):
             return taken
-        if largest > (4 * place.piece if place else self._most):
+        most, device = (4 * place.piece, place.device) if place else (self._most, CPU)
+        if largest > most:
             raise NoReference(Reason.TOO_LARGE)
-        device = place.device if place else CPU
-        return Taken(piece, reference.snapshot(piece.call(self.call), device), None, device)
+        call = piece.call(self.call)
+        if call.part and call.part.claims and call.first.numel() > _MOST_WITH_HALO:
+            raise NoReference(Reason.TOO_LARGE)
+        return Taken(piece, reference.snapshot(call, device), None, device)
 
     def condensed(self, piece: Piece, place: Place, judge: torch.device) -> Taken | None:
         """None if the op's rule has no way to."""

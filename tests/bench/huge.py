@@ -76,6 +76,17 @@ def indexed_sum():
     return aten.index_add.default, (2**25 + 12_345,), lambda: terms[: 2**26].index_add(0, places, terms)
 
 
+def group_norm():
+    """Of one sample, as in the decoder of a latent diffusion model."""
+    features = torch.randn(1, 256, 1024, 1024, device="cuda")
+    return aten.native_group_norm.default, (0, 131, 500, 7), lambda: functional.group_norm(features, 32)
+
+
+def pooling():
+    plane = torch.randn(1, 1, 2**15, 2**14, device="cuda")
+    return aten.max_pool2d_with_indices.default, (0, 0, 9_001, 77), lambda: functional.max_pool2d(plane, 3, 2)
+
+
 def shadowed(run):
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         began = time.perf_counter()
@@ -94,7 +105,8 @@ def shadowed(run):
 def main():
     stock.remember()
     missed = []
-    for make in (arange, full, causal_attention, masked_attention, convolution, scan, softmax, indexed_sum):
+    past_32_bits = (arange, full, causal_attention, masked_attention, convolution, scan)
+    for make in (*past_32_bits, softmax, indexed_sum, group_norm, pooling):
         if sys.argv[1:] and make.__name__ not in sys.argv[1:]:
             continue
         func, at, run = make()

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from dispatchdbg.model.coverage import Reason
-from dispatchdbg.ops import reference
+from dispatchdbg.ops import reference, subject
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.operator import operator_of
 from dispatchdbg.ops.reference_devices import ReferenceDevices
@@ -105,12 +105,38 @@ def test_a_norm_that_uses_the_statistics_of_half_its_channel_is_found():
     assert found.mismatch.evidence["output"] == "output 0"
 
 
+def test_a_half_types_saved_statistics_are_held_to_float32():
+    x, (weight, bias) = (torch.randn(2, 2, 600) + 30).bfloat16(), torch.randn(2, 2)
+    call = aten.native_batch_norm.default, x, weight, bias, None, None, True, 0.1, 1e-5
+    assert_right(divided(*call))
+    assert divided(*call, spoil=lambda out: out["2"].mul_(1.02)).mismatch
+
+
+def test_torchs_own_error_is_what_a_bad_call_raises():
+    with low_limit(), pytest.raises((ValueError, RuntimeError), match="running_mean and running_var"):
+        judge(aten.native_batch_norm.default, torch.randn(2, 2, 600), None, None, torch.ones(2), None, True, 0.1, 1e-5)
+
+
+def test_gradients_that_go_to_given_tensors_are_not_passed_over():
+    (x, gradient), weight = torch.randn(2, 20, 20), torch.randn(20)
+    _, mean, inverse = aten.native_layer_norm(x, [20], weight, weight, 1e-5)
+    outs = {"out0": torch.empty_like(x), "out1": torch.empty(20), "out2": torch.empty(20)}
+    call = aten.native_layer_norm_backward.out, gradient, x, [20], mean, inverse, weight, weight, [True] * 3
+    assert_right(divided(*call, **outs))
+    assert divided(*call, spoil=lambda out: out["out1"].add_(1), **outs).mismatch
+
+
 def test_an_index_may_be_any_of_its_own_windows_maxima():
     x, func = torch.ones(1, 1, 30, 30), aten.max_pool2d_with_indices.default
     values, indices = func(x, [2])
     assert_right(divided(func, x, [2], gives=(values, indices + 31)))
     indices[0, 0, 11, 7] += 2
     assert divided(func, x, [2], gives=(values, indices)).mismatch.evidence["position"] == [0, 0, 11, 7]
+
+
+def test_a_mask_of_bytes_is_resized():
+    mask = torch.randint(100, (1, 1, 30, 30), dtype=torch.uint8)
+    assert_twins([(aten.upsample_nearest2d.default, (mask, [47, 41]), {})], in_full, random.Random(0))
 
 
 def test_unique_is_compared_in_its_own_dtype():
@@ -129,3 +155,10 @@ def test_unique_is_compared_in_its_own_dtype():
 )
 def test_what_cannot_be_divided_is_not_cleared(func, arguments):
     assert divided(func, torch.randn(1, 1, 30, 30), *arguments).unchecked == Reason.TOO_LARGE
+
+
+def test_a_window_whose_halo_is_too_large_is_not_cleared(monkeypatch):
+    call = aten.avg_pool2d.default, torch.randn(1, 1, 30, 30), [25, 25], [1, 1], [12, 12]
+    assert_right(divided(*call))
+    monkeypatch.setattr(subject, "_MOST_WITH_HALO", 500)
+    assert divided(*call).unchecked == Reason.TOO_LARGE

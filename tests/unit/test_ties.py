@@ -41,3 +41,17 @@ def test_a_coordinate_on_the_border_of_two_pixels_may_take_either(func, rows, re
     assert_right(judge(func, image, [resized, 8]))
     assert judge(func, image, [resized, 8], gives=right.roll(1, 2)).mismatch
     assert judge(func, image, [resized, 8], gives=right.roll(1, 3)).mismatch
+
+
+@pytest.mark.parametrize(("size", "resized"), [(30, 10), (30, 90)])
+def test_a_whole_coordinate_is_no_tie(size, resized):
+    func, signal = torch.ops.aten.upsample_nearest1d.default, torch.randn(1, 1, size)
+    early = (torch.arange(resized) * size - 1).clamp_min(0) // resized
+    assert judge(func, signal, [resized], gives=signal[..., early]).mismatch
+
+
+def test_nearest_resizes_of_a_long_signal_and_by_scale_factors():
+    for func in (torch.ops.aten.upsample_nearest1d, torch.ops.aten._upsample_nearest_exact1d):
+        assert_right(judge(func.default, torch.randn(1, 1, 3_000_000), [3_265_306]))
+        assert_right(judge(func.vec, torch.randn(1, 2, 100), None, [3.58]))
+        assert judge(func.vec, torch.randn(1, 2, 100), [358], None, spoil=lambda out: out["0"].add_(1)).mismatch

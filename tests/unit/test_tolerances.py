@@ -269,3 +269,16 @@ def test_an_infinite_pixel_leaves_the_others_their_tolerance():
     signal[0, 0, 5] = -torch.inf
     assert_right(judge(aten.upsample_linear1d.default, signal, *arguments))
     assert judge(aten.upsample_linear1d.default, signal, *arguments, spoil=lambda out: out["0"].add_(0.01)).mismatch
+
+
+def test_norms_of_one_element():
+    (x, gradient), weight, sizes = torch.randn(2, 300, 2), torch.randn(2), (300, 2, 1, 2)
+    _, mean, inverse = aten.native_group_norm(x, weight, weight, *sizes, 1e-5)
+    column = [tensor.reshape(600, 1) for tensor in (gradient, x, mean, inverse)]
+    for call in [
+        (aten.native_group_norm.default, x, weight, weight, *sizes, 1e-5),
+        (aten.native_group_norm_backward.default, gradient, x, mean, inverse, weight, *sizes, [True] * 3),
+        (aten.native_layer_norm_backward.default, *column[:2], [1], *column[2:], weight[:1], weight[:1], [True] * 3),
+    ]:
+        assert_right(judge(*call))
+        assert judge(*call, spoil=lambda out: out["0"][7].add_(0.01)).mismatch

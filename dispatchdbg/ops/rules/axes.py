@@ -398,8 +398,8 @@ def _group_norm(call: Call) -> list[Split]:
         return piece.with_arguments(**narrowed, weight=weight, C=len(run), group=len(run))
 
     x, mask = call["input"], call.get("output_mask")
-    least = call["HxW"] * max(call["C"], call["N"] if mask and any(mask[1:]) else 0)  # a sample, or a channel
-    if long_norms.is_too_large(least) and x.dim() > 2 and x.shape[:2] == (call["N"], call["C"]):
+    undivided = call["HxW"] * max(call["C"], call["N"] if mask and any(mask[1:]) else 0)  # a sample, or a channel
+    if long_norms.is_too_large(undivided) and x.dim() > 2 and x.shape[:2] == (call["N"], call["C"]):
         return [long_norms.split(call)]
     if mask is None:
         return [Split([samples("input", "0", "1", "2")])]

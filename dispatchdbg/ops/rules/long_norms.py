@@ -39,13 +39,11 @@ def _input_gradient(actual: torch.Tensor, x: torch.Tensor, gradient: torch.Tenso
 
 
 @dataclass(frozen=True)
-class _Range:
-    """The claims of one piece."""
-
+class _PieceClaims:
     formula: _Formula | None  # None if no large result is asked for
     operands: Mapping[str, torch.Tensor]  # of the formula. They broadcast to the piece's input
     small: Mapping[str, Total]  # the other results, by name
-    rounding: float  # of the partial sums, which a kernel may pass on in the input's dtype
+    rounding: float  # of the partial sums, which a backward kernel may pass on in the input's dtype
 
     def __call__(self, call: Call, outputs: Outputs) -> Claims:
         x, claims, large = call["input"], {}, call.result_names()[0]
@@ -62,7 +60,7 @@ class _Range:
             claims[name] = Claim(outputs[name], value, size, size.nan_to_num(0.0, 0.0) * self.rounding)
         return claims
 
-    def narrowed(self, back: int, run: range) -> "_Range":
+    def narrowed(self, back: int, run: range) -> "_PieceClaims":
         varying = {name: tensor for name, tensor in self.operands.items() if _varies_along(tensor, back)}
         narrowed = {name: tensor.narrow(back, run.start, len(run)) for name, tensor in varying.items()}
         return replace(self, operands={**self.operands, **narrowed})
@@ -102,7 +100,7 @@ class _Norm:
 
     def _cut(self, back: int, piece: Call, run: range) -> Call:
         assert piece.part
-        so_far = piece.part.claims if isinstance(piece.part.claims, _Range) else self._whole
+        so_far = piece.part.claims if isinstance(piece.part.claims, _PieceClaims) else self._whole
         changed = {  # the claims hold what is needed of the other tensors
             name: tensor.detach().narrow(back, run.start, len(run)) if name in ("input", *_GRADIENTS) else None
             for name, tensor in piece.tensors(Access.READ)
@@ -113,13 +111,14 @@ class _Norm:
     def _terms(self) -> int:
         """Of its longest sum."""
         by_weight = self._x.numel() // math.prod(self._x.shape[dim] for dim in self._weighted)
-        has_those = self._gradient is not None and any(self._call.get("output_mask", [True] * 3)[1:])
-        return max(self._count * max(self._per_group, 1), by_weight * has_those)
+        sums_by_weight = self._gradient is not None and any(self._call.get("output_mask", [True] * 3)[1:])
+        return max(self._count * max(self._per_group, 1), by_weight * sums_by_weight)
 
     @cached_property
-    def _whole(self) -> _Range:
+    def _whole(self) -> _PieceClaims:
         formula, operands, small = self._forward() if self._gradient is None else self._backward(self._gradient)
-        return _Range(formula if self._has_large_result else None, operands, small, 2 * roundoff(self._x.dtype))
+        rounding = 0.0 if self._gradient is None else 2 * roundoff(self._x.dtype)
+        return _PieceClaims(formula if self._has_large_result else None, operands, small, rounding)
 
     def _wide(self, tensor: torch.Tensor) -> torch.Tensor:
         return reference.moved(tensor, self._x.device).double()
@@ -170,10 +169,10 @@ class _Norm:
         variance_size = 2 * mean.value.abs() * variance.sqrt()
         results = [mean] * self._is_centred + [Total(inverse, variance_size / 2 * inverse**3)]
         small = dict(zip(call.result_names()[self._has_large_result :], results, strict=False))
-        if call.get("running_mean") is not None:
-            share = call.get("momentum", call.get("exponential_average_factor"))
-            unbiased = Total(variance * self._count / (self._count - 1), variance_size)
-            for name, new in (("running_mean", mean), ("running_var", unbiased)):
+        share = call.get("momentum", call.get("exponential_average_factor"))
+        unbiased = Total(variance * self._count / (self._count - 1), variance_size)
+        for name, new in (("running_mean", mean), ("running_var", unbiased)):
+            if call.get(name) is not None:
                 kept = (1 - share) * self._wide(self._saved(name))
                 small[name] = Total(kept + share * new.value, kept.abs() + abs(share) * new.size)
         operands = {"mean": mean.value, "mean_size": mean.size, "inverse": inverse}
@@ -213,7 +212,10 @@ class _Norm:
 
 
 def _by_normal(dims: list[int], *tensors: torch.Tensor) -> Total:
-    """Of `gradient * weight * (x - mean) * inverse`. A kernel may add up the shares of `x` and `mean` apart."""
+    """Of `gradient * weight * (x - mean) * inverse`.
+
+    A kernel may add up the shares of `x` and `mean` apart, so the size also counts the mean's share.
+    """
 
     def terms(gradient: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
         weight, x, mean, inverse = others
@@ -228,7 +230,7 @@ def is_too_large(elements: int) -> bool:
 
 
 def split(call: Call, like: Split | None = None) -> Split:
-    """In place of `like`, which checks some of the outputs."""
+    """A split into ranges that checks every output, or only those that `like` checks."""
     if like is None:
         return _Norm(call).split()
     return replace(_Norm(call.with_arguments(**like.arguments)).split(like.outputs), arguments=like.arguments)

@@ -10,6 +10,7 @@ from functools import cache, partial
 
 import torch
 
+from dispatchdbg.model.events import Access
 from dispatchdbg.ops import reference
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.registry import Axis, Claim, Claims
@@ -46,14 +47,14 @@ class _Slab:
 
     def __call__(self, call: Call, outputs: Outputs) -> Claims:
         name, is_backward = call.result_names()[0], _is_backward(call)
+        actual = outputs[name]
         if "max" not in call.op.base:
             # A kernel may multiply an Inf by a weight of 0.
-            spoiled = ~outputs[name].isfinite() & ~call.first.isfinite().all()
-            expected = self._weighted(call.first, is_backward)
-            slack = torch.where(spoiled, math.inf, 0.0) if spoiled.shape == expected.shape else None
-            return {name: Claim(outputs[name], expected, slack=slack)}
+            is_finite = call.first.isfinite().all([side.dim for side in self.sides], keepdim=True)
+            slack = torch.where(is_finite | actual.isfinite(), 0.0, math.inf)
+            return {name: Claim(actual, self._weighted(call.first, is_backward), slack=slack)}
         if is_backward:
-            return {name: Claim(outputs[name], self._routed(call.first, call["indices"]))}
+            return {name: Claim(actual, self._routed(call.first, call["indices"]))}
         return self._of_maxima(call.first, *((name, outputs[name]) for name in call.result_names()))
 
     def _weighted(self, source: torch.Tensor, is_backward: bool) -> torch.Tensor:
@@ -154,24 +155,21 @@ def _cut(whole: Callable[[], _Slab], at: int, piece: Call, run: range) -> Call:
         side = replace(side, positions=run, indices=side.taps.read_by(run))
     sides[at] = side
     kept = {"self": side.indices, "grad_output": side.positions, "indices": side.positions}
-    if not _is_backward(piece):
-        kept = {"self": side.indices}  # its `indices` is an output, which the piece has narrowed
     narrowed = {
-        name: piece[name].detach().narrow(side.dim, own.start, len(own))
-        for name, own in kept.items()
-        if name in piece.arguments
+        name: tensor.detach().narrow(side.dim, kept[name].start, len(kept[name]))
+        for name, tensor in piece.tensors(Access.READ)
     }
     return ranges.told(piece.with_arguments(**narrowed), claims=_Slab(tuple(sides)))
 
 
 def axes(call: Call, spatial: int) -> list[Axis]:
-    """None unless a plane is too large to hold. An op that only moves values is left to `ops/chunks.py`."""
+    """Empty unless a plane is too large to hold. Padding only moves values, and so is left to `ops/chunks.py`."""
+    if call.op.is_composite or ("_pad" in call.op.base and not _is_backward(call)):
+        return []
     inputs = list(call["input_size"] if "input_size" in call.op.parameters else call["self"].shape)[-spatial:]
     outputs = call.first.shape[-spatial:] if _is_backward(call) else call.get("output_size", inputs)
-    only_moves = call.op.base == "max_pool1d" or ("_pad" in call.op.base and not _is_backward(call))
-    if max(math.prod(inputs), math.prod(outputs)) <= reference.MOST_WHOLE or only_moves:
-        return []
-    if not call.first.is_floating_point():
+    can_weigh = call.first.is_floating_point() or "nearest" in call.op.base  # integers have no fractions
+    if max(math.prod(inputs), math.prod(outputs)) <= reference.MOST_WHOLE or not can_weigh:
         return []
     if "upsample" in call.op.base and not taps.kernels_interpolate_alike(call, inputs):
         return []

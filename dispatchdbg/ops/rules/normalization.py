@@ -147,12 +147,17 @@ def _apply_backward(call: Call) -> Outputs:
     return named(call, inner * inverse * _by_channel(call["weight"], x, 1))
 
 
-@provides("wide_scale", "native_layer_norm")
-def _lone_element(call: Call) -> float:
+@provides("wide_scale", "native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward")
+def _lone_element(call: Call) -> Outputs:
     """A kernel may scale a value and the mean before it subtracts. Where they are one number, no nudge parts them."""
-    if math.prod(call["normalized_shape"]) != 1 or not call["input"].numel() or call["eps"] <= 0:
-        return 0.0
-    return float((call["input"] * call.get("weight", 1)).nan_to_num(0.0, 0.0, 0.0).abs().max() / call["eps"] ** 0.5)
+    by_row = call.get("normalized_shape")
+    if (math.prod(by_row) if by_row else call["HxW"] * call["C"] / call["group"]) != 1 or not call.first.numel():
+        return {}
+    values, weight, inverse = call.first.reshape(-1, 1 if by_row else call["C"]), call.get("weight"), call.get("rstd")
+    if inverse is None and call.get("eps", 0) <= 0:
+        return {}
+    terms = values * (call["eps"] ** -0.5 if inverse is None else inverse.reshape(values.shape))
+    return named(call, (terms if weight is None else terms * weight.flatten()).abs().reshape(call.first.shape))
 
 
 def _norm_by_row(terms: torch.Tensor, dims: list[int]) -> torch.Tensor:

@@ -1,14 +1,12 @@
 """Ops that choose elements. Among equal elements any index is right, so indices are checked by what they select."""
 
-import itertools
-import math
-
+import numpy as np
 import torch
 
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.reference import direct_claims, expected_outputs
 from dispatchdbg.ops.registry import Claim, Claims, declare, provides
-from dispatchdbg.ops.rules.taps import scales_of
+from dispatchdbg.ops.rules.taps import given_scales
 
 
 def in_range(indices: torch.Tensor, size: int) -> Claim:
@@ -108,25 +106,33 @@ def _into_windows(call: Call, indices: torch.Tensor, plane: torch.Size) -> torch
     return nearest
 
 
-_COORDINATE_ROUNDING = 2.0**-21  # a few of float32's
-
-
 @provides("claims", "upsample_nearest1d upsample_nearest2d upsample_nearest3d")
 @provides("claims", "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d")
 def _nearest_pixels(call: Call, outputs: Outputs) -> Claims:
-    """A coordinate on the border of two pixels may be rounded into either, on each side by itself."""
+    """A kernel works a coordinate out in float32, which can put it across the border of two pixels from float64's."""
     claims, name = direct_claims(call, outputs), call.result_names()[0]
     actual, expected, *_ = claims[name]
     if actual.shape != expected.shape or torch.equal(actual, expected):
         return claims
-    scales = scales_of(call, call.first.shape[2:])
-    # The inverse of a power of two is exact, and so are its multiples.
-    nudges = [[0] if math.frexp(scale)[0] == 0.5 else [-1, 1] for scale in scales.values()]
-    for signs in itertools.product(*nudges):
-        nudged = {key: scales[key] * (1 + sign * _COORDINATE_ROUNDING) for key, sign in zip(scales, signs, strict=True)}
-        other = expected_outputs(call.with_arguments(**nudged))[name]
+    image, is_centred = call.first, "exact" in call.op.base
+    sides = zip(image.shape[2:], expected.shape[2:], given_scales(call), strict=True)
+    for sources in zip(*(_sources_in_float32(*side, is_centred) for side in sides), strict=True):
+        other = image
+        for dim, source in enumerate(sources, 2):
+            other = other.index_select(dim, source.to(image.device))
         expected = other.where((other == actual) | (other.isnan() & actual.isnan()), expected)
     return {name: Claim(actual, expected)}
+
+
+def _sources_in_float32(inputs: int, outputs: int, scale: float | None, is_centred: bool) -> list[torch.Tensor]:
+    """The pixel that each position takes, for each order in which torch's kernels round."""
+    step = np.float32(1 / scale) if scale else np.float32(inputs) / np.float32(outputs)
+    positions = np.arange(outputs).astype(np.float32) + np.float32(0.5 * is_centred)
+    coordinates = [positions * step]
+    if is_centred:  # one goes by way of the corner, with or without a fused multiply-add
+        corners = coordinates[0] - np.float32(0.5), (positions * np.full(1, step, np.float64) - 0.5).astype(np.float32)
+        coordinates += [corner + np.float32(0.5) for corner in corners]
+    return [torch.from_numpy(one).long().clamp_(0, inputs - 1) for one in coordinates]
 
 
 _WRITTEN_VALUES = ("values", "src", "source")

@@ -1,7 +1,7 @@
 """Which elements of its input each position of a pooling, an interpolation or a padding reads, along one dimension."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -91,21 +91,22 @@ def of_padding(inputs: int, before: int, after: int, *, reflects: bool) -> Taps:
     return Taps(inputs, inputs + before + after, 1, 1, reach, taps)
 
 
-def scales_of(call: Call, inputs: Sequence[int]) -> dict[str, float]:
-    """Of an interpolation, by their arguments' names. Those that were not given follow from the sizes."""
-    names = (name for name in call.op.parameters if name.startswith("scales"))
-    return {name: call[name] or out / size for name, size, out in zip(names, inputs, call["output_size"], strict=True)}
+def given_scales(call: Call) -> list[float | None]:
+    """Of an interpolation, for each dimension."""
+    listed = [call[name] for name in call.op.parameters if name.startswith("scales")]
+    return listed or call["scale_factors"] or [None] * len(call["output_size"])
 
 
 def kernels_interpolate_alike(call: Call, inputs: list[int]) -> bool:
     """Whether one set of taps holds for each of torch's kernels, but for the rounding of a weight."""
-    outputs, scales = call["output_size"], scales_of(call, inputs).values()
-    sides = zip(inputs, outputs, scales, strict=True)
-    if any(out in (size, 2 * size) and scale != out / size for size, out, scale in sides):
+    outputs = call["output_size"]
+    sides = list(zip(inputs, outputs, given_scales(call), strict=True))
+    if any(out in (size, 2 * size) and scale not in (None, out / size) for size, out, scale in sides):
         return False  # some kernels ignore the scale where a side is kept or doubled
-    rounds_its_own_way = "nearest" in call.op.base and ("exact" in call.op.base or call.first.dtype == torch.float64)
-    is_rounded = not all((8 / scale).is_integer() for scale in scales)  # a coordinate in eighths fits in float32
-    return max(*inputs, *outputs) <= _LONGEST_INTERPOLATED and not (rounds_its_own_way and is_rounded)
+    roundings_differ = "nearest" in call.op.base and ("exact" in call.op.base or call.first.dtype == torch.float64)
+    # A coordinate in eighths fits in float32.
+    is_rounded = not all((8 / (scale or out / size)).is_integer() for size, out, scale in sides)
+    return max(*inputs, *outputs) <= _LONGEST_INTERPOLATED and not (roundings_differ and is_rounded)
 
 
 def of_interpolation(call: Call, at: int, inputs: int) -> Taps:
