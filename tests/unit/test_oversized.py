@@ -35,7 +35,8 @@ def test_one_wrong_element_is_found(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_other_dtypes_ties_and_infinities_are_no_finding(kind):
-    narrow = torch.float32 if kind in ("avg_pool", "antialiased") else torch.bfloat16  # the CPU lacks some kernels
+    # The CPU lacks two of these kernels. In torch 2.9 the third gives indices that make its backward corrupt the heap.
+    narrow = torch.float32 if kind in ("avg_pool", "antialiased", "adaptive_max_pool") else torch.bfloat16
     for seed, dtype in enumerate([narrow, torch.float32 if kind == "nearest" else torch.float64], 2):
         layer, x = draw(kind, seed, "cpu", dtype)
         x = x.round()
