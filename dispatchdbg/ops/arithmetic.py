@@ -17,6 +17,11 @@ def largest(values: torch.Tensor) -> torch.Tensor:
     return found
 
 
+def same(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Where two tensors are equal, or both NaN."""
+    return (left == right) | (left.isnan() & right.isnan())
+
+
 def differ(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     try:
         return torch.tensor(not torch.equal(left, right), device=CPU) if left.is_cpu else (left != right).any()

@@ -12,7 +12,7 @@ import torch
 
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.ops import mismatch, reference, slices, sparse
-from dispatchdbg.ops.arithmetic import differ
+from dispatchdbg.ops.arithmetic import differ, same
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.comparison import Judgement
 from dispatchdbg.ops.mismatch import Positions
@@ -86,7 +86,7 @@ def judge(call: Call, outputs: Outputs) -> Judgement:
         label = mismatch.output_label(name, len(outputs) > 1)
         if actual.shape != expected.shape:
             return Judgement(divergence=math.inf, mismatch=mismatch.of_shape(label, actual, expected))
-        if differ(actual, expected) and (wrong := (actual != expected) & ~(actual.isnan() & expected.isnan())).any():
+        if differ(actual, expected) and (wrong := ~same(actual, expected)).any():
             found = mismatch.of_values(label, actual, expected, wrong.new_zeros(()), wrong * 2.0, where)
             return Judgement(divergence=math.inf, mismatch=found)
     return Judgement(divergence=0.0)

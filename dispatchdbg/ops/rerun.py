@@ -18,6 +18,7 @@ import torch
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Access, extent
 from dispatchdbg.ops import mismatch, reference, stock
+from dispatchdbg.ops.arithmetic import same
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.generators import drawing_from, random_state
 from dispatchdbg.ops.mismatch import Mismatch
@@ -192,7 +193,7 @@ def _gap(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """In float64. It is 0 where the two are equal, or both NaN."""
     wide = torch.complex128 if actual.is_complex() else torch.float64
     gap = (actual.to(wide) - expected.to(wide)).abs().nan_to_num_(math.inf, math.inf)
-    return gap.masked_fill_((actual == expected) | (actual.isnan() & expected.isnan()), 0)
+    return gap.masked_fill_(same(actual, expected), 0)
 
 
 @cache

@@ -21,7 +21,7 @@ from dispatchdbg.model import traits
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Access
 from dispatchdbg.ops import reference, repetition, sensitivity, slices, sparse
-from dispatchdbg.ops.arithmetic import NEED_NO_WIDENING, Terms, differ, largest, weighted_sum, worst_ratio
+from dispatchdbg.ops.arithmetic import NEED_NO_WIDENING, Terms, differ, largest, same, weighted_sum, worst_ratio
 from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.operator import leaves
 from dispatchdbg.ops.precision import is_inexact, roundings, roundoff, widened
@@ -295,7 +295,7 @@ class Tolerance:
 
     def _excused(self, name: str, actual: torch.Tensor, expected: torch.Tensor, allowed: torch.Tensor) -> torch.Tensor:
         """Elements that are right although their difference is not a number."""
-        excused, dtype = (actual == expected) | (actual.isnan() & expected.isnan()), self.dtype_of(name)
+        excused, dtype = same(actual, expected), self.dtype_of(name)
         if self._rule.exact or not is_inexact(dtype):
             return excused
         if (edge := self.sensitivity.get(sensitivity.on_edge(name))) is not None:

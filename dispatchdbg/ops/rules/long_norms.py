@@ -1,7 +1,8 @@
 """Ranges of a batch, layer, RMS or group norm in which one channel, row or sample is too large to hold.
 
 The statistics and the other sums are taken once, for the whole call. Given those, each element stands alone. Every
-range is held to its own elements of the large result, and to all the small results.
+range is held to its own elements of the large result (the output, or the input's gradient), and to all the small
+results (the statistics, or the gradients of the weight and bias).
 """
 
 import math
@@ -17,13 +18,13 @@ from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.precision import roundoff
 from dispatchdbg.ops.registry import Axis, Claim, Claims, Split
 from dispatchdbg.ops.rules import normalization, ranges
-from dispatchdbg.ops.rules.totals import Total, total
+from dispatchdbg.ops.rules.totals import Total, in_float64, total
 
 _GRADIENTS = ("grad_out", "grad_output")
 _Formula = Callable[..., Claim]  # gets a range of the large result, of the input, of any gradient, and the operands
 
 
-def _result(
+def _output(
     actual: torch.Tensor, x: torch.Tensor, *, mean: torch.Tensor, mean_size: torch.Tensor, **operands: torch.Tensor
 ) -> Claim:
     factor, bias = operands["inverse"] * operands["weight"], operands["bias"]
@@ -47,16 +48,12 @@ class _PieceClaims:
 
     def __call__(self, call: Call, outputs: Outputs) -> Claims:
         x, claims, large = call["input"], {}, call.result_names()[0]
-
-        def here(tensor: torch.Tensor) -> torch.Tensor:
-            return reference.moved(tensor, x.device).double()
-
         if self.formula:
             given = [call[name] for name in _GRADIENTS if name in call.arguments]
-            operands = {name: here(tensor) for name, tensor in self.operands.items()}
+            operands = {name: in_float64(tensor, x.device) for name, tensor in self.operands.items()}
             claims[large] = self.formula(outputs[large], x, *given, **operands)
         for name in (name for name in self.small if name in outputs):
-            value, size = map(here, self.small[name])
+            value, size = (in_float64(tensor, x.device) for tensor in self.small[name])
             claims[name] = Claim(outputs[name], value, size, size.nan_to_num(0.0, 0.0) * self.rounding)
         return claims
 
@@ -120,9 +117,6 @@ class _Norm:
         rounding = 0.0 if self._gradient is None else 2 * roundoff(self._x.dtype)
         return _PieceClaims(formula if self._has_large_result else None, operands, small, rounding)
 
-    def _wide(self, tensor: torch.Tensor) -> torch.Tensor:
-        return reference.moved(tensor, self._x.device).double()
-
     def _number(self, value: float) -> torch.Tensor:
         return torch.full((), value, dtype=torch.float64, device=self._x.device)
 
@@ -173,11 +167,11 @@ class _Norm:
         unbiased = Total(variance * self._count / (self._count - 1), variance_size)
         for name, new in (("running_mean", mean), ("running_var", unbiased)):
             if call.get(name) is not None:
-                kept = (1 - share) * self._wide(self._saved(name))
+                kept = (1 - share) * in_float64(self._saved(name), self._x.device)
                 small[name] = Total(kept + share * new.value, kept.abs() + abs(share) * new.size)
         operands = {"mean": mean.value, "mean_size": mean.size, "inverse": inverse}
         operands |= {"weight": self._parameter("weight", 1.0), "bias": self._parameter("bias", 0.0)}
-        return _result, operands, {name: Total(*map(self._as_returned, one)) for name, one in small.items()}
+        return _output, operands, {name: Total(*map(self._as_returned, one)) for name, one in small.items()}
 
     def _backward(self, gradient: torch.Tensor) -> tuple[_Formula, dict[str, torch.Tensor], dict[str, Total]]:
         call, weight, zero = self._call, self._parameter("weight", 1.0), self._number(0.0)
@@ -185,11 +179,12 @@ class _Norm:
             mean = self._saved("save_mean", "mean") if self._is_centred else zero
             inverse = self._saved("save_invstd", "save_var", "invstd", "rstd")
         else:
-            mean, inverse = self._saved("running_mean"), (self._wide(self._saved("running_var")) + self._eps).rsqrt()
+            mean = self._saved("running_mean")
+            inverse = (in_float64(self._saved("running_var"), self._x.device) + self._eps).rsqrt()
         offset = slope = Total(zero, zero)
         if is_training and self._has_large_result:
             offset = self._mean(total(torch.mul, self._summed, gradient, weight)) if self._is_centred else offset
-            slope = self._mean(_by_normal(self._summed, gradient, weight, self._x, mean, inverse))
+            slope = self._mean(_total_with_normalized(self._summed, gradient, weight, self._x, mean, inverse))
         operands = {"mean": mean, "inverse": inverse, "weight": weight}
         operands |= {"offset": offset.value, "offset_size": offset.size, "slope": slope.value, "slope_size": slope.size}
         return _input_gradient, operands, self._other_gradients(gradient, mean, inverse)
@@ -197,11 +192,11 @@ class _Norm:
     def _other_gradients(self, gradient: torch.Tensor, mean: torch.Tensor, inverse: torch.Tensor) -> dict[str, Total]:
         call, one = self._call, self._number(1.0)
         others = [dim for dim in range(self._x.dim()) if dim not in self._weighted]
-        by_normal = partial(_by_normal, others, gradient, one, self._x, mean)
-        of_weight, of_bias = partial(by_normal, inverse), cache(partial(total, lambda g: g, others, gradient))
+        with_normalized = partial(_total_with_normalized, others, gradient, one, self._x, mean)
+        of_weight, of_bias = partial(with_normalized, inverse), cache(partial(total, lambda g: g, others, gradient))
         sums, wanted = [None, of_weight, of_bias], call.get("output_mask", [True] * 3)
         if call.op.base.endswith("reduce"):
-            sums = [of_bias, partial(by_normal, one), of_weight, of_bias]
+            sums = [of_bias, partial(with_normalized, one), of_weight, of_bias]
             wanted = [call[name] for name in ("input_g", "input_g", "weight_g", "bias_g")]
         shape = [self._x.shape[dim] for dim in self._weighted]
         return {
@@ -211,8 +206,8 @@ class _Norm:
         }
 
 
-def _by_normal(dims: list[int], *tensors: torch.Tensor) -> Total:
-    """Of `gradient * weight * (x - mean) * inverse`.
+def _total_with_normalized(dims: list[int], *tensors: torch.Tensor) -> Total:
+    """The total of `gradient * weight * (x - mean) * inverse`.
 
     A kernel may add up the shares of `x` and `mean` apart, so the size also counts the mean's share.
     """

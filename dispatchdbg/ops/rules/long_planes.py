@@ -12,6 +12,7 @@ import torch
 
 from dispatchdbg.model.events import Access
 from dispatchdbg.ops import reference
+from dispatchdbg.ops.arithmetic import same
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.registry import Axis, Claim, Claims
 from dispatchdbg.ops.rules import ranges, taps
@@ -27,7 +28,7 @@ class _Side:
     positions: range  # of the forward op's output
     indices: range  # of its input
 
-    def joins(self, device: torch.device) -> Iterator[list[torch.Tensor]]:
+    def tap_batches(self, device: torch.device) -> Iterator[list[torch.Tensor]]:
         return self.taps.between(self.positions, self.indices, device)
 
     def aligned(self, vector: torch.Tensor) -> torch.Tensor:
@@ -41,7 +42,7 @@ class _Side:
 
 @dataclass(frozen=True)
 class _Slab:
-    """The claims of one piece."""
+    """The part of a plane that one piece reads. Calling it gives that piece's claims."""
 
     sides: tuple[_Side, ...]
 
@@ -54,13 +55,13 @@ class _Slab:
             slack = torch.where(is_finite | actual.isfinite(), 0.0, math.inf)
             return {name: Claim(actual, self._weighted(call.first, is_backward), slack=slack)}
         if is_backward:
-            return {name: Claim(actual, self._routed(call.first, call["indices"]))}
-        return self._of_maxima(call.first, *((name, outputs[name]) for name in call.result_names()))
+            return {name: Claim(actual, self._scattered(call.first, call["indices"]))}
+        return self._of_maxima(call, outputs)
 
     def _weighted(self, source: torch.Tensor, is_backward: bool) -> torch.Tensor:
         for side in self.sides:
             result = side.filled(source, len(side.indices if is_backward else side.positions), 0)
-            for position, index, weight in side.joins(source.device):
+            for position, index, weight in side.tap_batches(source.device):
                 read, written = (position, index) if is_backward else (index, position)
                 terms = source.index_select(side.dim, read) * side.aligned(weight).to(source.dtype)
                 result.index_add_(side.dim, written, terms)
@@ -81,7 +82,7 @@ class _Slab:
             places, inside = places * len(side.indices) + nearest, inside & (nearest == coordinate)
         return places.flatten(-len(self.sides)), inside
 
-    def _routed(self, gradient: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    def _scattered(self, gradient: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         (places, inside), lengths = self._places(indices), [len(side.indices) for side in self.sides]
         result = gradient.new_zeros(*places.shape[:-1], math.prod(lengths))
         result.scatter_add_(-1, places, gradient.where(inside, 0).flatten(-len(lengths)))
@@ -97,36 +98,31 @@ class _Slab:
         for side in self.sides:
             best = side.filled(values, len(side.positions), -math.inf)
             chosen = side.filled(indices, len(side.positions), -1)
-            for position, index, _ in side.joins(values.device):
+            for position, index, _ in side.tap_batches(values.device):
                 read = values.index_select(side.dim, index)
                 best.scatter_reduce_(side.dim, side.aligned(position).expand(read.shape), read, "amax")
-            for position, index, _ in side.joins(values.device):
-                is_best = _same(values.index_select(side.dim, index), best.index_select(side.dim, position))
+            for position, index, _ in side.tap_batches(values.device):
+                is_best = same(values.index_select(side.dim, index), best.index_select(side.dim, position))
                 read = indices.index_select(side.dim, index).where(is_best, -1)
                 chosen.scatter_reduce_(side.dim, side.aligned(position).expand(read.shape), read, "amax")
             values, indices = best, chosen
         return values, indices
 
-    def _of_maxima(
-        self, x: torch.Tensor, values: tuple[str, torch.Tensor], indices: tuple[str, torch.Tensor]
-    ) -> Claims:
+    def _of_maxima(self, call: Call, outputs: Outputs) -> Claims:
         """Any index is right that selects the maximum from its own window. One of nothing but -inf has no index."""
-        (best, expected), given = self._maxima(x), indices[1]
+        x, (values, indices) = call.first, call.result_names()
+        (best, expected), given = self._maxima(x), outputs[indices]
         if given.shape == expected.shape and not torch.equal(given, expected):
             selected = x.flatten(-len(self.sides)).gather(-1, self._places(given)[0]).view(given.shape)
-            is_right = _same(selected, best)
+            is_right = same(selected, best)
             for side, coordinate in self._coordinates(given):
                 hits = torch.zeros_like(given)
-                for position, index, _ in side.joins(x.device):
+                for position, index, _ in side.tap_batches(x.device):
                     is_hit = coordinate.index_select(side.dim, position) == side.aligned(index)
                     hits.index_add_(side.dim, position, is_hit.long())
                 is_right &= hits > 0
             expected = given.where(is_right | (best == -math.inf), expected)
-        return {values[0]: Claim(values[1], best), indices[0]: Claim(given, expected)}
-
-
-def _same(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    return (left == right) | (left.isnan() & right.isnan())
+        return {values: Claim(outputs[values], best), indices: Claim(given, expected)}
 
 
 def _is_backward(call: Call) -> bool:

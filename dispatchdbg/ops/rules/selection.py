@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from dispatchdbg.ops.arithmetic import same
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.reference import direct_claims, expected_outputs
 from dispatchdbg.ops.registry import Claim, Claims, declare, provides
@@ -47,7 +48,7 @@ def _as_frequent(source: torch.Tensor, dim: int, actual: torch.Tensor, expected:
     def along(values: torch.Tensor) -> torch.Tensor:
         return values if values.dim() == source.dim() else values.unsqueeze(dim)
 
-    found = ((source == along(actual)) | (source.isnan() & along(actual).isnan())).sum(dim)
+    found = same(source, along(actual)).sum(dim)
     return Claim(found, torch.maximum(found, (source == along(expected)).sum(dim)))
 
 
@@ -63,7 +64,7 @@ def _extreme_position(call: Call, outputs: Outputs) -> Claims:
         source.gather(-1, indices.reshape(*source.shape[:-1], 1)).reshape(chosen.shape)
         for indices in (inside.expected, expected)
     )
-    tied = (selected == extreme) | (selected.isnan() & extreme.isnan())
+    tied = same(selected, extreme)
     return {name: Claim(chosen, torch.where(tied, inside.expected, expected))}
 
 
@@ -120,7 +121,7 @@ def _nearest_pixels(call: Call, outputs: Outputs) -> Claims:
         other = image
         for dim, source in enumerate(sources, 2):
             other = other.index_select(dim, source.to(image.device))
-        expected = other.where((other == actual) | (other.isnan() & actual.isnan()), expected)
+        expected = other.where(same(other, actual), expected)
     return {name: Claim(actual, expected)}
 
 
@@ -160,7 +161,7 @@ def _last_writer_wins(call: Call, outputs: Outputs) -> Claims:
         return claims
     places = torch.arange(expected.numel(), device=expected.device).reshape(expected.shape)
     targets, written = _writes(call, places, call[source])
-    stayed = (actual.flatten()[targets] == written) | (actual.flatten()[targets].isnan() & written.isnan())
+    stayed = same(actual.flatten()[targets], written)
     allowed = expected.new_zeros(expected.numel(), dtype=torch.bool).index_fill(0, targets[stayed], True)
     return {"values written": Claim(actual, torch.where(allowed.reshape(expected.shape), actual, expected))}
 

@@ -25,12 +25,16 @@ def chunks(dims: Sequence[int], first: torch.Tensor, *others: torch.Tensor) -> I
         yield [piece.take("self", tensor.detach()) for tensor in (first, *others)]
 
 
+def in_float64(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return moved(tensor, device).double()
+
+
 def total(terms: Callable[..., torch.Tensor], dims: Sequence[int], *tensors: torch.Tensor) -> Total:
     """Of `terms(*tensors)`, in float64. It may stack several kinds of term, which are then summed apart."""
     device, backs = tensors[0].device, [dim % tensors[0].dim() - tensors[0].dim() for dim in dims]
     value = squares = peak = torch.zeros((), dtype=torch.float64, device=device)
     for views in chunks(dims, *tensors):
-        own = terms(*(moved(view, device).double() for view in views))
+        own = terms(*(in_float64(view, device) for view in views))
         partial = own.sum(backs, keepdim=True)
         value, squares = value + partial, squares + own.square().sum(backs, keepdim=True) + partial.square()
         peak = peak.maximum(value.abs())
