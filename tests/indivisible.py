@@ -7,7 +7,7 @@ import torch
 
 from dispatchdbg.ops import reference
 from dispatchdbg.ops.operator import operator_of
-from tests.judging import judge, sliced_above
+from tests.judging import held_up_to, judge, sliced_above
 
 aten = torch.ops.aten
 
@@ -202,8 +202,39 @@ def assert_long_indexed_sums_are_judged(device, make_devices):
         (aten.scatter_add.default, table[:, 0], 0, many[:2000], terms[:, 1]),
     ]:
         options = {"alpha": -2.0} if func == aten.index_add_.default else {}
-        with sliced_above(128), mock.patch.object(reference, "MOST_WHOLE", 1000):
+        with sliced_above(128), held_up_to(1000):
             *healthy, faulty = judge_twins(func, args, options, make_devices(), random.Random(0))
+        for judgement in healthy:
+            assert (judgement.unchecked, judgement.mismatch, judgement.sampled) == (None, None, False), func
+        assert faulty.mismatch, func
+
+
+def undivided_calls(device):
+    """Each has a tensor of more than 500 elements that no rule divides."""
+    generator = torch.Generator().manual_seed(0)
+
+    def randn(*shape):
+        return torch.randn(shape, generator=generator).to(device)
+
+    matrix, places = randn(30, 30), (randn(900).abs() * 99).long()
+    return [
+        (aten._fft_r2c.default, randn(1009), [0], 0, True),
+        (aten.linalg_cholesky_ex.default, matrix @ matrix.T + 30 * torch.eye(30, device=device)),
+        (aten._linalg_eigh.default, matrix),
+        (aten.glu.default, randn(2000), 0),
+        (aten.cummax.default, randn(1000), 0),
+        (aten.grid_sampler_2d.default, randn(1, 1, 30, 30), randn(1, 25, 25, 2) / 2, 0, 0, False),
+        (aten.col2im.default, randn(1, 4, 225), [30, 30], [2, 2], [1, 1], [0, 0], [2, 2]),
+        (aten._upsample_nearest_exact2d.default, randn(1, 1, 30, 30), [47, 47]),
+        (aten.adaptive_max_pool2d.default, randn(1, 1, 30, 30), [1, 1]),
+        (aten.put_.default, randn(1000), places, randn(900), True),
+    ]
+
+
+def assert_undivided_calls_are_judged(device, make_devices):
+    for func, *args in undivided_calls(device):
+        with mock.patch.object(reference, "MOST_WHOLE", 500):
+            *healthy, faulty = judge_twins(func, args, {}, make_devices(), random.Random(1))
         for judgement in healthy:
             assert (judgement.unchecked, judgement.mismatch, judgement.sampled) == (None, None, False), func
         assert faulty.mismatch, func

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from dispatchdbg.ops import flags, reference_devices, slices
+from dispatchdbg.ops import flags, reference, reference_devices, slices, subject
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.check import Check
 from dispatchdbg.ops.operator import operator_of
@@ -42,6 +42,13 @@ def sliced_above(elements):
         mock.patch.multiple(slices, MOST_WHOLE=elements, PIECE=elements, _FEWEST_SAMPLED=2),
         mock.patch.object(reference_devices, "_ALLOWANCE", 0),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def held_up_to(elements):
+    """A larger piece is then too large for float64, whatever memory is free."""
+    with mock.patch.object(reference, "MOST_WHOLE", elements), mock.patch.object(subject, "_COPIES", 2**60):
         yield
 
 

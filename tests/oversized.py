@@ -2,15 +2,13 @@
 
 import contextlib
 import random
-from unittest import mock
 
 import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dispatchdbg.ops import reference
 from tests.indivisible import judge_twins
-from tests.judging import sliced_above
+from tests.judging import held_up_to, sliced_above
 
 LIMIT = 500
 PLANES = {1: (900,), 2: (27, 31), 3: (9, 10, 11)}
@@ -18,7 +16,7 @@ PLANES = {1: (900,), 2: (27, 31), 3: (9, 10, 11)}
 
 @contextlib.contextmanager
 def low_limit():
-    with sliced_above(120), mock.patch.object(reference, "MOST_WHOLE", LIMIT):
+    with sliced_above(120), held_up_to(LIMIT):
         yield
 
 

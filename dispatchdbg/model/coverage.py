@@ -57,7 +57,7 @@ class Reason(Enum):
     TOO_LARGE = _Wording(
         "too large, with no way to slice them",
         "too large, with no way to slice it",
-        "--exhaustive takes 8 times as much; beyond that, record it at a smaller size",
+        "run bisect on a machine with more free memory, or record it at a smaller size",
     )
     NO_REFERENCE = _Wording("with no reference", "the CPU has no kernel or definition of it", _ACCEPT)
     REFUSED = _Wording("whose arguments the reference refused", "the reference refused its arguments", _ACCEPT)

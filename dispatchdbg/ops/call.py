@@ -53,6 +53,12 @@ class Call:
         asked = [value for value in self.arguments.values() if isinstance(value, torch.device)]
         return next((device for device in (*given, *asked) if device.type != "cpu"), CPU)
 
+    @property
+    def indexed_device(self) -> torch.device:
+        """As a tensor names it. A factory may be given plain "cuda"."""
+        device = self.device
+        return torch.empty(0, device=device).device if device.index is None and device.type != "cpu" else device
+
     def signature(self) -> Hashable:
         """What chooses its kernel and that kernel's path: layouts and options, but no value and no float."""
         return self.op.name, *((name, _signature(value)) for name, value in self.arguments.items())

@@ -45,12 +45,15 @@ class Check:
         exhaustive: bool = False,
         devices: ReferenceDevices | None = None,
         reruns: bool = False,
+        is_spot_check: bool = False,
     ) -> None:
         """With `exhaustive`, the CPU itself checks every element.
 
         With `reruns`, an op whose rule asks for it is also held to a second run. A replay is one already.
+        A spot check leaves out what is huge and cannot be divided, which would stall a job for minutes.
         """
         self._call, self._device_type, self._devices = call, device_type, None if exhaustive else devices
+        self._is_spot_check = is_spot_check
         most = reference.MOST_WHOLE << (3 if exhaustive else 0)
         precision = Precision.of(call.op, flags, call)
         if not flags.get("stand_in"):  # when the CPU stands in for a GPU, the tolerance must suit the GPU's kernel too
@@ -77,10 +80,10 @@ class Check:
             self._early = list(map(self._subject.take, self._pieces()))
         except NoReference as refusal:
             self._early = refusal
-            self._has_inputs = self._goes_by_chunks(refusal, {}) and self._keep_inputs(None)
+            self._has_inputs = self._is_checked_undivided(refusal, {}) and self._keep_inputs(None)
 
-    def _goes_by_chunks(self, refusal: NoReference, outputs: Outputs) -> bool:
-        return refusal.reason == Reason.TOO_LARGE and chunks.can_check(self._call, outputs)
+    def _is_checked_undivided(self, refusal: NoReference, outputs: Outputs) -> bool:
+        return refusal.reason == Reason.TOO_LARGE and (not self._is_spot_check or chunks.can_check(self._call, outputs))
 
     def _keep_inputs(self, accelerator: Accelerator | None) -> bool:
         """Copy those that the op is about to overwrite. False if there is no room for them."""
@@ -166,9 +169,20 @@ class Check:
                 return self._judge_with(accelerator)
             return self._judge_on_the_cpu()
         except NoReference as refusal:
-            if not (self._has_inputs and self._goes_by_chunks(refusal, outputs)):
+            if not (self._has_inputs and self._is_checked_undivided(refusal, outputs)):
                 raise
-        return chunks.judge(self._subject.call, outputs)
+        return self._judge_undivided(outputs)
+
+    def _judge_undivided(self, outputs: Outputs) -> Judgement:
+        """Its smallest piece is huge. An exact result is compared by chunks, and any other is held if it fits."""
+        if chunks.can_check(self._call, outputs):
+            try:
+                return chunks.judge(self._subject.call, outputs)
+            except NoReference as refusal:
+                if self._is_spot_check or refusal.reason != Reason.TOO_LARGE:
+                    raise
+        self._subject.may_fill_memory, self._early = True, None
+        return self._judge_on_the_cpu()
 
     def _judge_on_the_cpu(self) -> Judgement:
         if isinstance(self._early, NoReference):

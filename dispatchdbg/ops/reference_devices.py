@@ -130,8 +130,7 @@ class ReferenceDevices:
         return _measured(device)
 
     def _device_of(self, call: Call) -> torch.device:
-        device = call.device
-        return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
+        return call.indexed_device
 
     def can_afford(self, elements: float, multiplications: float) -> bool:
         """Whether the CPU is to check all of a large call. If so, that comes out of the allowance."""

@@ -42,7 +42,7 @@ class Rerun:
     """
 
     def __init__(self, call: Call, names: list[str]) -> None:
-        self._call, self._names, self._device = call, names, _indexed(call.device)
+        self._call, self._names, self._device = call, names, call.indexed_device
         self._repeats = not rule_for(call.op).unrepeatable
         self._before = self._state()
 
@@ -163,11 +163,6 @@ def _described(label: str, actual: torch.Tensor, expected: torch.Tensor, allowed
     found.help.append("look for a write to this memory from another thread or stream, or for faulty hardware")
     found.evidence["rerun"] = True
     return found
-
-
-def _indexed(device: torch.device) -> torch.device:
-    """As a tensor names it. A factory may be given plain "cuda"."""
-    return torch.empty(0, device=device).device if device.index is None and device.type != "cpu" else device
 
 
 @cache

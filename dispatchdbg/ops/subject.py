@@ -1,22 +1,24 @@
 """A call under test, and comparing pieces of it with the reference, on the CPU or on an accelerator."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
+from dispatchdbg.model import machine
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.ops import reference, second_opinions, slices, sparse
 from dispatchdbg.ops.arithmetic import NEED_NO_WIDENING
 from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.comparison import Comparison, Judgement
 from dispatchdbg.ops.pieces import Piece, Shapes
-from dispatchdbg.ops.precision import Precision
+from dispatchdbg.ops.precision import Precision, is_inexact, widened
 from dispatchdbg.ops.registry import NoReference, Place, Split, rule_for
 from dispatchdbg.ops.results import Results
 
 _MOST_WITH_HALO = 1 << 27  # elements. The sizes of a piece do not show how far a wide window reaches
+_COPIES = 16  # of its tensors in float64, that a check may hold at once. An FFT of a prime length needs the most
 
 
 class Taken(NamedTuple):
@@ -34,6 +36,7 @@ class Subject:
     def __init__(self, call: Call, precision: Precision, *, on_cpu: bool, most: int) -> None:
         """`on_cpu` is about the op under test. The CPU holds no tensor of more than `most` elements in float64."""
         self.precision, self._on_cpu, self._most = precision, on_cpu, most
+        self.may_fill_memory = False  # whether the host's free memory takes the place of `most`
         self.whole: Comparison | None = None  # the CPU's, if it has judged the call in one piece
         self.update(call, {})
 
@@ -67,11 +70,19 @@ class Subject:
             return taken
         most, device = (4 * place.piece, place.device) if place else (self._most, CPU)
         if largest > most:
-            raise NoReference(Reason.TOO_LARGE)
+            self._require_memory(piece.sizes(self.shapes))
         call = piece.call(self.call)
         if call.part and call.part.claims and call.first.numel() > _MOST_WITH_HALO:
-            raise NoReference(Reason.TOO_LARGE)
+            self._require_memory(piece.sizes(self.shapes) | {next(call.tensors())[0]: call.first.numel()})
         return Taken(piece, reference.snapshot(call, device), None, device)
+
+    def _require_memory(self, elements: Mapping[str, float]) -> None:
+        def bytes_each(dtype: torch.dtype) -> int:  # an RNN's large workspace is bytes, which are only carried along
+            return (_COPIES if is_inexact(dtype) else 4) * widened(dtype).itemsize
+
+        needed = sum(count * bytes_each(self.tensors[name].dtype) for name, count in elements.items())
+        if not (self.may_fill_memory and needed <= machine.free_memory()):
+            raise NoReference(Reason.TOO_LARGE)
 
     def condensed(self, piece: Piece, place: Place, judge: torch.device) -> Taken | None:
         """None if the op's rule has no way to."""

@@ -1,17 +1,16 @@
 import math
 import random
-from unittest import mock
 
 import pytest
 import torch
 from torch.nn import functional
 
 import dispatchdbg
-from dispatchdbg.ops import reference, stock
+from dispatchdbg.ops import stock
 from dispatchdbg.ops.reference_devices import Accelerator, ReferenceDevices
 from tests import oversized
-from tests.indivisible import assert_long_indexed_sums_are_judged, calls, judge_twins
-from tests.judging import planted, sliced_above
+from tests.indivisible import assert_long_indexed_sums_are_judged, assert_undivided_calls_are_judged, calls, judge_twins
+from tests.judging import held_up_to, planted, sliced_above
 from tests.unit.test_chunks import movements, rows_with_ties, selections
 
 aten = torch.ops.aten
@@ -53,9 +52,13 @@ def test_a_channel_row_or_plane_that_is_too_large_to_hold_is_divided(kind, dtype
         oversized.assert_twins(calls, lambda: SmallPieces(256), random.Random(seed), must_find=dtype == torch.float32)
 
 
+def test_a_call_that_has_no_pieces_is_held_whole():
+    assert_undivided_calls_are_judged("cuda", ReferenceDevices)
+
+
 def test_exact_ops_with_one_huge_row_are_checked_by_chunks():
     x = rows_with_ties(torch.float32, nans=False).cuda()
-    with mock.patch.object(reference, "MOST_WHOLE", 100):
+    with held_up_to(100):
         assert_twins([*selections(x), *movements(x)], 32)
 
 

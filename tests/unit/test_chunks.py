@@ -11,9 +11,9 @@ import torch
 import dispatchdbg
 from dispatchdbg.model import machine
 from dispatchdbg.model.coverage import Reason
-from dispatchdbg.ops import chunks, reference
+from dispatchdbg.ops import chunks
 from tests.indivisible import judge_twins
-from tests.judging import StandInDevices, assert_right, judge, planted, sliced_above
+from tests.judging import StandInDevices, assert_right, held_up_to, judge, planted, sliced_above
 from tests.replaying import replay_here
 
 aten = torch.ops.aten
@@ -21,7 +21,7 @@ aten = torch.ops.aten
 
 @pytest.fixture(autouse=True)
 def _small_limits():
-    with sliced_above(16), mock.patch.object(reference, "MOST_WHOLE", 100):
+    with sliced_above(16), held_up_to(100):
         yield
 
 

@@ -16,7 +16,7 @@ from dispatchdbg.ops.reference_devices import ReferenceDevices
 from dispatchdbg.ops.subject import Subject
 from dispatchdbg.ops.tolerance import Tolerance
 from tests.indivisible import assert_long_indexed_sums_are_judged, calls, judge_twins, only_on_a_gpu
-from tests.judging import StandInDevices, assert_right, judge, planted, sliced_above
+from tests.judging import StandInDevices, assert_right, held_up_to, judge, planted, sliced_above
 
 aten = torch.ops.aten
 
@@ -46,7 +46,7 @@ def test_a_lost_sum_of_very_many_terms_is_found(dtype):
     torch.manual_seed(0)
     table, places, terms = torch.zeros(2, dtype=dtype), torch.randint(2, (400_000,)), torch.randn(400_000).to(dtype)
     right = table.double().index_add(0, places, terms.double()).to(dtype)
-    with sliced_above(4096), mock.patch.object(reference, "MOST_WHOLE", 300_000):
+    with sliced_above(4096), held_up_to(300_000):
         healthy, lost = (
             judge(aten.index_add.default, table, 0, places, terms, gives=gives, devices=ReferenceDevices(math.inf))
             for gives in (right, table)
@@ -74,7 +74,7 @@ def test_ops_with_no_cpu_kernel_are_divided_too():
         claims = reference.claims_for(wide, {name: torch.zeros(()) for name in call.result_names()})
         results = [claim.expected.to(call.get("out_dtype", torch.float32)) for claim in claims.values()]
         gives = tuple(results) if len(results) > 1 else results[0]
-        with sliced_above(128), mock.patch.object(reference, "MOST_WHOLE", 1000):
+        with sliced_above(128), held_up_to(1000):
             assert_right(judge(func, *args, gives=gives, devices=StandInDevices(256)))
             results[-1].view(-1)[-1] += 100
             assert judge(func, *args, gives=gives, devices=StandInDevices(256)).mismatch, func

@@ -1,7 +1,6 @@
 """`clean` means that everything was checked, apart from what the user left out."""
 
 import json
-from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +8,8 @@ import torch
 import dispatchdbg
 from dispatchdbg.analysis import muting
 from dispatchdbg.model.coverage import Coverage, Reason
-from dispatchdbg.ops import reference
 from tests import support
+from tests.judging import held_up_to
 from tests.replaying import replay_here
 
 
@@ -102,7 +101,7 @@ def test_an_op_that_is_too_large_to_check(path, limit, verdict):
     with dispatchdbg.trace(path):
         torch.ones(2).sum()
         torch.arange(50.0)
-    with mock.patch.object(reference, "MOST_WHOLE", limit):
+    with held_up_to(limit):
         found = replay_here(path)
     assert found.verdict == verdict
     assert [(one.op, one.reason) for one in found.coverage.unchecked_ops] == [

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -37,8 +37,8 @@ class Shadow(Observer):
         stock.remember()
         self._recorder, self._session, self._conclusions = recorder, recorder.session, Conclusions()
         self._pending: dict[OpenEvent, tuple[Call, Check] | Violation | Reason] = {}
-        self._devices = ReferenceDevices()
         self._spot_check = None if self._session.options.shadow else SpotCheck(recorder)
+        self._check = partial(Check, devices=ReferenceDevices(), is_spot_check=self._spot_check is not None)
 
     @cached_property
     def _regions(self) -> "RegionShadow":
@@ -90,7 +90,7 @@ class Shadow(Observer):
                 # A bad input gets no check, since the reference would stray outside its tensors as the op does.
                 if violation := domains.violation(call):
                     return violation
-                return call, Check(call, settings, device, devices=self._devices, reruns=reruns)
+                return call, self._check(call, settings, device, reruns=reruns)
         except RuntimeError:  # the op is about to meet the same error, on the user's line
             return Reason.UNREADABLE
 
@@ -103,7 +103,7 @@ class Shadow(Observer):
             if (launch := kernels.KernelLaunch.of(kernel, event.kwargs, written)).has_definition:
                 self._wait(event)
                 call = launch.call({item.name: tensor for item, tensor in zip(event.plan.inputs, inputs, strict=True)})
-                return call, Check(call, launch.settings, event.plan.device_type, devices=self._devices)
+                return call, self._check(call, launch.settings, event.plan.device_type)
         return None
 
     def begun(self, event: OpenEvent) -> None:

@@ -13,6 +13,7 @@ import torch
 from dispatchdbg.devices.base import Backend
 from dispatchdbg.model.findings import FindingKind
 from dispatchdbg.ops import kernels, reference
+from dispatchdbg.ops.arithmetic import same
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.comparison import MARGIN as BLAMED_BEYOND
 from dispatchdbg.ops.precision import is_inexact, widened
@@ -134,4 +135,4 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
 def _alike(left: torch.Tensor, right: torch.Tensor, allowed: torch.Tensor | float) -> torch.Tensor:
     if not is_inexact(left.dtype):
         return left == right
-    return (left == right) | (left.isnan() & right.isnan()) | ((left - right).abs() <= allowed)
+    return same(left, right) | ((left - right).abs() <= allowed)

@@ -8,6 +8,7 @@ import torch
 from dispatchdbg.model.events import Access, Event
 from dispatchdbg.model.findings import Finding, FindingKind
 from dispatchdbg.ops import kernels, mismatch
+from dispatchdbg.ops.arithmetic import same
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.generators import drawing_from, random_state
 from dispatchdbg.ops.precision import is_inexact, roundoff
@@ -121,7 +122,7 @@ def _difference(actual: Outputs, expected: Outputs) -> mismatch.Mismatch | None:
         share = max(_LEAST_DIFFERENCE, 16 * roundoff(ours.dtype)) if is_inexact(ours.dtype) else 0.0
         ours, theirs = ours.to(wide), theirs.to(wide)
         allowed = share * theirs.abs().nan_to_num(0.0, 0.0).max()
-        alike = (ours == theirs) | (ours.isnan() & theirs.isnan())
+        alike = same(ours, theirs)
         ratio = ((ours - theirs).abs() / allowed).nan_to_num(torch.inf, torch.inf).masked_fill(alike, 0)
         if bool((ratio > 1).any()):
             return mismatch.of_values(label, ours, theirs, allowed, ratio, None)

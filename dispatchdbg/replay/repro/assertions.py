@@ -7,6 +7,7 @@ import torch
 
 from dispatchdbg.model.findings import FindingKind
 from dispatchdbg.ops import reference, sparse
+from dispatchdbg.ops.arithmetic import same
 from dispatchdbg.ops.call import CPU, Call
 from dispatchdbg.ops.precision import is_inexact, widened
 from dispatchdbg.replay.isolate.attempt import Attempt
@@ -139,7 +140,7 @@ def _errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """As the script will see them: 0 where the two are alike, and Inf where the difference is not a number."""
     rounded, actual = expected.to(actual.dtype).to(expected.dtype), actual.cpu().to(expected.dtype)
     error = (actual - expected if is_inexact(expected.dtype) else actual.double() - expected.double()).abs()
-    alike = (actual == rounded) | (actual.isnan() & expected.isnan())
+    alike = same(actual, rounded)
     return error.nan_to_num(math.inf, math.inf).masked_fill(alike, 0)
 
 
@@ -195,8 +196,8 @@ def _has_plain_reference(call: Call, name: str, expected: torch.Tensor, allowed:
         return False
     if (plain.shape, plain.dtype) != (expected.shape, expected.dtype):
         return False
-    same = (plain == expected) | (plain.isnan() & expected.isnan())
-    return bool((same | ((plain - expected).abs() <= allowed / 16) if is_inexact(plain.dtype) else same).all())
+    alike = same(plain, expected)
+    return bool((alike | ((plain - expected).abs() <= allowed / 16) if is_inexact(plain.dtype) else alike).all())
 
 
 def _tolerance(errors: torch.Tensor, allowed: torch.Tensor, data: literals.Data) -> str:

@@ -1,0 +1,68 @@
+"""A huge call that has no pieces is held whole, if the host's memory allows."""
+
+import random
+
+import pytest
+import torch
+
+import dispatchdbg
+from dispatchdbg.model import machine
+from dispatchdbg.model.coverage import Reason
+from dispatchdbg.ops import reference, subject
+from dispatchdbg.ops.reference_devices import ReferenceDevices
+from tests.indivisible import assert_undivided_calls_are_judged, judge_twins, undivided_calls
+from tests.judging import StandInDevices, assert_right, judge, planted
+from tests.replaying import replay_here
+
+aten = torch.ops.aten
+
+
+@pytest.fixture(autouse=True)
+def _low_limit(monkeypatch):
+    monkeypatch.setattr(reference, "MOST_WHOLE", 500)
+    monkeypatch.setattr(subject, "_MOST_WITH_HALO", 500)
+
+
+@pytest.mark.parametrize("make", [ReferenceDevices, lambda: StandInDevices(256)], ids=["cpu", "accelerator"])
+def test_every_element_is_checked(make):
+    assert_undivided_calls_are_judged("cpu", make)
+
+
+def test_a_host_that_is_short_of_memory_clears_nothing(monkeypatch):
+    monkeypatch.setattr(machine, "free_memory", lambda: 10_000)
+    for func, *args in undivided_calls("cpu"):
+        judgements = judge_twins(func, args, {}, ReferenceDevices(), random.Random(0))
+        assert {one.unchecked for one in judgements} == {Reason.TOO_LARGE}, func
+
+
+def test_memory_is_needed_for_the_copies_too(monkeypatch):
+    signal = torch.randn(1000, dtype=torch.complex64)
+    in_float64 = 2 * 2 * signal.nbytes
+    monkeypatch.setattr(machine, "free_memory", lambda: 8 * in_float64)
+    assert judge(aten._fft_c2c.default, signal, [0], 0, True).unchecked == Reason.TOO_LARGE
+    monkeypatch.setattr(machine, "free_memory", lambda: 16 * in_float64)
+    assert_right(judge(aten._fft_c2c.default, signal, [0], 0, True))
+
+
+@pytest.mark.parametrize("healthy", [False, True])
+def test_an_lstm_with_a_large_workspace_is_bisected(path, healthy):
+    def spoil(results, x, *_):
+        results[0][3, 1, 2] += 0 if healthy else 0.5
+        return results
+
+    lstm = torch.nn.LSTM(4, 4)
+    with planted(aten.mkldnn_rnn_layer.default, spoil):
+        with dispatchdbg.trace(path):
+            lstm(torch.randn(6, 3, 4))[0].sum().backward()
+        report = replay_here(path)
+    assert report.verdict == ("clean" if healthy else "found")
+    assert [one.op for one in report.findings[:1]] == ["aten.mkldnn_rnn_layer.default"] * (not healthy)
+
+
+@pytest.mark.parametrize(("option", "left_out"), [("shadow", []), ("spot_check", [Reason.TOO_LARGE])])
+def test_a_spot_check_does_not_stall_for_it(path, option, left_out):
+    signal = torch.randn(1000, dtype=torch.complex64)
+    with dispatchdbg.trace(path, **{option: True}) as recording:
+        torch.fft.fft(signal)
+    assert [one.reason for one in recording.report.coverage.unchecked_ops] == left_out
+    assert recording.report.coverage.checked == 1 - len(left_out)
