@@ -179,6 +179,8 @@ def judge_twins(func, args, kwargs, devices, chooser):
         names = [name for name, one in outputs.items() if one.numel()]
         if "attention" in op.base:  # the others are padded, or are seeds and sizes
             names = names[: 3 if "backward" in op.base else 1]
+        if op.bind(args, kwargs).get("training") is False:  # a GPU fills saved statistics that nothing specifies
+            names = names[:1]
         tensor = outputs[chooser.choice(names)]
         at = tuple(map(chooser.randrange, tensor.shape))
         tensor[at] = ~tensor[at] if tensor.dtype == torch.bool else tensor[at] + 1 + tensor.abs().max()
