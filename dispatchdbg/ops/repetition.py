@@ -19,10 +19,13 @@ _CLOSE_SHARE = 0.05  # any smooth distribution has some close pairs, whose round
 _PARAMETERS = ("weight", "bias", "running_mean", "running_var")  # they scale or shift terms, and are often all equal
 
 
-def multiplicity(call: Call, terms: float, accumulator: float) -> float:
-    """From 1, if a sum's terms are all distinct, up to `terms`."""
+def multiplicity(call: Call, terms: float, accumulator: float, *, in_one_total: bool = False) -> float:
+    """From 1, if a sum's terms are all distinct, up to `terms`.
+
+    With `in_one_total`, they are added one by one, whatever the op's own kernel does.
+    """
     rule, read = rule_for(call.op), dict(call.tensors(Access.READ, Access.UPDATE))
-    step = 0.0 if rule.pairwise else terms * accumulator
+    step = 0.0 if rule.pairwise and not in_one_total else terms * accumulator
     if rule.summands:
         return _alike(rule.summands(call), terms, step, zeros=False)
 

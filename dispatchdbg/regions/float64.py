@@ -21,6 +21,7 @@ from dispatchdbg.ops.precision import Precision, is_inexact, roundings, roundoff
 from dispatchdbg.ops.registry import is_elementwise, rule_for
 from dispatchdbg.regions import settings
 from dispatchdbg.regions.draws import DrawLog
+from dispatchdbg.regions.drift import relative_drifts
 from dispatchdbg.regions.eager import EagerRun, NodeFacts, OpByOp, Place, Result, is_strided
 
 # Pointwise ops that give the exact result wherever their dtype has it. A compiler may approximate any other.
@@ -29,6 +30,8 @@ _CORRECTLY_ROUNDED = frozenset(
     _foreach_add _foreach_sub _foreach_mul""".split()  # noqa: SIM905
 )
 _CASTS = ("_to_copy", "copy", "clone")
+_RUNS_WITHOUT_DRIFT = 4  # most results fit by then, and measuring a drift takes a look at the terms
+_LOGS_OF_SUMS = ("logsumexp", "_log_softmax")
 
 
 class Float64Run(OpByOp):
@@ -114,6 +117,8 @@ class Float64Run(OpByOp):
             result = run()
         else:
             result = self._run_on_rounded_inputs(call, dtype, precision)
+            if self._seed > _RUNS_WITHOUT_DRIFT:
+                self._drift(place, call, call.outputs(result), dtype, precision)
         for tensor in call.outputs(result).values():
             keeps_exact = (is_exact or not is_elementwise(op)) and tensor.dtype == widened(tensor.dtype)
             self._round(tensor, dtype, precision.unit(dtype), keeps_exact=keeps_exact)
@@ -139,7 +144,7 @@ class Float64Run(OpByOp):
 
     def _run_on_rounded_inputs(self, call: Call, dtype: torch.dtype, precision: Precision) -> Any:
         """Roundings inside an op follow the size of its terms, which may cancel in the result."""
-        inner = torch.float64 if dtype == torch.float64 else torch.float32
+        inner = _accumulating(dtype)
         longest = max((max(tensor.shape, default=1) for _, tensor in call.tensors()), default=1)
         if len(tensors := list(call.tensors())) == 1:  # a reduction may run over several dimensions
             longest = tensors[0][1].numel()
@@ -155,6 +160,17 @@ class Float64Run(OpByOp):
 
         moved = call.map(shaken)
         return dispatch.call_faithfully(moved.op, **moved.arguments)
+
+    def _drift(self, place: Place, call: Call, outputs: Outputs, dtype: torch.dtype, precision: Precision) -> None:
+        inner, known = _accumulating(dtype), self._eager.drifts
+        key = id(place.node), place.is_backward, call.op.name, *(tensor.shape for tensor in outputs.values())
+        if key not in known:
+            known[key] = relative_drifts(call, outputs, precision.accumulator(inner))
+        for name, drift in known[key].items():
+            tensor, unit = outputs[name], drift / roundings(drift)
+            for (part,) in blocks(tensor) if tensor.is_floating_point() and 0 not in tensor.stride() else ():
+                size = part.abs() + 1 if call.op.base in _LOGS_OF_SUMS else part  # a log's error is absolute
+                part += self._error(size, inner, unit).masked_fill_(part == part.round(), 0)  # a count is exact
 
     def _error(self, values: torch.Tensor, dtype: torch.dtype, unit: float) -> torch.Tensor:
         """That of rounding to a grid which each seed shifts. Equal values err alike, as they do in a real kernel."""
@@ -180,6 +196,10 @@ class Float64Run(OpByOp):
             part += error
             if dtype.itemsize > 1:  # the narrowest types saturate
                 part.copy_(part.where(part.abs() <= torch.finfo(dtype).max, part * math.inf))
+
+
+def _accumulating(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def _rounded_number(number: float, dtype: torch.dtype) -> float:

@@ -6,6 +6,7 @@ import torch
 import dispatchdbg
 from tests import support
 from tests.gpu.anywhere import DEVICE, _needs_a_gpu  # noqa: F401
+from tests.long_sums import LONG_SUMS, verdict_on
 from tests.unit.test_backwards_in_regions import check_functions
 
 only_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a CUDA device")
@@ -99,3 +100,8 @@ def test_flex_attention(path):
 
 def test_custom_backwards_inside_a_region(tmp_path):
     check_functions(tmp_path, DEVICE)
+
+
+@pytest.mark.parametrize("name", LONG_SUMS)
+def test_the_drift_of_a_long_sum_is_no_finding(path, name):
+    assert verdict_on(name, path, DEVICE) == "clean"
