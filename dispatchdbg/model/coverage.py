@@ -57,7 +57,7 @@ class Reason(Enum):
     TOO_LARGE = _Wording(
         "too large, with no way to slice them",
         "too large, with no way to slice it",
-        "run bisect on a machine with more free memory, or record it at a smaller size",
+        "bisect checks it if the host has enough free memory; otherwise record it at a smaller size",
     )
     NO_REFERENCE = _Wording("with no reference", "the CPU has no kernel or definition of it", _ACCEPT)
     REFUSED = _Wording("whose arguments the reference refused", "the reference refused its arguments", _ACCEPT)

@@ -88,16 +88,17 @@ class Check:
     def _keep_inputs(self, accelerator: Accelerator | None) -> bool:
         """Copy those that the op is about to overwrite. False if there is no room for them."""
         call = self._call
-        written = {tensor.untyped_storage() for _, tensor in call.tensors(*_WRITTEN)}
+        written = {sparse.values_of(tensor).untyped_storage() for _, tensor in call.tensors(*_WRITTEN)}
 
         def changes(name: str, tensor: torch.Tensor) -> bool:
-            return call.access(name.partition("[")[0]) != Access.WRITE and tensor.untyped_storage() in written
+            is_read = call.access(name.partition("[")[0]) != Access.WRITE
+            return is_read and sparse.values_of(tensor).untyped_storage() in written
 
         def keep(device: torch.device | None) -> None:
             kept = call.map(lambda name, one: one.detach().to(device, copy=True) if changes(name, one) else one)
             self._subject.update(kept, {})
 
-        size = sum(tensor.nbytes for name, tensor in call.tensors() if changes(name, tensor))
+        size = sum(sparse.values_of(tensor).nbytes for name, tensor in call.tensors() if changes(name, tensor))
         if accelerator and size <= _MOST_KEPT_ON_DEVICE:
             with contextlib.suppress(torch.OutOfMemoryError), accelerator.working():
                 keep(None)

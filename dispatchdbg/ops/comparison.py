@@ -7,7 +7,7 @@ import torch
 
 from dispatchdbg.model import traits
 from dispatchdbg.model.coverage import Reason
-from dispatchdbg.ops import mismatch, reference, repetition, result_types
+from dispatchdbg.ops import mismatch, reference, repetition, result_types, sparse
 from dispatchdbg.ops.arguments import dtype_name
 from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.mismatch import Mismatch
@@ -140,13 +140,19 @@ class Comparison:
 
     def _label(self, name: str) -> str:
         whole = self.results.positions.get(name)
-        return mismatch.output_label(whole.name if whole and whole.name else name, self.results.has_several_outputs)
+        label = mismatch.output_label(whole.name if whole and whole.name else name, self.results.has_several_outputs)
+        return f"{label}.values()" if self._stays_sparse(name) else label
+
+    def _stays_sparse(self, name: str) -> bool:
+        """Its claim is then about its stored values, and has their shape."""
+        output = self.results.outputs.get(name)
+        return output is not None and sparse.is_sparse(output) and self.claims[name].actual.shape != output.shape
 
     def covers(self, name: str) -> bool:
         return name in self.claims or (self._rule.claims is not None and bool(self.claims))
 
     def expectation(self, name: str) -> tuple[torch.Tensor, torch.Tensor] | None:
-        if name not in self.claims or name not in self._dtypes or self.call.draws:
+        if name not in self.claims or name not in self._dtypes or self.call.draws or self._stays_sparse(name):
             return None
         return self.claims[name].expected, self.tolerance.widest(name)
 

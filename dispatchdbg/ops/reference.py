@@ -19,7 +19,7 @@ from dispatchdbg.ops.precision import is_inexact, widened
 from dispatchdbg.ops.registry import Claim, Claims, NoReference, claims_of, rule_for
 from dispatchdbg.torch_compat import decomposition_table
 
-MOST_WHOLE = 1 << 27  # elements of a tensor that is ever held whole in float64
+MOST_WHOLE = 1 << 27  # elements of a tensor that is held whole in float64 without asking for the free memory
 _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
 
 
@@ -169,19 +169,31 @@ def scratch_names(call: Call) -> set[str]:
     return {entry if isinstance(entry, str) else names.get(entry, "") for entry in entries}
 
 
+def must_stay_sparse(tensor: torch.Tensor) -> bool:
+    return sparse.is_sparse(tensor) and tensor.numel() > MOST_WHOLE
+
+
 def dense(tensor: torch.Tensor) -> torch.Tensor:
-    if not sparse.is_sparse(tensor):
-        return tensor
-    if tensor.numel() > MOST_WHOLE:
+    if must_stay_sparse(tensor):
         raise NoReference(Reason.TOO_LARGE)
-    return tensor.to_dense()
+    return tensor.to_dense() if sparse.is_sparse(tensor) else tensor
+
+
+def equality(call: Call, actual: torch.Tensor, expected: torch.Tensor) -> Claim:
+    if sparse.is_sparse(actual) and sparse.is_sparse(expected) and actual.shape == expected.shape:
+        # The sum of two duplicates is no value of their dtype, so it cannot be held to an exact copy.
+        if rule_for(call.op).exact and sparse.have_the_same_duplicates(actual, expected):
+            return Claim(sparse.values_of(actual), sparse.values_of(expected))
+        if must_stay_sparse(actual):
+            return Claim(*sparse.aligned_values(actual, expected))
+    return Claim(dense(actual), dense(expected))
 
 
 def direct_claims(call: Call, outputs: Outputs) -> Claims:
     """Each output equals the reference's. An output that the reference leaves out is not claimed."""
     expected, scratch = expected_outputs(call), scratch_names(call)
     return {
-        name: Claim(dense(outputs[name]), dense(expected[name]))
+        name: equality(call, outputs[name], expected[name])
         for name in outputs
         if name in expected and name not in scratch
     }

@@ -58,5 +58,24 @@ def map_values(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tens
     return assemble(tensor.layout, list(tensor.shape), [*indices, change(values)], is_coalesced(tensor))
 
 
+def have_the_same_duplicates(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Whether both may store a position twice, and store the same ones in the same order."""
+    may_repeat = all(one.layout == torch.sparse_coo and not one.is_coalesced() for one in (left, right))
+    return may_repeat and torch.equal(parts(left)["indices"], parts(right)["indices"])
+
+
+def aligned_values(left: torch.Tensor, right: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The values of each, in row-major order, at the positions that either stores."""
+    (left_indices, left_values), (right_indices, right_values) = (
+        torch_compat.coo_parts(tensor.to_sparse_coo()) for tensor in (left, right)
+    )
+    indices = torch.cat([left_indices, right_indices], 1)
+
+    def summed(*values: torch.Tensor) -> torch.Tensor:
+        return values_of(assemble(torch.sparse_coo, list(left.shape), [indices, torch.cat(values)], False).coalesce())
+
+    return summed(left_values, torch.zeros_like(right_values)), summed(torch.zeros_like(left_values), right_values)
+
+
 def values_of(tensor: torch.Tensor) -> torch.Tensor:
     return parts(tensor)["values"] if is_sparse(tensor) else tensor

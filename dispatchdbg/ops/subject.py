@@ -13,12 +13,12 @@ from dispatchdbg.ops.arithmetic import NEED_NO_WIDENING
 from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.comparison import Comparison, Judgement
 from dispatchdbg.ops.pieces import Piece, Shapes
-from dispatchdbg.ops.precision import Precision, is_inexact, widened
+from dispatchdbg.ops.precision import Precision, widened
 from dispatchdbg.ops.registry import NoReference, Place, Split, rule_for
 from dispatchdbg.ops.results import Results
 
 _MOST_WITH_HALO = 1 << 27  # elements. The sizes of a piece do not show how far a wide window reaches
-_COPIES = 16  # of its tensors in float64, that a check may hold at once. An FFT of a prime length needs the most
+_COPIES = 20  # of its tensors in float64, that a check may hold at once. An FFT of a prime length needs the most
 
 
 class Taken(NamedTuple):
@@ -34,7 +34,7 @@ class Subject:
     """Owns a call's inputs as the op found them and, once it has run, its outputs."""
 
     def __init__(self, call: Call, precision: Precision, *, on_cpu: bool, most: int) -> None:
-        """`on_cpu` is about the op under test. The CPU holds no tensor of more than `most` elements in float64."""
+        """`on_cpu` is about the op under test. A tensor of more than `most` elements is too large for float64."""
         self.precision, self._on_cpu, self._most = precision, on_cpu, most
         self.may_fill_memory = False  # whether the host's free memory takes the place of `most`
         self.whole: Comparison | None = None  # the CPU's, if it has judged the call in one piece
@@ -78,7 +78,7 @@ class Subject:
 
     def _require_memory(self, elements: Mapping[str, float]) -> None:
         def bytes_each(dtype: torch.dtype) -> int:  # an RNN's large workspace is bytes, which are only carried along
-            return (_COPIES if is_inexact(dtype) else 4) * widened(dtype).itemsize
+            return 4 if dtype == torch.uint8 else _COPIES * widened(dtype).itemsize
 
         needed = sum(count * bytes_each(self.tensors[name].dtype) for name, count in elements.items())
         if not (self.may_fill_memory and needed <= machine.free_memory()):

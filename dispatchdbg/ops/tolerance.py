@@ -102,8 +102,16 @@ class Tolerance:
             expected = reference.expected_outputs(call)
         except NoReference:
             return False
+
+        def laid_out(name: str) -> torch.Tensor:
+            """As the claim has it, which differs for a sparse result."""
+            result = expected[name]
+            return (
+                reference.equality(call, self._outputs[name], result).expected if sparse.is_sparse(result) else result
+            )
+
         claims = {
-            name: claim._replace(actual=expected[name].to(claim.actual.dtype))
+            name: claim._replace(actual=laid_out(name).to(claim.actual.dtype))
             for name, claim in self._claims.items()
             if name in expected
         }
@@ -164,7 +172,8 @@ class Tolerance:
         if not (is_classified(self._own.op) or self.admits_result_of(self._call)):
             raise NoReference(Reason.RANDOM)  # its draws would pass for sensitivity
         given = (self._call, self._outputs, self._claims, self.units)
-        if is_known := self._has_closed_form and self._inputs_are_finite:
+        is_dense = not any(map(reference.must_stay_sparse, self._outputs.values()))
+        if is_known := self._has_closed_form and self._inputs_are_finite and is_dense:
             yield from self._in_closed_form()
         if not (is_known and self._rule.products):
             yield from (sensitivity.elementwise if self._elementwise else sensitivity.by_noise)(*given)

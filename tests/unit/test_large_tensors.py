@@ -10,7 +10,7 @@ from dispatchdbg.model.coverage import Reason
 from dispatchdbg.ops.reference_devices import ReferenceDevices
 from dispatchdbg.replay.numerics.checker import Checker
 from dispatchdbg.replay.runtime.setup import Setup
-from tests.judging import assert_right, judge, planted
+from tests.judging import assert_right, held_up_to, judge, planted
 from tests.replaying import replay_here
 
 aten = torch.ops.aten
@@ -102,7 +102,8 @@ def test_huge_slices_are_checked_one_at_a_time_or_not_at_all():
     for row in (0, 1023, 1024, 1029):  # row 1024 starts at element 2**31
         assert flip([row], 2**21).mismatch.evidence["position"][0] == row
     huge = torch.ones(2, 1, dtype=torch.int8).expand(-1, 2**31)
-    assert judge(aten.cummax.default, huge, 1, gives=(huge, huge)).unchecked == Reason.TOO_LARGE
+    with held_up_to(2**27):
+        assert judge(aten.cummax.default, huge, 1, gives=(huge, huge)).unchecked == Reason.TOO_LARGE
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -12,7 +12,7 @@ from dispatchdbg.ops import reference, subject
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.operator import operator_of
 from dispatchdbg.ops.reference_devices import ReferenceDevices
-from tests.judging import StandInDevices, assert_right, judge, sliced_above
+from tests.judging import StandInDevices, assert_right, judge
 from tests.oversized import KINDS, assert_twins, calls_of, draw, low_limit
 
 aten = torch.ops.aten
@@ -163,5 +163,3 @@ def test_a_window_whose_halo_is_too_large_is_not_cleared(monkeypatch):
     assert_right(divided(*call))
     monkeypatch.setattr(subject, "_MOST_WITH_HALO", 500)
     assert divided(*call).unchecked == Reason.TOO_LARGE
-    with sliced_above(120):  # and with the memory that is really free
-        assert_right(judge(*call, devices=in_full()))

@@ -1,5 +1,6 @@
 """A huge call that has no pieces is held whole, if the host's memory allows."""
 
+import math
 import random
 
 import pytest
@@ -11,7 +12,7 @@ from dispatchdbg.model.coverage import Reason
 from dispatchdbg.ops import reference, subject
 from dispatchdbg.ops.reference_devices import ReferenceDevices
 from tests.indivisible import assert_undivided_calls_are_judged, judge_twins, undivided_calls
-from tests.judging import StandInDevices, assert_right, judge, planted
+from tests.judging import StandInDevices, assert_right, judge, planted, sliced_above
 from tests.replaying import replay_here
 
 aten = torch.ops.aten
@@ -28,6 +29,25 @@ def test_every_element_is_checked(make):
     assert_undivided_calls_are_judged("cpu", make)
 
 
+def test_a_piece_whose_halo_is_huge_is_held(monkeypatch):
+    call = aten.avg_pool2d.default, (torch.randn(1, 1, 30, 30), [25, 25], [1, 1], [12, 12]), {}
+    with sliced_above(120):
+        healthy, _, faulty = judge_twins(*call, ReferenceDevices(math.inf), random.Random(0))
+        monkeypatch.setattr(machine, "free_memory", lambda: 10_000)
+        unchecked, *_ = judge_twins(*call, ReferenceDevices(math.inf), random.Random(0))
+    assert_right(healthy)
+    assert faulty.mismatch
+    assert unchecked.unchecked == Reason.TOO_LARGE
+
+
+def test_a_sparse_update_of_a_huge_table_is_checked():
+    gradient = torch.randn(100, 8).index_fill(0, torch.arange(3, 100), 0).to_sparse(1)
+    call = aten.add_.Tensor, (torch.randn(100, 8), gradient), {"alpha": -0.1}
+    healthy, _, faulty = judge_twins(*call, ReferenceDevices(), random.Random(0))
+    assert_right(healthy)
+    assert faulty.mismatch
+
+
 def test_a_host_that_is_short_of_memory_clears_nothing(monkeypatch):
     monkeypatch.setattr(machine, "free_memory", lambda: 10_000)
     for func, *args in undivided_calls("cpu"):
@@ -40,7 +60,7 @@ def test_memory_is_needed_for_the_copies_too(monkeypatch):
     in_float64 = 2 * 2 * signal.nbytes
     monkeypatch.setattr(machine, "free_memory", lambda: 8 * in_float64)
     assert judge(aten._fft_c2c.default, signal, [0], 0, True).unchecked == Reason.TOO_LARGE
-    monkeypatch.setattr(machine, "free_memory", lambda: 16 * in_float64)
+    monkeypatch.setattr(machine, "free_memory", lambda: 20 * in_float64)
     assert_right(judge(aten._fft_c2c.default, signal, [0], 0, True))
 
 
