@@ -56,6 +56,11 @@ class _Spread:
             norm = math.hypot(norm, _norm(distance))
         self.norm = max(self.norm, norm)
 
+    def widen_everywhere(self, other: torch.Tensor) -> None:
+        """Any element may move as far as the furthest of `other`. Their norm keeps its limit."""
+        distances = (_distance(moved, expected) for expected, moved in blocks(self.expected, other))
+        self.elements.clamp_min_(max(float(distance.nan_to_num(0.0, 0.0).max()) for distance in distances))
+
     @cached_property
     def _least(self) -> torch.Tensor:
         """The last roundings, and what float32 formulas lose beside a typical element."""
@@ -167,10 +172,12 @@ class RegionCheck:
 
     def allow_for_eager(self) -> JudgedOp | None:
         """Accept what is no further from float64 than the program's own ops are, unless one of those is wrong."""
-        is_far = any(self._worst(name, self.eager[name]) > 0.5 for name in self._spreads)
-        if is_far and (found := first_faulty_op(self._call, self._log)):
+        worst = {name: self._worst(name, self.eager[name]) for name in self._spreads}
+        if any(ratio > 0.5 for ratio in worst.values()) and (found := first_faulty_op(self._call, self._log)):
             return found
         for name, spread in self._spreads.items():
+            if worst[name] > 1:  # the runs missed where it can move, as among the many near ties of a maximum
+                spread.widen_everywhere(self.eager[name])
             spread.widen(self.eager[name], 2)
         return None
 

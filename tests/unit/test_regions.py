@@ -194,3 +194,11 @@ def test_an_address_counts_as_taken_after_a_region_but_not_inside_it(path):
         x.sub(1)
     *_, add, sub = (event for event in dispatchdbg.load(path).events() if event.kind == "op")
     assert (add.inputs[1].traits, sub.inputs[0].traits) == ("", "shared")
+
+
+def test_any_of_many_near_ties_may_be_the_maximum(path):
+    """Eager mode rounds them all to 1, Inductor's float32 tells a few levels apart, and float64 each from each."""
+    x = torch.randn(64, 3000, dtype=torch.bfloat16, requires_grad=True)
+    with dispatchdbg.trace(path, shadow=True) as recording:
+        torch.compile(lambda x: (x * 1e-7 + 1).max(1).values.sum())(x).backward()
+    assert recording.report.verdict == "clean", str(recording.report)
