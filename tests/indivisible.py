@@ -192,6 +192,13 @@ def judge_twins(func, args, kwargs, devices, chooser):
     return run(None), run(None), run(spoil)
 
 
+def assert_judged_in_full(func, args, kwargs, devices, chooser, must_find=True):
+    *healthy, faulty = judge_twins(func, args, kwargs, devices, chooser)
+    for judgement in healthy:
+        assert (judgement.unchecked, judgement.mismatch, judgement.sampled) == (None, None, False), func
+    assert faulty.mismatch or not must_find, func
+
+
 def assert_long_indexed_sums_are_judged(device, make_devices):
     torch.manual_seed(0)
     few, many = (torch.randint(size, (3000,), device=device) for size in (40, 5000))
@@ -205,10 +212,7 @@ def assert_long_indexed_sums_are_judged(device, make_devices):
     ]:
         options = {"alpha": -2.0} if func == aten.index_add_.default else {}
         with sliced_above(128), held_up_to(1000):
-            *healthy, faulty = judge_twins(func, args, options, make_devices(), random.Random(0))
-        for judgement in healthy:
-            assert (judgement.unchecked, judgement.mismatch, judgement.sampled) == (None, None, False), func
-        assert faulty.mismatch, func
+            assert_judged_in_full(func, args, options, make_devices(), random.Random(0))
 
 
 def undivided_calls(device):
@@ -236,7 +240,4 @@ def undivided_calls(device):
 def assert_undivided_calls_are_judged(device, make_devices):
     for func, *args in undivided_calls(device):
         with mock.patch.object(reference, "MOST_WHOLE", 500):
-            *healthy, faulty = judge_twins(func, args, {}, make_devices(), random.Random(1))
-        for judgement in healthy:
-            assert (judgement.unchecked, judgement.mismatch, judgement.sampled) == (None, None, False), func
-        assert faulty.mismatch, func
+            assert_judged_in_full(func, args, {}, make_devices(), random.Random(1))

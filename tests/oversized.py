@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.indivisible import judge_twins
+from tests.indivisible import assert_judged_in_full
 from tests.judging import held_up_to, sliced_above
 
 LIMIT = 500
@@ -114,7 +114,4 @@ def assert_twins(calls, make_devices, chooser, must_find=True):
     assert calls
     for func, args, kwargs in calls:
         with low_limit():
-            *healthy, faulty = judge_twins(func, args, kwargs, make_devices(), chooser)
-        for judgement in healthy:
-            assert (judgement.unchecked, judgement.mismatch, judgement.sampled) == (None, None, False), func
-        assert faulty.mismatch or not must_find, func
+            assert_judged_in_full(func, args, kwargs, make_devices(), chooser, must_find)

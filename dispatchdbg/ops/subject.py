@@ -18,7 +18,7 @@ from dispatchdbg.ops.registry import NoReference, Place, Split, rule_for
 from dispatchdbg.ops.results import Results
 
 _MOST_WITH_HALO = 1 << 27  # elements. The sizes of a piece do not show how far a wide window reaches
-_COPIES = 20  # of its tensors in float64, that a check may hold at once. An FFT of a prime length needs the most
+_COPIES = 20  # a check's peak memory over its tensors' size in float64. An FFT of a prime length needs the most
 
 
 class Taken(NamedTuple):
@@ -77,7 +77,7 @@ class Subject:
         return Taken(piece, reference.snapshot(call, device), None, device)
 
     def _require_memory(self, elements: Mapping[str, float]) -> None:
-        def bytes_each(dtype: torch.dtype) -> int:  # an RNN's large workspace is bytes, which are only carried along
+        def bytes_each(dtype: torch.dtype) -> int:  # an RNN's large uint8 workspace is copied, but never compared
             return 4 if dtype == torch.uint8 else _COPIES * widened(dtype).itemsize
 
         needed = sum(count * bytes_each(self.tensors[name].dtype) for name, count in elements.items())

@@ -176,7 +176,7 @@ class RegionCheck:
         if any(ratio > 0.5 for ratio in worst.values()) and (found := first_faulty_op(self._call, self._log)):
             return found
         for name, spread in self._spreads.items():
-            if worst[name] > 1:  # the runs missed where it can move, as among the many near ties of a maximum
+            if worst[name] > 1:  # the runs missed elements that rounding can move, such as a maximum's near ties
                 spread.widen_everywhere(self.eager[name])
             spread.widen(self.eager[name], 2)
         return None

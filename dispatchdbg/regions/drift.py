@@ -15,7 +15,7 @@ from dispatchdbg.ops.registry import is_elementwise, rule_for
 from dispatchdbg.ops.tolerance import SHORT_SUM
 from dispatchdbg.regions.eager import is_strided
 
-_MOST_ROUNDINGS = 1 << 16  # 0.4% in float32. A sum that is further off is a finding, whatever explains it
+_MOST_ROUNDINGS = 1 << 16  # caps a drift at 0.4% in float32, so that a very long sum cannot hide a large error
 
 
 def relative_drifts(call: Call, outputs: Outputs, accumulator: float) -> dict[str, float]:
@@ -38,6 +38,6 @@ def _terms(call: Call, read: list[torch.Tensor], output: torch.Tensor) -> float:
         return longest(call)
     if call.op.base.endswith("softmax") and output.dim():
         return output.shape[int(call["dim"])]
-    if "target" in call.op.parameters:  # a loss has one term for each
+    if "target" in call.op.parameters:  # a loss has one term for each target
         read = [call["target"]]
     return max(tensor.numel() for tensor in read) / output.numel()

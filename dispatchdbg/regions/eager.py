@@ -174,7 +174,7 @@ class EagerRun(OpByOp):
         self.written: set[torch.UntypedStorage] = set()
         self.facts: dict[int, NodeFacts] = {}  # by a node's id
         self.coarsest: dict[tuple[int, bool], torch.dtype] = {}  # that it rounds to, in forward and in backward
-        self.drifts: dict[Hashable, dict[str, float]] = {}  # of its sums. The first run that needs one measures it
+        self.drifts: dict[Hashable, dict[str, float]] = {}  # of its sums, cached for the float64 runs
 
     def call_node(self, node: Node, target: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
         given = tree_leaves([args, kwargs])

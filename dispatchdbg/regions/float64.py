@@ -30,7 +30,7 @@ _CORRECTLY_ROUNDED = frozenset(
     _foreach_add _foreach_sub _foreach_mul""".split()  # noqa: SIM905
 )
 _CASTS = ("_to_copy", "copy", "clone")
-_RUNS_WITHOUT_DRIFT = 4  # most results fit by then, and measuring a drift takes a look at the terms
+_RUNS_WITHOUT_DRIFT = 4  # most results pass within these, and estimating a drift costs a sample of each sum's terms
 _LOGS_OF_SUMS = ("logsumexp", "_log_softmax")
 
 

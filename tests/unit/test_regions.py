@@ -197,7 +197,7 @@ def test_an_address_counts_as_taken_after_a_region_but_not_inside_it(path):
 
 
 def test_any_of_many_near_ties_may_be_the_maximum(path):
-    """Eager mode rounds them all to 1, Inductor's float32 tells a few levels apart, and float64 each from each."""
+    """Eager mode's bfloat16, Inductor's float32 and the reference's float64 each choose another element."""
     x = torch.randn(64, 3000, dtype=torch.bfloat16, requires_grad=True)
     with dispatchdbg.trace(path, shadow=True) as recording:
         torch.compile(lambda x: (x * 1e-7 + 1).max(1).values.sum())(x).backward()
