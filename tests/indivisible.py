@@ -80,6 +80,19 @@ def _grouped_products(randn, device):
     yield aten._grouped_mm.default, half(3, 32, 16), half(64, 16).mT, offsets
 
 
+def _grid_samples(randn, device):
+    """Of one sample, with far more points than pixels."""
+    image, volume, grid, points = randn(1, 3, 7, 8), randn(1, 2, 4, 5, 6), randn(1, 4, 100, 2), randn(1, 5, 6, 9, 3)
+    for mode in range(3):
+        yield aten.grid_sampler_2d.default, image, grid / 2, mode, mode, False
+    yield aten.grid_sampler_3d.default, volume, points / 2, 0, 0, True
+    yield aten.grid_sampler_2d_backward.default, randn(1, 3, 4, 100), image, grid / 2, 0, 0, False, [True, True]
+    yield aten.grid_sampler_3d_backward.default, randn(1, 2, 5, 6, 9), volume, points / 2, 0, 1, False, [False, True]
+    if device == "cuda":
+        yield aten.cudnn_grid_sampler.default, image, grid / 2
+        yield aten.cudnn_grid_sampler_backward.default, image, grid / 2, randn(1, 3, 4, 100)
+
+
 def only_on_a_gpu(randn):
     """Synchronized batch norm, and a product in float8 with a scale for each row and column."""
     x, gradient, (weight, bias, mean) = randn(6, 16, 20), randn(6, 16, 20), randn(3, 16)
@@ -137,6 +150,11 @@ def calls(device):
         (aten.addmm.default, randn(2), randn(3, 1000), randn(1000, 2), {"beta": 0.5}),
         (aten.dot.default, long, randn(3000)),
         (aten._foreach_addcdiv_.ScalarList, *lists(3), [0.1 * n for n in range(7)]),
+        (aten._foreach_addcdiv_.ScalarList, *lists(3), [0.1] * 7),
+        (aten._foreach_add.List, *([randn(9, 8).T, randn(40, 30), randn(1)[0], randn(5, 7)] for _ in range(2))),
+        (aten._foreach_mul_.Tensor, *lists(1), randn(1)[0]),
+        (aten._foreach_mul.List, [randn(30, 40), randn(9, 5)], [randn(40), randn(9, 5)]),
+        (aten._foreach_neg.default, [randn(700), randn(40).half(), randn(9).long()]),
         (aten._foreach_sqrt.default, *lists(1)),
         (aten._foreach_norm.Scalar, *lists(1)),
         (aten.native_layer_norm.default, randn(100, 30), [30], randn(30), randn(30), 1e-5),
@@ -163,6 +181,8 @@ def calls(device):
         (aten.multinomial.default, randn(100, 30).abs(), 2),
         (aten._int_mm.default, (randn(40, 16) * 30).char(), (randn(48, 16) * 30).char().T),
         (aten.linalg_cross.default, randn(500, 3), randn(1, 3)),
+        (aten._fft_c2c.default, torch.view_as_complex(randn(30, 64, 2)), [1], 1, False),
+        *_grid_samples(randn, device),
         *_losses(randn, device),
         *_grouped_products(randn, device),
         *_convolutions(chooser, randn),
@@ -229,7 +249,7 @@ def undivided_calls(device):
         (aten._linalg_eigh.default, matrix),
         (aten.glu.default, randn(2000), 0),
         (aten.cummax.default, randn(1000), 0),
-        (aten.grid_sampler_2d.default, randn(1, 1, 30, 30), randn(1, 25, 25, 2) / 2, 0, 0, False),
+        (aten.grid_sampler_2d.default, randn(1, 1, 30, 30), randn(1, 9, 9, 2) / 2, 0, 0, False),
         (aten.col2im.default, randn(1, 4, 225), [30, 30], [2, 2], [1, 1], [0, 0], [2, 2]),
         (aten._upsample_nearest_exact2d.default, randn(1, 1, 30, 30), [47, 47]),
         (aten.adaptive_max_pool2d.default, randn(1, 1, 30, 30), [1, 1]),

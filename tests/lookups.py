@@ -6,8 +6,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dispatchdbg
-from dispatchdbg.ops import reference, touched
+from dispatchdbg.ops import reference, sparse, stock, touched
 from tests import small_ops
+from tests.judging import planted
 
 ROWS = [5, 6, 20_000, 5, 32_767]
 WAYS = {
@@ -48,6 +49,34 @@ def assert_only_the_rows_are_widened(path, device):
     assert (found.findings, dict(found.coverage.unchecked), found.coverage.sampled) == ([], {}, 0)
     indexing = [call.args[0] for call in widen.call_args_list if not call.args[0].op.base.endswith("zeros")]
     assert max(tensor.numel() for call in indexing for _, tensor in call.tensors()) < touched.LARGE / 100
+
+
+def assert_the_shadow_widens_only_the_rows(path, device, fault):
+    """A sparse update with a row that many samples share, as a recommender's. `fault` is a row to spoil, or None."""
+
+    def spoil(table, _, other, **__):
+        if fault is not None and other.is_sparse:
+            table[fault, 3] += 0.01
+        return table
+
+    torch.manual_seed(0)
+    table = torch.nn.Embedding(140_000, 32, sparse=True, device=device)
+    table.weight.data[77] = torch.nan
+    optimizer, rows = torch.optim.SGD(table.parameters(), 0.1), torch.tensor(ROWS * 9, device=device)
+    stock.remember()
+    with (
+        planted(torch.ops.aten.add_.Tensor, spoil, f"Sparse{device.upper()}"),
+        mock.patch.object(reference, "widen", wraps=reference.widen) as widen,
+        dispatchdbg.trace(path, shadow=True) as recording,
+    ):
+        (table(rows) * torch.randn(len(rows), 32, device=device)).sum().backward()
+        optimizer.step()
+    wrong = [one.evidence["position"] for one in recording.report.findings if one.kind != "non-finite"]
+    assert wrong == ([] if fault is None else [[fault, 3]])
+    assert (dict(recording.report.coverage.unchecked), recording.report.coverage.sampled) == ({}, 0)
+    if device == "cpu" and fault is None:
+        held = (sparse.values_of(tensor) for call in widen.call_args_list for _, tensor in call.args[0].tensors())
+        assert max(tensor.numel() for tensor in held) < touched.LARGE / 100
 
 
 def assert_faults_are_placed(path, device, name, *, elsewhere):

@@ -68,6 +68,12 @@ def free_memory(root: Path = _CGROUPS) -> int:
     return min(free, default=0)
 
 
+def share_of_free_memory() -> int:
+    """The ranks on one host reach the same op at the same time. torchrun says how many they are."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return free_memory() // (max(int(ranks), 1) if ranks.isdecimal() else 1)
+
+
 def _cached(group: Path) -> int:
     """Pages of files, such as the trace that was just written, which count as used but are given up on demand."""
     with contextlib.suppress(OSError, ValueError):

@@ -39,9 +39,24 @@ def weighted_sum(terms: Terms) -> torch.Tensor:
     return total
 
 
+def _kernel_for(actual: torch.Tensor, expected: torch.Tensor) -> ratio.RatioKernel | None:
+    serves = all(side.is_cuda and side.dtype in ratio.DTYPES for side in (actual, expected))
+    return ratio.kernel_for(expected.device.index) if serves else None
+
+
+def worst_exact_ratio(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """As `worst_ratio` where no error is allowed: 0 if the two are equal, and otherwise Inf or NaN."""
+    if kernel := _kernel_for(actual, expected):
+        return kernel(actual, expected, 0.0, 0.0, [])
+    return torch.where(differ(actual, expected), math.inf, 0.0)
+
+
 def worst_ratio(actual: torch.Tensor, expected: torch.Tensor, relative: float, terms: Terms) -> torch.Tensor:
-    """The greatest `|actual - expected| / (relative * |expected| + weighted_sum(terms))`, or NaN."""
-    if expected.is_cuda and actual.is_cuda and (kernel := ratio.kernel_for(expected.device.index)):
+    """The greatest `|actual - expected| / (relative * |expected| + weighted_sum(terms))`, or NaN.
+
+    On a GPU, equal infinities count as 0.
+    """
+    if kernel := _kernel_for(actual, expected):
         tensors, floor = [], 0.0
         for term, weight in terms:
             if isinstance(term, torch.Tensor) and term.is_cuda:

@@ -23,11 +23,11 @@ from dispatchdbg.ops.every_element import EveryElement, GaveUp, glance
 from dispatchdbg.ops.pieces import Piece
 from dispatchdbg.ops.precision import Precision
 from dispatchdbg.ops.reference_devices import Accelerator, ReferenceDevices, multiplications
-from dispatchdbg.ops.registry import NoReference
+from dispatchdbg.ops.registry import NoReference, rule_for
 from dispatchdbg.ops.rerun import Rerun
 from dispatchdbg.ops.subject import Subject, Taken
 
-__all__ = ["Check", "Judgement", "ReferenceDevices", "rules"]
+__all__ = ["Check", "Judgement", "ReferenceDevices", "cheapest_form", "rules"]
 
 _WRITTEN = (Access.UPDATE, Access.WRITE)
 _MOST_KEPT_ON_DEVICE = 1 << 30  # bytes of the inputs that an op overwrites
@@ -52,8 +52,9 @@ class Check:
         With `reruns`, an op whose rule asks for it is also held to a second run. A replay is one already.
         A spot check leaves out what is huge and cannot be divided, which would stall a job for minutes.
         """
-        self._call, self._device_type, self._devices = call, device_type, None if exhaustive else devices
+        self._op, self._device_type, self._devices = call.op, device_type, None if exhaustive else devices
         self._is_spot_check = is_spot_check
+        self._call = call = cheapest_form(call)
         most = reference.MOST_WHOLE << (3 if exhaustive else 0)
         precision = Precision.of(call.op, flags, call)
         if not flags.get("stand_in"):  # when the CPU stands in for a GPU, the tolerance must suit the GPU's kernel too
@@ -67,7 +68,7 @@ class Check:
         self._readable = all(tensor.layout == torch.strided or sparse.is_sparse(tensor) for tensor in tensors)
         # What an op leaves alone is read after it, when its outputs can help to choose the slices.
         if self._readable and any(call.tensors(*_WRITTEN)):
-            with stock.in_use():
+            with stock.in_use(self._op):
                 self._before_writes()
         self._rerun = Rerun.of(call) if reruns else None
 
@@ -138,12 +139,15 @@ class Check:
 
     def judge(self, outputs: Outputs) -> Judgement:
         try:
-            with stock.in_use():
-                return self._with_second_run(self._with_known_defect(self._judge(outputs)), outputs)
+            with stock.in_use(self._op):
+                return self._verdict(outputs)
         except NoReference as refusal:
             return Judgement(unchecked=refusal.reason)
         except (RuntimeError, MemoryError) as error:  # one op that cannot be checked must not cost the rest theirs
             return Judgement(unchecked=Reason.CHECK_FAILED, note=f"could not be checked: {describe(error)}")
+
+    def _verdict(self, outputs: Outputs) -> Judgement:
+        return self._with_second_run(self._with_known_defect(self._judge(outputs)), outputs)
 
     def _with_second_run(self, judgement: Judgement, outputs: Outputs) -> Judgement:
         rerun, self._rerun = self._rerun, None
@@ -154,7 +158,7 @@ class Check:
     def _with_known_defect(self, judgement: Judgement) -> Judgement:
         if found := judgement.mismatch:
             dtypes = {tensor.dtype for _, tensor in self._call.tensors()}
-            if defect := defects.known(self._call.op, self._device_type, dtypes):
+            if defect := defects.known(self._op, self._device_type, dtypes):
                 note, workaround = defect
                 found.notes.append(note)
                 found.help.append(f"to avoid the known defect, {workaround}")
@@ -237,6 +241,14 @@ class Check:
                 subject.judge([Piece()])
             return subject.whole.expectation(name) if subject.whole else None
         return None
+
+
+def cheapest_form(call: Call) -> Call:
+    """The call, or one with the same outputs that its rule offers."""
+    if (equivalent := rule_for(call.op).equivalent) is None:
+        return call
+    with stock.in_use(call.op):
+        return equivalent(call) or call
 
 
 def _is_unusual(tensor: torch.Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Hashable
+from dataclasses import replace
 
 import torch
 
@@ -9,7 +10,7 @@ from dispatchdbg.model.errors import describe
 from dispatchdbg.ops import slices
 from dispatchdbg.ops.arithmetic import greatest
 from dispatchdbg.ops.comparison import Comparison, Judgement
-from dispatchdbg.ops.pieces import Piece
+from dispatchdbg.ops.pieces import Piece, member_of
 from dispatchdbg.ops.reference_devices import Accelerator, multiplications
 from dispatchdbg.ops.registry import NoReference, Split, rule_for
 from dispatchdbg.ops.subject import Subject
@@ -22,13 +23,24 @@ class GaveUp(Exception):
 def glance(subject: Subject) -> Judgement:
     """A little of the call on the CPU, for a fault that the accelerator's float64 kernel shares."""
     splits, shapes = slices.splits_of(subject.call), subject.shapes
-    if any(slices.work(split, shapes) > 2 * min(slices.GLANCE, slices.PIECE) for split in splits):
-        pieces = [piece for split in splits for piece in slices.glance(split, subject.tensors)]
-    else:
+    if not any(slices.work(split, shapes) > 2 * min(slices.GLANCE, slices.PIECE) for split in splits):
         pieces = [Piece()]
+    elif subject.can_join_lists:
+        pieces = _glance_at_the_largest_member(subject, splits[0])
+    else:
+        pieces = [piece for split in splits for piece in slices.glance(split, subject.tensors)]
     if rule_for(subject.call.op).condense:  # the CPU judges the partial results of a huge one in any case
         pieces = [piece for piece in pieces if piece.largest(shapes) <= slices.largest_slice()]
     return subject.judge(pieces)
+
+
+def _glance_at_the_largest_member(subject: Subject, split: Split) -> list[Piece]:
+    """The accelerator's reference gets no list, so a fault that it shares would show in any member."""
+    members = subject.call.first
+    at = max(range(len(members)), key=lambda at: members[at].numel())
+    tensors = {name: tensor for name, tensor in subject.tensors.items() if member_of(name) in (at, None)}
+    axes = [replace(axis, cost=1) for axis in split.axes if at in map(member_of, axis.dims)]
+    return [replace(piece, members=range(at, at + 1)) for piece in slices.glance(replace(split, axes=axes), tensors)]
 
 
 class EveryElement:
@@ -127,4 +139,6 @@ class EveryElement:
         return bool(judgement.mismatch)
 
     def _covered_by(self, comparison: Comparison, piece: Piece) -> list[str]:
-        return [whole for own, whole in piece.names(self._subject.outputs).items() if comparison.covers(own)]
+        names = piece.names(self._subject.outputs)
+        is_joined = self._subject.joins_lists(piece, comparison.results.device)
+        return [whole for own, whole in names.items() if is_joined or comparison.covers(own)]

@@ -20,12 +20,13 @@ from dispatchdbg.ops.registry import Claim, Claims, NoReference, claims_of, rule
 from dispatchdbg.torch_compat import decomposition_table
 
 MOST_WHOLE = 1 << 27  # elements of a tensor that is held whole in float64 without asking for the free memory
+_LARGE_TABLE = 1 << 20  # positions of a sparse tensor
 _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
 
 
 def fits_on_host(size: int) -> bool:
     """Whether so many bytes leave room for a few copies of them, and for the program."""
-    return 4 * size <= machine.free_memory()
+    return 4 * size <= machine.share_of_free_memory()
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -169,12 +170,15 @@ def scratch_names(call: Call) -> set[str]:
     return {entry if isinstance(entry, str) else names.get(entry, "") for entry in entries}
 
 
-def must_stay_sparse(tensor: torch.Tensor) -> bool:
-    return sparse.is_sparse(tensor) and tensor.numel() > MOST_WHOLE
+def stores_little(tensor: torch.Tensor) -> bool:
+    """Whether it is sparse, and would cost far more as a dense tensor."""
+    if not sparse.is_sparse(tensor):
+        return False
+    return tensor.numel() > min(max(_LARGE_TABLE, 8 * sparse.values_of(tensor).numel()), MOST_WHOLE)
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
-    if must_stay_sparse(tensor):
+    if sparse.is_sparse(tensor) and tensor.numel() > MOST_WHOLE:
         raise NoReference(Reason.TOO_LARGE)
     return tensor.to_dense() if sparse.is_sparse(tensor) else tensor
 
@@ -184,7 +188,7 @@ def equality(call: Call, actual: torch.Tensor, expected: torch.Tensor) -> Claim:
         # The sum of two duplicates is no value of their dtype, so it cannot be held to an exact copy.
         if rule_for(call.op).exact and sparse.have_the_same_duplicates(actual, expected):
             return Claim(sparse.values_of(actual), sparse.values_of(expected))
-        if must_stay_sparse(actual):
+        if stores_little(actual):
             return Claim(*sparse.aligned_values(actual, expected))
     return Claim(dense(actual), dense(expected))
 

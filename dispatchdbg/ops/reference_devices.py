@@ -12,6 +12,7 @@ from dispatchdbg.ops import stock
 from dispatchdbg.ops.call import CPU, Call
 from dispatchdbg.ops.operator import Operator
 from dispatchdbg.ops.registry import Place, is_classified, is_elementwise, rule_for
+from dispatchdbg.ops.streams import on_own_stream
 
 LARGEST_PIECE = 1 << 24  # far below 2**31, where kernels are most often wrong
 SMALLEST_PIECE = 1 << 18
@@ -39,19 +40,18 @@ class Signatures(set[Hashable]):
 
 
 class Accelerator:
-    """A device that computes references. It owns a stream, so that the program's cached blocks stay as they are."""
+    """A device that computes references."""
 
     def __init__(self, device: torch.device, piece: int = LARGEST_PIECE) -> None:
         """Raises RuntimeError or TypeError if it has no float64."""
         self.device, self.piece, self.needing_noise = device, piece, Signatures()
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        if self._stream:
+        if is_cuda := device.type == "cuda":
             room = max(torch.cuda.mem_get_info(device)[0] // 2 // _BYTES_AN_ELEMENT, SMALLEST_PIECE)
             self.piece = min(self.piece, 1 << room.bit_length() - 1)
         side = min(math.isqrt(self.piece), 2048)
         with self.working():
             # The stream's later blocks are cut from this one. Otherwise each new size would reserve its own.
-            torch.empty(self.piece * _BYTES_AN_ELEMENT * bool(self._stream), dtype=torch.uint8, device=device)
+            torch.empty(self.piece * _BYTES_AN_ELEMENT * is_cuda, dtype=torch.uint8, device=device)
             wide, narrow = (self._seconds_to_multiply(side, dtype) for dtype in (torch.float64, torch.float32))
         self.slowdown, self._multiplications_a_second = wide / narrow, side**3 / wide
 
@@ -86,19 +86,13 @@ class Accelerator:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """It waits for the program's stream first, and for its own at the end."""
-        if self._stream is None:
-            yield
-            return
-        torch.cuda.current_stream(self.device).synchronize()
         # Tuning would try every algorithm for each shape of piece, and empty the program's cache.
         tunes, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
         try:
-            with torch.cuda.stream(self._stream):
+            with on_own_stream(self.device):
                 yield
         finally:
             torch.backends.cudnn.benchmark = tunes
-            self._stream.synchronize()
 
 
 @cache

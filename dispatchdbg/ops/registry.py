@@ -88,6 +88,7 @@ class Rule:
     origin: Callable[[Call], float] | None = None  # the size of what it adds to its `coordinates`, if not 1
     blocks: Callable[[Call], list[list[int]]] | None = None  # see `sensitivity.by_noise`
     # These get the call as it was made.
+    equivalent: Callable[[Call], Call | None] | None = None  # a call with the same outputs that is cheaper to check
     prepare: Callable[[Call], Call] | None = None  # pins the defaults that depend on the dtype
     terms: Callable[[Call], int] | None = None  # the length of its longest sum
     longest: Callable[[Call], int] | None = None  # the most terms in one running total, where `terms` is far from it
@@ -112,6 +113,7 @@ class Rule:
     coordinates: tuple[str, ...] = ()  # arguments that it shifts, so that their rounding is absolute
     normwise: bool = False  # its error follows the largest element of a matrix, not each element
     products: bool = False  # each element is a sum of products of input elements
+    linear: bool = False  # noise would find no more than its `norms` give
     lean: bool = False  # its reference holds few tensors at once, so that its pieces can be larger
     pairwise: bool = False  # its kernels keep many short totals, which lose no small terms
     centres: bool = False  # it subtracts a mean before it sums, so zeros become terms too

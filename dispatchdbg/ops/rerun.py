@@ -8,10 +8,8 @@ not repeat, such as a stray write. A kernel that is always wrong agrees with its
 import contextlib
 import math
 import os
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import torch
 
@@ -26,6 +24,7 @@ from dispatchdbg.ops.operator import Operator, operator_of
 from dispatchdbg.ops.precision import roundings, roundoff
 from dispatchdbg.ops.registry import NoReference, rule_for
 from dispatchdbg.ops.rules.random import DRAWS
+from dispatchdbg.ops.streams import on_own_stream
 
 _FEW_BYTES = 1 << 24  # asking the host for its free memory takes longer than filling fewer
 _MOST_BYTES = 1 << 30  # of a call's results
@@ -69,7 +68,7 @@ class Rerun:
         # Memory may be short, or a dtype may have no arithmetic. The reference has passed the op in any case.
         with contextlib.suppress(RuntimeError, MemoryError):
             if held and self._can_run(held):
-                with _on_own_stream(self._device):
+                with on_own_stream(self._device):
                     return self._compare(held, several=len(outputs) > 1)
         return None
 
@@ -189,23 +188,3 @@ def _gap(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     wide = torch.complex128 if actual.is_complex() else torch.float64
     gap = (actual.to(wide) - expected.to(wide)).abs().nan_to_num_(math.inf, math.inf)
     return gap.masked_fill_(same(actual, expected), 0)
-
-
-@cache
-def _own_stream(device: torch.device) -> Any:
-    return torch.get_device_module(device.type).Stream(device)
-
-
-@contextlib.contextmanager
-def _on_own_stream(device: torch.device) -> Iterator[None]:
-    """So that the program's cached blocks stay as they are. It waits for the program's stream, and for its own."""
-    if device.type == "cpu" or not hasattr(module := torch.get_device_module(device.type), "stream"):
-        yield
-        return
-    stream = _own_stream(device)
-    module.current_stream(device).synchronize()
-    try:
-        with module.stream(stream):
-            yield
-    finally:
-        stream.synchronize()

@@ -51,7 +51,7 @@ def without_needless_cuts(split: Split, shapes: Shapes, most: int) -> Split:
     plain = replace(split, axes=[axis for axis in split.axes if not axis.cut])
     if len(plain.axes) == len(split.axes):
         return split
-    sizes = Piece(plain, [(axis, [range(1)]) for axis in plain.axes if axis.size]).sizes(shapes)
+    sizes = _smallest_piece(plain).sizes(shapes)
     return split if any(work_of(axis, sizes) > most for axis in split.axes) else plain
 
 
@@ -106,8 +106,16 @@ def work(split: Split, shapes: Shapes) -> float:
 
 
 def work_in_full(split: Split, shapes: Shapes) -> float:
-    """`work` takes each tensor of a list for its largest."""
-    return sum(shape.numel() for shape in shapes.values()) if split.members else work(split, shapes)
+    """Each piece also reads what no axis divides. `work` takes each tensor of a list for its largest."""
+    if split.members:
+        return sum(shape.numel() for shape in shapes.values())
+    total = work(split, shapes)
+    pieces = min(total / PIECE, math.prod(axis.size for axis in split.axes))
+    return max(total, pieces * _smallest_piece(split).largest(shapes))
+
+
+def _smallest_piece(split: Split) -> Piece:
+    return Piece(split, [(axis, [range(1)]) for axis in split.axes if axis.size])
 
 
 def _counts(split: Split, shapes: Shapes, least: int, most: int) -> Iterator[tuple[Axis, int]]:

@@ -5,7 +5,7 @@ A replaced kernel serves float64 too, so it would be its own reference, and woul
 
 import contextlib
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -44,19 +44,18 @@ def _is_restored(key: str) -> bool:
 
 def is_lost(op: Operator, backend: str) -> bool:
     """Whether a kernel of the op, in any of its forms, was replaced before it could be remembered."""
-    keys = (replacement_key(f"aten::{op.family}{ending}", backend) for ending in _forms(op.family))
-    return any(key in torch_compat.python_kernels() and key not in _KERNELS for key in keys)
+    return not (_keys_of(op.family, backend) & torch_compat.python_kernels()) <= _KEYS
 
 
 def is_any_replaced(families: str, backend: str) -> bool:
     """Whether a kernel of one of these ops, in any of its forms, is not torch's own."""
-    return not _keys_of(families, backend).isdisjoint(torch_compat.python_kernels())
+    return not _keys_of(families, backend, "CompositeExplicitAutograd").isdisjoint(torch_compat.python_kernels())
 
 
 @cache
-def _keys_of(families: str, backend: str) -> frozenset[str]:
+def _keys_of(families: str, *dispatch_keys: str) -> frozenset[str]:
     names = [f"aten::{family}{ending}" for family in families.split() for ending in _forms(family)]
-    return frozenset(replacement_key(name, key) for name in names for key in (backend, "CompositeExplicitAutograd"))
+    return frozenset(replacement_key(name, key) for name in names for key in dispatch_keys)
 
 
 @cache
@@ -67,10 +66,20 @@ def _forms(family: str) -> list[str]:
     return [f"{ending}.{name}".removesuffix(".default") for ending, name in overloads]
 
 
-def in_use() -> contextlib.AbstractContextManager[Any]:
-    if _KEYS.isdisjoint(torch_compat.python_kernels()):
-        return contextlib.nullcontext()
-    return _restoring()
+def in_use(op: Operator | None = None) -> contextlib.AbstractContextManager[Any]:
+    """Going through all the kernels takes as long as checking a small op.
+
+    Given the op under test, it does so only if that op's own kernel, or the number of kernels, has changed.
+    """
+    registered = torch_compat.python_kernels()
+    if op is None or not _keys_of(op.family, *_BACKENDS).isdisjoint(registered):
+        _has_replacements.cache_clear()
+    return _restoring() if _has_replacements(len(registered), len(_KEYS)) else contextlib.nullcontext()
+
+
+@lru_cache(1)
+def _has_replacements(*_counts: int) -> bool:
+    return not _KEYS.isdisjoint(torch_compat.python_kernels())
 
 
 @contextlib.contextmanager

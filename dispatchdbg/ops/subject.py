@@ -8,7 +8,7 @@ import torch
 
 from dispatchdbg.model import machine
 from dispatchdbg.model.coverage import Reason
-from dispatchdbg.ops import reference, second_opinions, slices, sparse
+from dispatchdbg.ops import lists, reference, second_opinions, slices, sparse
 from dispatchdbg.ops.arithmetic import NEED_NO_WIDENING
 from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.comparison import Comparison, Judgement
@@ -42,11 +42,20 @@ class Subject:
 
     def update(self, call: Call, outputs: Outputs) -> None:
         self.call, self.outputs, self.tensors = call, outputs, {**outputs, **dict(call.tensors())}
-        vars(self).pop("shapes", None)
+        for cached in ("shapes", "can_join_lists"):
+            vars(self).pop(cached, None)
 
     @cached_property
     def shapes(self) -> Shapes:
         return {name: sparse.values_of(tensor).shape for name, tensor in self.tensors.items()}
+
+    @cached_property
+    def can_join_lists(self) -> bool:
+        return lists.can_join(self.call, self.outputs)
+
+    def joins_lists(self, piece: Piece, device: torch.device) -> bool:
+        """The CPU keeps them apart, since it must say which tensor is wrong."""
+        return device != CPU and not piece.chosen and self.can_join_lists
 
     def splits(self, largest_slice: int) -> list[Split]:
         return [slices.without_needless_cuts(one, self.shapes, largest_slice) for one in slices.splits_of(self.call)]
@@ -74,14 +83,15 @@ class Subject:
         call = piece.call(self.call)
         if call.part and call.part.claims and call.first.numel() > _MOST_WITH_HALO:
             self._require_memory(piece.sizes(self.shapes) | {next(call.tensors())[0]: call.first.numel()})
+        call = lists.joined_call(call, device) if self.joins_lists(piece, device) else call
         return Taken(piece, reference.snapshot(call, device), None, device)
 
     def _require_memory(self, elements: Mapping[str, float]) -> None:
         def bytes_each(dtype: torch.dtype) -> int:  # an RNN's large uint8 workspace is copied, but never compared
             return 4 if dtype == torch.uint8 else _COPIES * widened(dtype).itemsize
 
-        needed = sum(count * bytes_each(self.tensors[name].dtype) for name, count in elements.items())
-        if not (self.may_fill_memory and needed <= machine.free_memory()):
+        needed = (count * bytes_each(self.tensors[name].dtype) for name, count in elements.items())
+        if not self.may_fill_memory or sum(needed) > machine.share_of_free_memory():
             raise NoReference(Reason.TOO_LARGE)
 
     def condensed(self, piece: Piece, place: Place, judge: torch.device) -> Taken | None:
@@ -107,7 +117,9 @@ class Subject:
     def _results(self, taken: Taken) -> Results:
         piece, own, made, device = taken
         outputs, positions = self.outputs, {}
-        if made or not piece.is_whole:
+        if self.joins_lists(piece, device):
+            outputs = lists.joined_outputs(piece.outputs(outputs), device)
+        elif made or not piece.is_whole:
             outputs, positions = piece.outputs(outputs), piece.positions(outputs)
         if made and positions and own.op is not made.op:  # a sum of partial results has one output, whichever it is
             ((name, tensor),) = outputs.items()

@@ -21,7 +21,15 @@ from dispatchdbg.model import traits
 from dispatchdbg.model.coverage import Reason
 from dispatchdbg.model.events import Access
 from dispatchdbg.ops import reference, repetition, sensitivity, slices, sparse
-from dispatchdbg.ops.arithmetic import NEED_NO_WIDENING, Terms, differ, largest, same, weighted_sum, worst_ratio
+from dispatchdbg.ops.arithmetic import (
+    NEED_NO_WIDENING,
+    Terms,
+    largest,
+    same,
+    weighted_sum,
+    worst_exact_ratio,
+    worst_ratio,
+)
 from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.operator import leaves
 from dispatchdbg.ops.precision import is_inexact, roundings, roundoff, widened
@@ -172,10 +180,10 @@ class Tolerance:
         if not (is_classified(self._own.op) or self.admits_result_of(self._call)):
             raise NoReference(Reason.RANDOM)  # its draws would pass for sensitivity
         given = (self._call, self._outputs, self._claims, self.units)
-        is_dense = not any(map(reference.must_stay_sparse, self._outputs.values()))
+        is_dense = not any(map(reference.stores_little, self._outputs.values()))
         if is_known := self._has_closed_form and self._inputs_are_finite and is_dense:
             yield from self._in_closed_form()
-        if not (is_known and self._rule.products):
+        if not (is_known and (self._rule.products or self._rule.linear)):
             yield from (sensitivity.elementwise if self._elementwise else sensitivity.by_noise)(*given)
         if self.longest > SHORT_SUM and self._own.op.family in traits.LONG_SUMS:
             yield sensitivity.combine(self.sensitivity, sensitivity.of_partial_sums(*given), torch.maximum)
@@ -285,7 +293,7 @@ class Tolerance:
             expected = expected.to(self._dtypes[name]).to(actual.dtype)  # a cast rounds, and is then exact
         if actual.dtype != expected.dtype:
             return torch.tensor(math.inf, device=CPU)
-        return torch.where(differ(actual, expected), math.inf, 0.0)
+        return worst_exact_ratio(actual, expected)
 
     def ratio(self, name: str, claim: Claim) -> torch.Tensor:
         """Each element's error over its tolerance."""

@@ -6,11 +6,11 @@ from typing import Self
 import numpy as np
 import torch
 
-from dispatchdbg.model.events import Access
-from dispatchdbg.ops import stock
+from dispatchdbg.ops import slices, stock
+from dispatchdbg.ops.arithmetic import same
 from dispatchdbg.ops.call import CPU, Call, Outputs
-from dispatchdbg.ops.check import Check, Judgement
-from dispatchdbg.ops.reference import to_host
+from dispatchdbg.ops.check import Check, Judgement, cheapest_form
+from dispatchdbg.ops.reference import fits_on_host, to_host
 
 LARGE = 1 << 20  # elements of a table
 _MOST_SHARE = 1 / 8  # of its rows
@@ -29,6 +29,7 @@ _WRITES = frozenset(
     }
 )
 _GRADIENT = "embedding_dense_backward"  # it writes rows of a table of zeros
+_BY_INDEX = _LOOKUPS | _WRITES | {_GRADIENT}
 
 MakeCheck = Callable[[Call], Check]
 
@@ -47,15 +48,14 @@ class Rows:
     @classmethod
     def of(cls, call: Call) -> Self | None:
         """None unless the table is large and few of its rows are indexed. The indices must be valid."""
-        family = call.op.family
-        if family not in _LOOKUPS | _WRITES | {_GRADIENT} or "out" in call.arguments:
+        if not all(_is_plain(tensor) for _, tensor in call.tensors()):
             return None
-        table = {"embedding": "weight", _GRADIENT: None}.get(family, "self")
+        table = {"embedding": "weight", _GRADIENT: None}.get(call.op.family, "self")
         shape = call[table].shape if table else (call["num_weights"], *call["grad_output"].shape[-1:])
         given = call.get("indices", call.get("index"))
         listed = list(enumerate(given)) if isinstance(given, list) else [(call.get("dim", 0), given)]
         indices = {dim: index for dim, index in listed if index is not None}
-        if np.prod(shape) < LARGE or not indices or not all(_is_plain(tensor) for _, tensor in call.tensors()):
+        if np.prod(shape) < LARGE or not indices:
             return None
         if any(index.dtype not in (torch.int32, torch.int64) or index.numel() > LARGE for index in indices.values()):
             return None
@@ -94,45 +94,64 @@ class Rows:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and tensor.numel() > 0 and not (tensor.is_conj() or tensor.is_neg())
+    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    return tensor.layout == torch.strided and tensor.numel() > 0 and not is_special
 
 
 def check_of(call: Call, make: MakeCheck, make_exhaustive: MakeCheck, *, rest_is_guarded: bool) -> Check | None:
     """None if the whole call is to be checked.
 
-    A write in place needs `rest_is_guarded`: that the caller sees to it that nothing else in the table changes.
+    With `rest_is_guarded`, the caller sees to it that a write in place changes nothing else in the table. Without, the
+    CPU compares the rest with a copy. An accelerator is as quick to check all of it, and a table that is checked whole
+    has an expectation, which explains digests.
     """
-    is_in_place = any(call.tensors(Access.UPDATE, Access.WRITE))
+    is_on_cpu = call.device == CPU
+    call = cheapest_form(call) if is_on_cpu else call
+    if call.op.family not in _BY_INDEX or "out" in call.arguments:
+        return None
+    needs_copy = call.op.is_in_place and not rest_is_guarded
+    if needs_copy and not (is_on_cpu and call["self"].numel() > slices.MOST_WHOLE):
+        return None
     with stock.in_use():
-        if (is_in_place and not rest_is_guarded) or (rows := Rows.of(call)) is None:
+        if (rows := Rows.of(call)) is None:
             return None
         few = rows.call()
-        return make(few) if call.op.family in _LOOKUPS else _WriteCheck(call, rows, few, make, make_exhaustive)
+        if call.op.family in _LOOKUPS:
+            return make(few)
+        if not needs_copy:
+            return _WriteCheck(call, rows, few, make, make_exhaustive, is_overwritten=call.op.is_in_place)
+        if not fits_on_host(call["self"].nbytes):
+            return None
+        kept = call.with_arguments(self=call["self"].detach().clone())
+        return _WriteCheck(kept, rows, few, make, make_exhaustive, is_overwritten=False)
 
 
 class _WriteCheck(Check):
     """The output is a whole table. If anything in it is amiss, the whole check says what, and where."""
 
-    def __init__(self, call: Call, rows: Rows, few: Call, make: MakeCheck, make_exhaustive: MakeCheck) -> None:
+    def __init__(
+        self, call: Call, rows: Rows, few: Call, make: MakeCheck, make_exhaustive: MakeCheck, *, is_overwritten: bool
+    ) -> None:
+        """`is_overwritten` is about `call`'s table. The other rows are then the caller's to guard."""
         self._whole, self._rows, self._few, self._make_exhaustive = call, rows, few, make_exhaustive
-        self._check = make(few)
+        self._op, self._check, self._is_overwritten = call.op, make(few), is_overwritten
 
-    def judge(self, outputs: Outputs) -> Judgement:
+    def _verdict(self, outputs: Outputs) -> Judgement:
         ((name, table),), call = outputs.items(), self._whole
         shape = call["self"].shape if self._rows.table else (call["num_weights"], call["grad_output"].shape[-1])
-        with stock.in_use():
-            if table.shape == shape and (name == "self" or self._rest_is_right(table)):
-                judgement = self._check.judge({name: self._rows.of_table(table)})
-                if not (judgement.mismatch or judgement.unchecked):
-                    return judgement
-            if name == "self":
-                call = call.with_arguments(self=self._rows.restore(table.clone(), self._few["self"]))
+        if table.shape == shape and (self._is_overwritten or self._rest_is_right(table)):
+            judgement = self._check.judge({name: self._rows.of_table(table)})
+            if not (judgement.mismatch or judgement.unchecked):
+                return judgement
+        if self._is_overwritten:
+            call = call.with_arguments(self=self._rows.restore(table.clone(), self._few["self"]))
         return self._make_exhaustive(call).judge(outputs)
 
     def _rest_is_right(self, table: torch.Tensor) -> bool:
         if self._rows.table is None:
             return not any(part.count_nonzero() for part in self._rows.others(table))
-        return all(map(torch.equal, self._rows.others(table), self._rows.others(self._whole["self"])))
+        pairs = zip(self._rows.others(table), self._rows.others(self._whole["self"]), strict=True)
+        return all(torch.equal(*pair) or same(*pair).all() for pair in pairs)
 
     def unit(self, dtype: torch.dtype) -> float:
         return self._check.unit(dtype)

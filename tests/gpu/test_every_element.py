@@ -11,6 +11,7 @@ from dispatchdbg.ops.reference_devices import Accelerator, ReferenceDevices
 from tests import oversized
 from tests.indivisible import assert_long_indexed_sums_are_judged, assert_undivided_calls_are_judged, calls, judge_twins
 from tests.judging import held_up_to, planted, sliced_above
+from tests.sparse_tables import assert_a_table_is_judged_without_a_dense_gradient
 from tests.unit.test_chunks import movements, rows_with_ties, selections
 
 aten = torch.ops.aten
@@ -111,3 +112,8 @@ def test_the_check_leaves_the_programs_cached_blocks_alone(path):
         return left.data_ptr() - addresses[0], left.unique().tolist()
 
     assert reused(shadow=True) == reused()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_large_table_is_judged_without_a_dense_gradient(dtype):
+    assert_a_table_is_judged_without_a_dense_gradient("cuda", dtype)

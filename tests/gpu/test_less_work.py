@@ -34,3 +34,20 @@ def test_with_no_gpu_the_digests_clear_a_run_that_draws_no_numbers_there(path):
             optimizer.step()
     report = dispatchdbg.bisect(path, device="cpu")
     assert report.verdict == "clean" and report.coverage.close, report
+
+
+@pytest.mark.parametrize("fault", [None, 20_000, 99_999], ids=["healthy", "in an updated row", "in another row"])
+def test_the_shadow_of_a_sparse_update(path, fault):
+    lookups.assert_the_shadow_widens_only_the_rows(path, "cuda", fault)
+
+
+def test_a_sparse_update_whose_sums_differ_from_run_to_run_is_clean(path):
+    torch.manual_seed(0)
+    table = torch.nn.Embedding(140_000, 32, sparse=True, device="cuda")
+    optimizer = torch.optim.SGD(table.parameters(), 0.1)
+    with dispatchdbg.trace(path):
+        for _ in range(8):
+            optimizer.zero_grad()
+            table((torch.rand(600, device="cuda") ** 3 * 2000).long()).sin().sum().backward()
+            optimizer.step()
+    assert dispatchdbg.bisect(path).verdict == "clean"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dispatchdbg.devices.cuda import ratio
-from dispatchdbg.ops.arithmetic import worst_ratio
+from dispatchdbg.ops.arithmetic import worst_exact_ratio, worst_ratio
 
 
 def on_both(actual, expected, terms):
@@ -38,3 +38,14 @@ def test_a_value_that_is_not_finite_is_never_cleared(wrong, side):
     assert on_both(*sides, [(1e-30, 1.0)]) == (0, 0)
     sides[side][54_321] = wrong
     assert not any(worst < math.inf for worst in on_both(*sides, [(1e-30, 1.0)]))
+
+
+@pytest.mark.parametrize("dtype", ratio.DTYPES, ids=str)
+def test_an_exact_result_is_cleared_only_if_it_is_equal(dtype):
+    tiniest = torch.nextafter(torch.zeros(1, dtype=dtype), torch.ones(1, dtype=dtype)).item()
+    expected = torch.tensor([0.0, -math.inf, math.inf, 1.5, tiniest], dtype=dtype).repeat(1000).cuda()
+    assert worst_exact_ratio(expected.clone(), expected) == 0
+    for at, wrong in enumerate([tiniest, math.inf, 3.0, math.nan, 0.0], 3000):
+        actual = expected.clone()
+        actual[at] = wrong
+        assert not worst_exact_ratio(actual, expected) < math.inf, wrong

@@ -11,6 +11,7 @@ import torch
 
 from dispatchdbg.ops import comparison, reference, sensitivity, stock
 from dispatchdbg.ops.call import Call
+from dispatchdbg.ops.comparison import Comparison
 from dispatchdbg.ops.operator import operator_of
 from dispatchdbg.ops.reference_devices import ReferenceDevices
 from dispatchdbg.ops.subject import Subject
@@ -106,6 +107,38 @@ def test_the_finding_names_the_element_and_its_place_in_a_list():
             devices=StandInDevices(256),
         )
     assert (found.mismatch.evidence["output"], found.mismatch.evidence["position"]) == ("self[2]", [555])
+
+
+def test_the_accelerator_gets_an_optimizers_list_as_a_few_long_tensors():
+    def lengths_of_lists(scalars):
+        tensors, first_look = [torch.ones(40) for _ in scalars], Comparison.first_look
+        with sliced_above(64), mock.patch.object(Comparison, "first_look", autospec=True) as spy:
+            spy.side_effect = first_look
+            assert_right(judge(aten._foreach_mul_.ScalarList, tensors, scalars, devices=StandInDevices(256)))
+        return [len(made.args[0].call.first) for made in spy.call_args_list]
+
+    assert lengths_of_lists([2.0] * 50) == [1, 1]
+    assert lengths_of_lists([2.0] * 49 + [3.0]) == [25, 25]
+
+
+def test_a_kernel_that_is_replaced_as_another_is_withdrawn_is_not_its_own_reference():
+    stock.remember()
+    with torch.library._scoped_library("withdrawn", "FRAGMENT") as library:
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: x * 2, "CPU")
+        assert_right(judge(aten.tanh.default, torch.ones(3)))
+    with planted(aten.tanh.default, lambda result, _: result + 1):
+        assert judge(aten.tanh.default, torch.ones(3)).mismatch
+
+
+def test_the_cpu_counts_what_each_piece_reads_again():
+    image, grid = torch.randn(1, 1, 30, 30), torch.randn(1, 50, 50, 2)
+    with sliced_above(64):
+        small, large = (
+            judge(aten.grid_sampler_2d.default, one, grid, 0, 0, False, devices=ReferenceDevices(allowance=10_000))
+            for one in (image[..., :5, :5], image)
+        )
+    assert (small.sampled, large.sampled) == (False, True)
 
 
 def test_the_cpu_checks_in_full_only_while_its_allowance_lasts():
@@ -248,15 +281,47 @@ def test_batch_norms_closed_form_allows_no_more_than_noise(shape, shift):
     assert assert_no_more_than_noise(aten.native_batch_norm_backward.default, *arguments) == {"0", "1", "2"}
 
 
-def assert_no_more_than_noise(func, *arguments):
+@pytest.mark.parametrize("shape", [(32, 6, 14, 14), (64, 4), (2, 3, 40)], ids=str)
+@pytest.mark.parametrize("shift", [0, 3])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_forward_batch_norms_closed_form_allows_no_more_than_noise(shape, shift, training):
+    torch.manual_seed(0)
+    x, (weight, bias, mean, variance) = torch.randn(shape).double() + shift, torch.randn(4, shape[1]).double()
+    assert_no_more_than_noise(
+        aten.native_batch_norm.default, x, weight, bias, mean, variance.abs(), training, 0.1, 1e-5
+    )
+
+
+@pytest.mark.parametrize("normalization", range(3))
+@pytest.mark.parametrize("dims", [[2], [0, 2]], ids=str)
+def test_an_ffts_closed_form_is_about_what_noise_finds(normalization, dims):
+    torch.manual_seed(0)
+    x = torch.randn(12, 3, 50).double()
+    spectrum = aten._fft_r2c(x, dims, 0, True)
+    for func, *arguments in [
+        (aten._fft_r2c.default, x, dims, normalization, True),
+        (aten._fft_c2c.default, spectrum, dims, normalization, False),
+        (aten._fft_c2r.default, spectrum, dims, normalization, 50),
+    ]:
+        assert_no_more_than_noise(func, *arguments, least=0.5)
+
+
+def test_a_wrong_fft_is_found_with_no_noise():
+    with mock.patch.object(sensitivity, "by_noise") as by_noise:
+        found = judge(aten._fft_r2c.default, torch.randn(1009), [0], 0, True, spoil=lambda out: out["0"][7].add_(0.1))
+    assert found.mismatch.evidence["position"] == [7] and not by_noise.called
+
+
+def assert_no_more_than_noise(func, *arguments, least=0):
     """Gives the outputs that have a closed form."""
     call = Call(op := operator_of(func), op.bind(arguments, {}))
-    claims = reference.claims_for(call, outputs := call.run())
+    claims = reference.claims_for(call, outputs := call.run_on_copies())
     *_, by_noise = sensitivity.by_noise(call, outputs, claims, dict.fromkeys(call.arguments, 2.0**-8))
     (closed,) = sensitivity.of_norms(call, claims, 2.0**-8)
     assert closed
     for name, size in closed.items():  # the noise is random, so it falls short in a few elements
-        assert (size / by_noise[name]).median() < 1 and (size / by_noise[name]).max() < comparison.MARGIN
+        ratio = size / by_noise[name]
+        assert least <= ratio.median() < 1 and ratio.max() < comparison.MARGIN
     return closed.keys()
 
 

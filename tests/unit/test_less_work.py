@@ -111,3 +111,8 @@ def test_a_repeated_call_is_checked_once_but_not_if_only_its_result_repeats(path
     (finding,) = checker.conclusions.findings
     assert (counts["checks"], checker.conclusions.coverage.checked) == (3, 7)
     assert finding.index == max(event.index for event in dispatchdbg.load(path).events() if event.computes)
+
+
+@pytest.mark.parametrize("fault", [None, 20_000, 99_999], ids=["healthy", "in an updated row", "in another row"])
+def test_the_shadow_of_a_sparse_update(path, fault):
+    lookups.assert_the_shadow_widens_only_the_rows(path, "cpu", fault)

@@ -7,6 +7,7 @@ import torch
 
 from dispatchdbg.ops import reference, sparse
 from tests.judging import assert_right, judge
+from tests.sparse_tables import assert_a_table_is_judged_without_a_dense_gradient
 
 aten = torch.ops.aten
 
@@ -48,3 +49,8 @@ def test_a_sparse_result_is_judged(spoiled, most_dense):
 def test_a_cast_rounds_each_duplicate_by_itself():
     twice = torch.sparse_coo_tensor([[1, 1]], [1.0003, 0.0003], (3,), check_invariants=True)
     assert_right(judge(aten._to_copy.default, twice, dtype=torch.float16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_large_table_is_judged_without_a_dense_gradient(dtype):
+    assert_a_table_is_judged_without_a_dense_gradient("cpu", dtype)

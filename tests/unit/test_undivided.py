@@ -55,13 +55,15 @@ def test_a_host_that_is_short_of_memory_clears_nothing(monkeypatch):
         assert {one.unchecked for one in judgements} == {Reason.TOO_LARGE}, func
 
 
-def test_memory_is_needed_for_the_copies_too(monkeypatch):
+def test_memory_is_needed_for_the_copies_and_for_each_rank(monkeypatch):
     signal = torch.randn(1000, dtype=torch.complex64)
     in_float64 = 2 * 2 * signal.nbytes
     monkeypatch.setattr(machine, "free_memory", lambda: 8 * in_float64)
     assert judge(aten._fft_c2c.default, signal, [0], 0, True).unchecked == Reason.TOO_LARGE
     monkeypatch.setattr(machine, "free_memory", lambda: 20 * in_float64)
     assert_right(judge(aten._fft_c2c.default, signal, [0], 0, True))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert judge(aten._fft_c2c.default, signal, [0], 0, True).unchecked == Reason.TOO_LARGE
 
 
 @pytest.mark.parametrize("healthy", [False, True])

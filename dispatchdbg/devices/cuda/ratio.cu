@@ -56,7 +56,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) worst_ratio(const Launch l
     }
 #pragma unroll
     for (int at = 0; at < LOADS; at++)
-      worst = max(worst, u64(__double_as_longlong((actual[at] - expected[at]) / allowed[at])) & ~0ull >> 1);
+      if (actual[at] != expected[at])  // equal infinities, as in a mask, would give NaN, and so would 0 / 0
+        worst = max(worst, u64(__double_as_longlong((actual[at] - expected[at]) / allowed[at])) & ~0ull >> 1);
   }
   for (int lanes = 16; lanes; lanes /= 2) worst = max(worst, __shfl_xor_sync(~0u, worst, lanes));
   if (threadIdx.x % 32 == 0 && worst > *static_cast<volatile u64*>(launch.worst)) atomicMax(launch.worst, worst);

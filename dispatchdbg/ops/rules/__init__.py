@@ -8,6 +8,7 @@ from dispatchdbg.ops.rules import (
     comparisons,
     formulas,
     general,
+    grid_sampling,
     linalg,
     losses,
     movement,
@@ -20,11 +21,12 @@ from dispatchdbg.ops.rules import (
     ranges,
     recurrent,
     selection,
+    sparse_rows,
     sums,
 )
 
 __all__ = [
-    "attention", "axes", "binning", "certificates", "comparisons", "formulas", "general", "linalg", "losses",
-    "movement", "normalization", "optimizers", "partials", "products", "quantization", "random", "ranges",
-    "recurrent", "selection", "sums",
+    "attention", "axes", "binning", "certificates", "comparisons", "formulas", "general", "grid_sampling", "linalg",
+    "losses", "movement", "normalization", "optimizers", "partials", "products", "quantization", "random", "ranges",
+    "recurrent", "selection", "sparse_rows", "sums",
 ]  # fmt: skip

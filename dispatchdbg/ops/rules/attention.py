@@ -82,7 +82,7 @@ class _Problem:
             else:  # a backward, which is given the total over all the keys
                 total = self.call["logsumexp"].flatten(2)[..., rows, None]
             dead = total < _MASKED
-            yield rows, scores.sub_(total).exp_().masked_fill_(dead, 0), total.masked_fill(dead, 0), dead
+            yield rows, scores.sub_(total.masked_fill(dead, math.inf)).exp_(), total.masked_fill(dead, 0), dead
 
     def _out_of_window(self, rows: slice) -> torch.Tensor | None:
         call, kind = self.call, self.call.get("custom_mask_type", 0)
@@ -116,13 +116,11 @@ def _within(actual: torch.Tensor, bound: torch.Tensor, slack: torch.Tensor) -> C
 def _forward(call: Call, outputs: Outputs) -> Claims:
     problem, parts = _Problem.of(call), []
     for _, weights, total, dead in problem.blocks():
-        # Kernels round the weights before this product, so the size of its terms sets the error.
-        size = (
-            weights @ problem.value.abs() / problem.keep
-            if problem.keep < 1
-            else (weights.square() @ problem.value.square()).sqrt()
-        )
-        parts.append((weights @ problem.value, size, total, dead))
+        if problem.keep < 1:  # the mask is unknown, so there is only a bound
+            result = size = weights @ problem.value.abs() / problem.keep
+        else:  # kernels round the weights before this product, so the size of its terms sets the error
+            result, size = weights @ problem.value, (weights.square() @ problem.value.square()).sqrt()
+        parts.append((result, size, total, dead))
     result, size, total, dead = (_joined(pieces) for pieces in zip(*parts, strict=True))
     result, size, free = (problem.turned(call, tensor) for tensor in (result, size, _free(dead)))
     claims = (

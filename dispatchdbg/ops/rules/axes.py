@@ -335,11 +335,7 @@ def _per_plane(call: Call) -> list[Split]:
     return [Split([*_shared(call, call.first, range(call.first.dim() - spatial)), *long_planes.axes(call, spatial)])]
 
 
-@provides(
-    "splits",
-    """grid_sampler_2d grid_sampler_3d grid_sampler_2d_backward grid_sampler_3d_backward cudnn_grid_sampler im2col
-    col2im pixel_shuffle pixel_unshuffle channel_shuffle""",
-)
+@provides("splits", "im2col col2im pixel_shuffle pixel_unshuffle channel_shuffle")
 def _per_sample(call: Call) -> list[Split]:
     return [Split(_shared(call, call.first, [0]))] if call.first.dim() >= 3 + (call.op.base != "col2im") else []
 

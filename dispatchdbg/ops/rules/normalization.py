@@ -9,6 +9,8 @@ from dispatchdbg.ops.reference import named
 from dispatchdbg.ops.registry import provides
 
 aten = torch.ops.aten
+_BATCH_NORMS = """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training cudnn_batch_norm
+    miopen_batch_norm _batch_norm_with_update _batch_norm_no_update"""
 _LONG_ROW = 64  # in a shorter one, an element also moves its own mean and variance, which takes much of its error back
 
 
@@ -20,33 +22,58 @@ def _by_channel(vector: torch.Tensor | None, like: torch.Tensor, default: float 
     return default if vector is None or not vector.numel() else vector.reshape(-1, *[1] * (like.dim() - 2))
 
 
+def _momentum(call: Call) -> float:
+    return float(call.get("momentum", call.get("exponential_average_factor")))
+
+
 def _updated(call: Call, mean: torch.Tensor, unbiased: torch.Tensor) -> Outputs:
-    share = call.get("momentum", call.get("exponential_average_factor"))
-    news = {"running_mean": mean, "running_var": unbiased}
+    share, news = _momentum(call), {"running_mean": mean, "running_var": unbiased}
     return {name: (1 - share) * call[name] + share * new for name, new in news.items() if call.get(name) is not None}
 
 
-@provides(
-    "reference",
-    """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training cudnn_batch_norm
-    miopen_batch_norm _batch_norm_with_update _batch_norm_no_update""",
-)
-def _batch_norm(call: Call) -> Outputs:
-    """Out of training the saved statistics are whatever the back end likes."""
-    x, training = call["input"], call.get("training", call.op.base == "_batch_norm_with_update")
+def _is_training(call: Call) -> bool:
+    return bool(call.get("training", call.op.base == "_batch_norm_with_update"))
+
+
+def _statistics(call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The mean, the variance and the inverse deviation that a batch norm uses."""
+    x, training = call["input"], _is_training(call)
     variance, mean = (
         torch.var_mean(x, _others(x), correction=0) if training else (call["running_var"], call["running_mean"])
     )
     inverse = (variance + call.get("eps", call.get("epsilon"))).rsqrt()
-    inverse = inverse.masked_fill(inverse.isinf(), 0) if training else inverse
+    return mean, variance, inverse.masked_fill(inverse.isinf(), 0) if training else inverse
+
+
+@provides("reference", _BATCH_NORMS)
+def _batch_norm(call: Call) -> Outputs:
+    """Out of training the saved statistics are whatever the back end likes."""
+    x, (mean, variance, inverse) = call["input"], _statistics(call)
     factor = _by_channel(inverse, x) * _by_channel(call["weight"], x, 1)
     result = (x - _by_channel(mean, x)).mul_(factor).add_(_by_channel(call["bias"], x))
-    if not training:
+    if not _is_training(call):
         return named(call, result)
     count = x.numel() / max(x.shape[1], 1)
     return named(call, result, mean, inverse) | _updated(
         call, mean, variance * count / torch.tensor(count - 1, device="cpu")
     )
+
+
+@provides("norms", _BATCH_NORMS)
+def _batch_terms(call: Call) -> Outputs:
+    """The result is `(x - mean) * invstd * weight + bias`."""
+    x, training = call["input"], _is_training(call)
+    if not x.numel() or (training and x.numel() < _LONG_ROW * x.shape[1]):
+        return {}
+    mean, variance, inverse = _statistics(call)
+    of_mean = ((variance + mean.square()) * x.shape[1] / x.numel()).sqrt() if training else mean
+    factor = inverse * call.get("weight", 1)
+    of_shift = (of_mean * factor).hypot(call.get("bias", x.new_zeros(())))
+    of_result = (x * _by_channel(factor, x)).hypot_(torch.as_tensor(_by_channel(of_shift, x)))
+    if not training:
+        return named(call, of_result)
+    terms, running, share = named(call, of_result, of_mean), call.get("running_mean"), _momentum(call)
+    return terms if running is None else terms | {"running_mean": (share * of_mean).hypot((1 - share) * running)}
 
 
 @provides("reference", "cudnn_batch_norm_backward miopen_batch_norm_backward batch_norm_backward")

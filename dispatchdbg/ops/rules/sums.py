@@ -8,8 +8,7 @@ import torch
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.operator import leaves
 from dispatchdbg.ops.precision import is_inexact, roundings, roundoff
-from dispatchdbg.ops.reference import direct_claims
-from dispatchdbg.ops.registry import Claim, Claims, declare, provides
+from dispatchdbg.ops.registry import declare, provides
 from dispatchdbg.ops.rules.axes import reduced
 from dispatchdbg.ops.sensitivity import REACH
 
@@ -113,6 +112,18 @@ def _first_terms(call: Call) -> Outputs:
     }
 
 
+@provides("norms", "_fft_r2c _fft_c2c _fft_c2r", linear=True)
+def _fourier_terms(call: Call) -> Outputs:
+    """Each coefficient has a term for every sample of its signal, turned but of the same size."""
+    x, dims = call.first, call["dim"]
+    if not (dims and x.numel()):
+        return {}
+    lengths, norm = [x.shape[dim] for dim in dims], torch.linalg.vector_norm(x, dim=dims, keepdim=True)
+    if "last_dim_size" in call.op.parameters:  # the input is half of a symmetric spectrum
+        lengths[-1], norm = call["last_dim_size"], norm * math.sqrt(2)
+    return {call.result_names()[0]: norm / math.prod(lengths) ** (call["normalization"] / 2)}
+
+
 @provides("wide_scale", "_log_softmax_backward_data")
 def _gradient_terms(call: Call) -> torch.Tensor:
     sizes: torch.Tensor = call["grad_output"].abs()
@@ -132,72 +143,6 @@ def _interpolation_weights(call: Call) -> torch.Tensor | float:
     shape = call.part.shapes[next(iter(call.op.parameters))] if call.part else planes.shape
     lengths = [*shape[2:], *call["output_size"], *call.get("input_size", [])[2:]]
     return planes.amax(tuple(range(2, planes.dim())), keepdim=True) * max(lengths) / 4 if planes.numel() else 0.0
-
-
-@provides(
-    "wide_scale",
-    """grid_sampler_2d_backward grid_sampler_3d_backward cudnn_grid_sampler_backward
-    _grid_sampler_2d_cpu_fallback_backward""",
-)
-def _sampling_terms(call: Call) -> float:
-    """At a border, the weights' derivatives multiply one pixel and sum to zero."""
-    image, gradient = call.get("input", call.get("self")), call["grad_output"]
-    return (
-        float(image.abs().max() * gradient.abs().max() * max(image.shape))
-        if image.numel() and gradient.numel()
-        else 0.0
-    )
-
-
-declare(
-    """grid_sampler_2d grid_sampler_3d grid_sampler_2d_backward grid_sampler_3d_backward cudnn_grid_sampler
-    cudnn_grid_sampler_backward _grid_sampler_2d_cpu_fallback _grid_sampler_2d_cpu_fallback_backward""",
-    coordinates=("grid",),
-)
-
-
-@provides("longest", "grid_sampler_2d_backward grid_sampler_3d_backward cudnn_grid_sampler_backward")
-def _points_of_one_image(call: Call) -> int:
-    """All of them may fall on one pixel, as those beyond a border do."""
-    return math.prod(call["grid"].shape[1:-1])
-
-
-_NEAREST, _BICUBIC = 1, 2
-
-
-def _brightest(call: Call) -> torch.Tensor:
-    image: torch.Tensor = call["input"]
-    return image.abs().amax((2, 3), keepdim=True)
-
-
-@provides("scale", "grid_sampler_2d")
-def _cubic_weights(call: Call) -> torch.Tensor | float:
-    """A cubic weight is a polynomial, in the image's own dtype, whose constant term of 3 cancels."""
-    return 3 * _brightest(call) if call["interpolation_mode"] == _BICUBIC else 0.0
-
-
-@provides("claims", "grid_sampler_2d grid_sampler_3d")
-def _nearest_pixels(call: Call, outputs: Outputs) -> Claims:
-    """Rounding may choose a neighbouring pixel, or the padding, but no value between two pixels."""
-    claims = direct_claims(call, outputs)
-    ((actual, expected, *_),) = claims.values()
-    if call["interpolation_mode"] == _NEAREST and actual.shape == expected.shape:
-        foreign = (actual != expected) & (actual != 0) & actual.isfinite()
-        if foreign.any():
-            foreign &= ~torch.isin(actual, call["input"])
-        claims["values that are in no pixel"] = Claim(foreign, torch.zeros_like(foreign))
-    return claims
-
-
-@provides("claims", "grid_sampler_2d_backward")
-def _cubic_slopes(call: Call, outputs: Outputs) -> Claims:
-    """The weights' slopes cancel a constant term of 6, and the grid spans the image in 2 units."""
-    claims, grid = direct_claims(call, outputs), call.result_names()[1]
-    if call["interpolation_mode"] != _BICUBIC or grid not in claims:
-        return claims
-    terms = torch.linalg.vector_norm(call["grad_output"] * _brightest(call), dim=1)[..., None]
-    sides = torch.tensor(call["input"].shape[:1:-1], device=call.device)
-    return claims | {grid: claims[grid]._replace(scale=6 * terms * sides / 2)}
 
 
 @provides("reference", "log_sigmoid_backward")

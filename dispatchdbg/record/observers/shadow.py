@@ -16,7 +16,7 @@ from dispatchdbg.model.events import GRAPH, Access, Event, Phase, Role
 from dispatchdbg.model.findings import Conclusions, Finding, add_once
 from dispatchdbg.model.patterns import names_module, names_op, words
 from dispatchdbg.model.violation import Violation, is_echo
-from dispatchdbg.ops import dispatch, domains, flags, kernels, stock
+from dispatchdbg.ops import dispatch, domains, flags, kernels, stock, touched
 from dispatchdbg.ops.arguments import Undecodable
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.check import Check, ReferenceDevices
@@ -90,7 +90,9 @@ class Shadow(Observer):
                 # A bad input gets no check, since the reference would stray outside its tensors as the op does.
                 if violation := domains.violation(call):
                     return violation
-                return call, self._check(call, settings, device, reruns=reruns)
+                make = partial(self._check, flags=settings, device_type=device)
+                check = touched.check_of(call, make, partial(make, exhaustive=True), rest_is_guarded=False)
+                return call, check or make(call, reruns=reruns)
         except RuntimeError:  # the op is about to meet the same error, on the user's line
             return Reason.UNREADABLE
 

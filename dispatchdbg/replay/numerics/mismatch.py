@@ -40,6 +40,12 @@ class DigestMismatch:
     part: IndexedPart | None = None  # what both digests cover, if that is not the whole output
 
 
+def _adds_sparse_terms_in_any_order(event: Event) -> bool:
+    """A GPU adds the values of a position that is stored twice with atomics. Runs often agree, but need not."""
+    is_sum = traits.base_name(event.op or "") in ("add", "sub")
+    return is_sum and event.device != "cpu" and any(ref.name == "other.indices" for ref in event.inputs)
+
+
 class MismatchClassifier:
     """Blames an op for a mismatch only if its inputs and settings provably matched the run's. It caches analyses."""
 
@@ -60,6 +66,8 @@ class MismatchClassifier:
             beyond_tolerance = beyond_rounding(recorded, case.replayed, *expectation)
         else:  # it is random, or one of several right answers, or was checked on slices
             beyond_tolerance = not are_close(recorded, case.replayed, case.ref.digested_numel)
+        if not beyond_tolerance and _adds_sparse_terms_in_any_order(event):
+            return None
         if not (beyond_tolerance and expectation):
             if not same_setup or rule_for(case.op).unrepeatable or not case.repeats():
                 return None
@@ -95,7 +103,8 @@ class MismatchClassifier:
         """Whether nothing but its inputs and settings decides this op's bits, on one set-up."""
         if event.device == "cpu":
             return not uses_libraries(op)
-        return is_classified(op) and (is_elementwise(op) or rule_for(op).exact)
+        is_simple = is_elementwise(op) or rule_for(op).exact
+        return is_classified(op) and is_simple and not _adds_sparse_terms_in_any_order(event)
 
     @staticmethod
     def _is_another_algorithm(case: DigestMismatch, recorded: Digest) -> bool:
