@@ -88,9 +88,23 @@ def _grid_samples(randn, device):
     yield aten.grid_sampler_3d.default, volume, points / 2, 0, 0, True
     yield aten.grid_sampler_2d_backward.default, randn(1, 3, 4, 100), image, grid / 2, 0, 0, False, [True, True]
     yield aten.grid_sampler_3d_backward.default, randn(1, 2, 5, 6, 9), volume, points / 2, 0, 1, False, [False, True]
+    for corners in (True, False):
+        yield aten.affine_grid_generator.default, randn(2, 2, 3), [2, 1, 3, 500], corners
+        yield aten.affine_grid_generator.default, randn(1, 3, 4), [1, 1, 7, 20, 11], corners
     if device == "cuda":
         yield aten.cudnn_grid_sampler.default, image, grid / 2
         yield aten.cudnn_grid_sampler_backward.default, image, grid / 2, randn(1, 3, 4, 100)
+
+
+def _fused_layers(randn):
+    """With each type of mask, and as many samples as positions, so that only the type tells them apart."""
+    x, (bias, *norms), hidden = randn(12, 12, 8), randn(5, 8), (randn(16, 8) / 3, randn(16), randn(8, 16) / 4)
+    attention = (8, 2, randn(24, 8) / 3, randn(24), randn(8, 8) / 3, bias)
+    for kind, shape in [(None, None), (0, (12, 12)), (1, (12, 12)), (2, (12, 2, 12, 12))]:
+        mask = shape and (randn(*shape) > 0.5).index_fill(-1, torch.zeros(1, dtype=int, device=x.device), False)
+        yield aten._native_multi_head_attention.default, x, x, x, *attention, mask, kind == 1, True, kind
+        layer = (*attention, True, False, 1e-5, *norms, *hidden, bias)
+        yield aten._transformer_encoder_layer_fwd.default, x, *layer, mask, kind
 
 
 def only_on_a_gpu(randn):
@@ -182,6 +196,8 @@ def calls(device):
         (aten._int_mm.default, (randn(40, 16) * 30).char(), (randn(48, 16) * 30).char().T),
         (aten.linalg_cross.default, randn(500, 3), randn(1, 3)),
         (aten._fft_c2c.default, torch.view_as_complex(randn(30, 64, 2)), [1], 1, False),
+        (aten.max_unpool2d.default, *aten.max_pool2d_with_indices(randn(6, 8, 8, 8), 2), [8, 8]),
+        *_fused_layers(randn),
         *_grid_samples(randn, device),
         *_losses(randn, device),
         *_grouped_products(randn, device),
@@ -197,7 +213,7 @@ def judge_twins(func, args, kwargs, devices, chooser):
 
     def spoil(outputs):
         names = [name for name, one in outputs.items() if one.numel()]
-        if "attention" in op.base:  # the others are padded, or are seeds and sizes
+        if "dot_product" in op.base:  # the others are padded, or are seeds and sizes
             names = names[: 3 if "backward" in op.base else 1]
         if op.bind(args, kwargs).get("training") is False:  # a GPU fills saved statistics that nothing specifies
             names = names[:1]

@@ -193,7 +193,7 @@ def recorded(step, seconds, options):
         began = time.perf_counter()
         recording = dispatchdbg.trace(path, **options).start()
         ends = []
-        for limit in (0, 0 if options.get("shadow") else seconds):  # one loop, as in a job: another line is a new stack
+        for limit in (0, seconds):  # one loop, as in a job: another line is a new stack
             each, count = timed(step, limit)
             ends.append(time.perf_counter())
         first = ends[0] - began
@@ -271,10 +271,9 @@ def compare(servers, workload, modes, rounds, seconds):
     modes = [mode for mode in modes if not (workload.startswith("cpu") and mode in APART)]
     for name in {mode if mode in APART else "" for mode in modes}:
         ask(servers[name], workload, None, 0)
-    for number in range(rounds):
+    for _ in range(rounds):
         for mode in modes:
-            if mode != "shadow" or not number:  # a step can take minutes
-                results[mode].append(ask(servers.get(mode, servers[""]), workload, mode, seconds))
+            results[mode].append(ask(servers.get(mode, servers[""]), workload, mode, seconds))
     base = statistics.median(result["step"] for result in results["nothing"])
     print(f"\n{workload}: {1000 * base:.1f} ms a step")
     for mode, rows in results.items():

@@ -335,6 +335,27 @@ def _per_plane(call: Call) -> list[Split]:
     return [Split([*_shared(call, call.first, range(call.first.dim() - spatial)), *long_planes.axes(call, spatial)])]
 
 
+@provides("splits", "max_unpool2d max_unpool3d")
+def _unpooling(call: Call) -> list[Split]:
+    return [Split(_shared(call, call.first, range(call.first.dim() - len(call["output_size"]))))]
+
+
+_MASK_OF_ALL_SAMPLES = 0  # a `mask_type`. The others have a row for each sample
+
+
+@provides("splits", "_native_multi_head_attention _transformer_encoder_layer_fwd")
+def _per_sequence(call: Call) -> list[Split]:
+    """The fast path of `nn.TransformerEncoder` in inference. Inside, it holds all the scores and the hidden layer."""
+    x, heads = call.first, call.get("num_heads", call.get("num_head"))
+    if x.dim() != 3 or (call["mask"] is not None and call["mask_type"] is None):
+        return []
+    names = ["src", "query", "key", "value", *call.result_names()]
+    names += ["mask"] * (call["mask_type"] != _MASK_OF_ALL_SAMPLES)
+    widest = max(heads * x.shape[1], *(tensor.shape[0] for name, tensor in call.tensors() if "weight" in name))
+    sequences = next(iter(call.op.parameters))
+    return [Split([Axis(len(x), dict.fromkeys(names, 0), cost=widest / x.shape[2], costly=sequences)])]
+
+
 @provides("splits", "im2col col2im pixel_shuffle pixel_unshuffle channel_shuffle")
 def _per_sample(call: Call) -> list[Split]:
     return [Split(_shared(call, call.first, [0]))] if call.first.dim() >= 3 + (call.op.base != "col2im") else []

@@ -1,4 +1,4 @@
-"""`grid_sample` and its gradients."""
+"""`grid_sample`, its gradients, and `affine_grid`."""
 
 import math
 from functools import partial
@@ -8,6 +8,7 @@ import torch
 from dispatchdbg.ops.call import Call, Outputs
 from dispatchdbg.ops.reference import direct_claims
 from dispatchdbg.ops.registry import Axis, Claim, Claims, Split, declare, provides
+from dispatchdbg.ops.rules.ranges import told
 from dispatchdbg.ops.slices import largest_slice
 
 _NEAREST, _BICUBIC = 1, 2
@@ -106,3 +107,28 @@ def _cubic_slopes(call: Call, outputs: Outputs) -> Claims:
     terms = torch.linalg.vector_norm(call["grad_output"] * _brightest(call), dim=1)[..., None]
     sides = torch.tensor(call["input"].shape[:1:-1], device=call.device)
     return claims | {grid: claims[grid]._replace(scale=6 * terms * sides / 2)}
+
+
+@provides("splits", "affine_grid_generator")
+def _by_sample_and_point(call: Call) -> list[Split]:
+    (count, _, *sides), result = call["size"], call.result_names()[0]
+    samples = Axis(count, {"theta": 0, result: 0}, lambda piece, kept: _with_size(piece, 0, kept))
+    ranges = (Axis(side, {result: 1 + at}, cut=partial(_smaller_grid, at)) for at, side in enumerate(sides))
+    return [Split([samples, *ranges])]
+
+
+def _with_size(call: Call, dim: int, size: int) -> Call:
+    return call.with_arguments(size=[*call["size"][:dim], size, *call["size"][dim + 1 :]])
+
+
+def _smaller_grid(at: int, piece: Call, run: range) -> Call:
+    """A range of one side is a whole side under a map that first shrinks and shifts the coordinate."""
+    assert piece.part
+    theta, side = piece["theta"].detach().to(torch.float64, copy=True), piece["size"][2 + at]
+    rank, corners = theta.shape[1], int(piece["align_corners"])
+    if not piece.part.terms:  # the shift may cancel terms that the kernel has rounded
+        piece = told(piece, scale=theta.abs().sum(-1).view(-1, *[1] * rank, rank), terms=rank + 1)
+    column = theta[..., rank - 1 - at]  # the last side comes first
+    theta[..., -1] += column * ((2 * run.start + len(run) - corners) / (side - corners) - 1)
+    column *= (len(run) - corners) / (side - corners)
+    return _with_size(piece.with_arguments(theta=theta), 2 + at, len(run))
