@@ -10,7 +10,7 @@ from dispatchdbg.model.coverage import Reason
 from dispatchdbg.ops import mismatch, reference, repetition, result_types, sparse
 from dispatchdbg.ops.arguments import dtype_name
 from dispatchdbg.ops.call import CPU, Call, Outputs
-from dispatchdbg.ops.mismatch import Mismatch
+from dispatchdbg.ops.mismatch import Mismatch, Positions
 from dispatchdbg.ops.precision import is_inexact, roundoff
 from dispatchdbg.ops.registry import Claim, Claims, is_elementwise, rule_for
 from dispatchdbg.ops.results import Results
@@ -89,15 +89,20 @@ class Comparison:
         name = blamed[0]
         claim = self.claims[name]
         ratio = self.tolerance.ratio(name, claim)
-        found = mismatch.of_values(
-            self._label(name), *claim[:2], self.tolerance.of(name, claim), ratio, self.results.positions.get(name)
-        )
+        allowed = self.tolerance.of(name, claim)
+        found = mismatch.of_values(self._label(name), *claim[:2], allowed, ratio, self._positions(name))
         drift = self.tolerance.drift(self.tolerance.dtype_of(name))
         if self.tolerance.sums_in_half:
             found.notes += self._signs_of_a_narrow_sum(name, claim, ratio > 1)
         elif drift > MOST_DRIFT and drift > repetition.relative_error(claim) and not self._spares_most(ratio > 1):
             found.notes.append("many of its terms are alike, and a running total of so many can drift this far")
         return Judgement(divergence=max(worst.values()), mismatch=found)
+
+    def _positions(self, name: str) -> Positions | None:
+        """A claim about some property of each element lies where the output of its shape does."""
+        positions, shape = self.results.positions, self.claims[name].actual.shape
+        alike = (own for own, output in self.results.outputs.items() if output.shape == shape)
+        return positions.get(name) or positions.get(next(alike, name))
 
     def _spares_most(self, wrong: torch.Tensor) -> bool:
         """Of a range whose elements share their totals. A total that had drifted would move them all."""

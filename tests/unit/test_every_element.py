@@ -131,6 +131,40 @@ def test_a_kernel_that_is_replaced_as_another_is_withdrawn_is_not_its_own_refere
         assert judge(aten.tanh.default, torch.ones(3)).mismatch
 
 
+def test_a_claim_about_each_element_names_its_place_in_the_whole_output():
+    pooled = aten.max_pool2d_with_indices(torch.randn(6, 8, 8, 8), 2)
+    with sliced_above(64):
+        spoiled = {"spoil": lambda out: out["0"][4, 5, 2, 3].add_(9), "devices": StandInDevices(256)}
+        found = judge(aten.max_unpool2d.default, *pooled, [8, 8], **spoiled)
+    assert found.mismatch.evidence["position"] == [4, 5, 2, 3]
+
+
+def test_a_factory_does_not_hold_the_tensor_that_gives_its_dtype():
+    like = torch.zeros(()).expand(1 << 20, 1 << 20)
+    assert_right(judge(aten.new_ones.default, like, [3, 4]))
+    assert judge(aten.new_ones.default, like, [3, 4], spoil=lambda out: out["0"][1].zero_()).mismatch
+
+
+@pytest.mark.parametrize("norm_first", [True, False])
+def test_a_fused_layer_may_use_either_form_of_gelu_and_no_other(norm_first):
+    torch.manual_seed(0)
+    x, layer = (
+        torch.randn(3, 9, 32),
+        torch.nn.TransformerEncoderLayer(32, 4, 64, 0, batch_first=True, norm_first=norm_first),
+    )
+    names = ["self_attn", "norm1", "norm2", "linear1", "linear2"]
+    weights = [one.detach() for name in names for one in layer.get_submodule(name).parameters()]
+    arguments = (x, 32, 4, *weights[:4], True, norm_first, 1e-5, *weights[4:])
+    for activation, is_right in [
+        (torch.nn.functional.gelu, True),
+        (lambda hidden: torch.nn.functional.gelu(hidden, approximate="tanh"), True),
+        (lambda hidden: hidden * torch.sigmoid(1.702 * hidden), False),
+    ]:
+        layer.activation = activation
+        judgement = judge(aten._transformer_encoder_layer_fwd.default, *arguments, gives=layer(x).detach())
+        assert (judgement.unchecked, judgement.note, not judgement.mismatch) == (None, None, is_right)
+
+
 def test_the_cpu_counts_what_each_piece_reads_again():
     image, grid = torch.randn(1, 1, 30, 30), torch.randn(1, 50, 50, 2)
     with sliced_above(64):

@@ -7,6 +7,7 @@ from dispatchdbg.ops.rules import (
     certificates,
     comparisons,
     formulas,
+    fused_layers,
     general,
     grid_sampling,
     linalg,
@@ -26,7 +27,7 @@ from dispatchdbg.ops.rules import (
 )
 
 __all__ = [
-    "attention", "axes", "binning", "certificates", "comparisons", "formulas", "general", "grid_sampling", "linalg",
-    "losses", "movement", "normalization", "optimizers", "partials", "products", "quantization", "random", "ranges",
-    "recurrent", "selection", "sparse_rows", "sums",
+    "attention", "axes", "binning", "certificates", "comparisons", "formulas", "fused_layers", "general",
+    "grid_sampling", "linalg", "losses", "movement", "normalization", "optimizers", "partials", "products",
+    "quantization", "random", "ranges", "recurrent", "selection", "sparse_rows", "sums",
 ]  # fmt: skip

@@ -12,7 +12,7 @@ from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.operator import leaves
 from dispatchdbg.ops.registry import Axis, Split, declare, provides
 from dispatchdbg.ops.rules import long_norms, long_planes, long_rows, ranges
-from dispatchdbg.ops.slices import elementwise_axes, largest_slice
+from dispatchdbg.ops.slices import GLANCE, elementwise_axes, largest_slice
 
 declare(
     """clone copy _to_copy fill zero where masked_fill zeros_like ones_like full_like rand_like randn_like randint_like
@@ -62,6 +62,14 @@ def _factory(call: Call) -> list[Split]:
             ]
         )
     ]
+
+
+@provides("equivalent", "new_zeros new_ones new_full")
+def _without_its_template(call: Call) -> Call | None:
+    """That gives only a dtype and a device, and no axis divides it."""
+    like = call["self"]
+    is_large = like.layout == torch.strided and not like.is_nested and like.numel() > GLANCE
+    return call.with_arguments(self=like.detach()[(slice(0),) * like.dim()]) if is_large else None
 
 
 @provides(
@@ -338,22 +346,6 @@ def _per_plane(call: Call) -> list[Split]:
 @provides("splits", "max_unpool2d max_unpool3d")
 def _unpooling(call: Call) -> list[Split]:
     return [Split(_shared(call, call.first, range(call.first.dim() - len(call["output_size"]))))]
-
-
-_MASK_OF_ALL_SAMPLES = 0  # a `mask_type`. The others have a row for each sample
-
-
-@provides("splits", "_native_multi_head_attention _transformer_encoder_layer_fwd")
-def _per_sequence(call: Call) -> list[Split]:
-    """The fast path of `nn.TransformerEncoder` in inference. Inside, it holds all the scores and the hidden layer."""
-    x, heads = call.first, call.get("num_heads", call.get("num_head"))
-    if x.dim() != 3 or (call["mask"] is not None and call["mask_type"] is None):
-        return []
-    names = ["src", "query", "key", "value", *call.result_names()]
-    names += ["mask"] * (call["mask_type"] != _MASK_OF_ALL_SAMPLES)
-    widest = max(heads * x.shape[1], *(tensor.shape[0] for name, tensor in call.tensors() if "weight" in name))
-    sequences = next(iter(call.op.parameters))
-    return [Split([Axis(len(x), dict.fromkeys(names, 0), cost=widest / x.shape[2], costly=sequences)])]
 
 
 @provides("splits", "im2col col2im pixel_shuffle pixel_unshuffle channel_shuffle")
