@@ -23,6 +23,7 @@ class Part:
     start: int = 0  # along the axis that was cut
     scale: torch.Tensor | float = 0.0  # the size of the terms that came before it, whose roundings it inherits
     terms: int = 0  # how many those are
+    neighbours: float = 0.0  # the size of other pieces' terms, where a kernel mixes their roundings with its own
     claims: "Callable[[Call, Outputs], Any] | None" = None  # in place of the rule's, if the op cannot compute the piece
 
 

@@ -9,6 +9,7 @@ import dispatchdbg
 from dispatchdbg.ops import stock
 from dispatchdbg.ops.reference_devices import Accelerator, ReferenceDevices
 from tests import oversized
+from tests.fourier import assert_uneven_batches_are_judged
 from tests.indivisible import assert_long_indexed_sums_are_judged, assert_undivided_calls_are_judged, calls, judge_twins
 from tests.judging import held_up_to, planted, sliced_above
 from tests.sparse_tables import assert_a_table_is_judged_without_a_dense_gradient
@@ -117,3 +118,17 @@ def test_the_check_leaves_the_programs_cached_blocks_alone(path):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_large_table_is_judged_without_a_dense_gradient(dtype):
     assert_a_table_is_judged_without_a_dense_gradient("cuda", dtype)
+
+
+def test_ffts_of_signals_of_very_different_sizes_are_judged():
+    assert_uneven_batches_are_judged("cuda", lambda: SmallPieces(1 << 12))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+def test_an_encoders_fast_path_with_gelu_is_clean(path, dtype):
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, activation="gelu", batch_first=True).to("cuda", dtype).eval()
+    x = torch.randn(16, 64, 256, device="cuda", dtype=dtype)
+    with torch.no_grad(), dispatchdbg.trace(path, shadow=True) as recording:
+        layer(x)
+    assert (recording.report.verdict, recording.report.notes, recording.report.coverage.checked) == ("clean", [], 1)

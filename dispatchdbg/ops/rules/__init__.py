@@ -7,6 +7,7 @@ from dispatchdbg.ops.rules import (
     certificates,
     comparisons,
     formulas,
+    fourier,
     fused_layers,
     general,
     grid_sampling,
@@ -27,7 +28,7 @@ from dispatchdbg.ops.rules import (
 )
 
 __all__ = [
-    "attention", "axes", "binning", "certificates", "comparisons", "formulas", "fused_layers", "general",
-    "grid_sampling", "linalg", "losses", "movement", "normalization", "optimizers", "partials", "products",
+    "attention", "axes", "binning", "certificates", "comparisons", "formulas", "fourier", "fused_layers",
+    "general", "grid_sampling", "linalg", "losses", "movement", "normalization", "optimizers", "partials", "products",
     "quantization", "random", "ranges", "recurrent", "selection", "sparse_rows", "sums",
 ]  # fmt: skip

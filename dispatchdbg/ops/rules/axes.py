@@ -125,11 +125,6 @@ def _rearranging(call: Call) -> list[Split]:
     return [Split([*_shared(call, call.first, _except(call.first, call["dims"])), *mirrored])] if call["dims"] else []
 
 
-@provides("splits", "_fft_r2c _fft_c2c _fft_c2r")
-def _per_signal(call: Call) -> list[Split]:
-    return [Split(_shared(call, call.first, _except(call.first, call["dim"])))]
-
-
 @provides("splits", "repeat")
 def _not_repeated(call: Call) -> list[Split]:
     x = call.first

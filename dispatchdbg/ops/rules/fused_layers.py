@@ -4,6 +4,7 @@ import torch
 from torch.nn import functional
 
 from dispatchdbg.ops.call import Call, Outputs
+from dispatchdbg.ops.precision import roundoff
 from dispatchdbg.ops.reference import direct_claims
 from dispatchdbg.ops.registry import Axis, Claim, Claims, Split, provides
 
@@ -47,4 +48,5 @@ def _either_gelu(call: Call, outputs: Outputs) -> Claims:
         normalized(x + feed_forward(functional.gelu(hidden, approximate=form), 2), 2, is_before=False)
         for form in ("none", "tanh")
     )
-    return {name: Claim(outputs[name], exact, slack=(exact - by_tanh).abs().nan_to_num(0.0, 0.0))}
+    of_constants = roundoff(torch.float32) * exact.abs().amax(-1, keepdim=True)  # they are float32's, even in float64
+    return {name: Claim(outputs[name], exact, slack=((exact - by_tanh).abs() + of_constants).nan_to_num(0.0, 0.0))}

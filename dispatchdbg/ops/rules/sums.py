@@ -1,7 +1,5 @@
 """Sums whose terms cancel, and sums that are added up in no fixed order."""
 
-import math
-
 import numpy as np
 import torch
 
@@ -14,7 +12,7 @@ from dispatchdbg.ops.sensitivity import REACH
 
 _KNOWN = ("cpu", "cuda")  # their reductions add in a fixed order, and keep float32 totals of half types
 
-declare("linspace arange range _fft_r2c _fft_c2c _fft_c2r", normwise=True)
+declare("linspace arange range", normwise=True)
 declare("_log_softmax logsumexp logcumsumexp", scale=lambda call: 1.0)  # the log of a sum that is near 1
 declare("_embedding_bag _embedding_bag_forward_only", gathers=("indices",))
 declare("sum nansum mean", pairwise=True)
@@ -23,7 +21,6 @@ declare(
     "sum mean",
     rerun=lambda call: call.result_names() if call.first.is_floating_point() and call.device.type in _KNOWN else [],
 )
-declare("_fft_r2c _fft_c2c _fft_c2r", longest=lambda call: 1)
 declare("_softmax _safe_softmax _log_softmax", summands=lambda call: call.first.double().softmax(call["dim"]))
 declare(
     """var std var_mean std_mean native_layer_norm native_layer_norm_backward native_group_norm
@@ -110,18 +107,6 @@ def _first_terms(call: Call) -> Outputs:
     return {
         name: tensor.abs().mul_(share) for name, tensor in leaves(results[0], call.first) if is_inexact(tensor.dtype)
     }
-
-
-@provides("norms", "_fft_r2c _fft_c2c _fft_c2r", linear=True)
-def _fourier_terms(call: Call) -> Outputs:
-    """Each coefficient has a term for every sample of its signal, turned but of the same size."""
-    x, dims = call.first, call["dim"]
-    if not (dims and x.numel()):
-        return {}
-    lengths, norm = [x.shape[dim] for dim in dims], torch.linalg.vector_norm(x, dim=dims, keepdim=True)
-    if "last_dim_size" in call.op.parameters:  # the input is half of a symmetric spectrum
-        lengths[-1], norm = call["last_dim_size"], norm * math.sqrt(2)
-    return {call.result_names()[0]: norm / math.prod(lengths) ** (call["normalization"] / 2)}
 
 
 @provides("wide_scale", "_log_softmax_backward_data")
