@@ -70,9 +70,8 @@ class Accelerator:
     def place_for_first_look(self, op: Operator) -> Place:
         """Larger pieces, since a first look holds half as many tensors, or a quarter for the simplest ops."""
         rule = rule_for(op)
-        is_lean = rule.lean or (
-            is_elementwise(op) and not (rule.reference or rule.scale or rule.wide_scale or op.random)
-        )
+        holds_more = rule.reference or rule.scale or rule.wide_scale or op.random or op.base.startswith("_foreach")
+        is_lean = rule.lean or (is_elementwise(op) and not holds_more)
         return Place(self.device, self.piece * (1 if self.piece == SMALLEST_PIECE else 4 if is_lean else 2))
 
     def is_too_slow_for(self, multiplications: float) -> bool:

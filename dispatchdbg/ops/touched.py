@@ -59,6 +59,8 @@ class Rows:
             return None
         if any(index.dtype not in (torch.int32, torch.int64) or index.numel() > LARGE for index in indices.values()):
             return None
+        if not all(-len(shape) <= dim < len(shape) for dim in indices):  # the op is about to raise
+            return None
         dim = max(indices, key=shape.__getitem__)
         rows = cls(call, table, dim, shape[dim], indices[dim])
         others = (tensor.numel() for name, tensor in call.tensors() if name != table)

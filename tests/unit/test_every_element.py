@@ -117,8 +117,8 @@ def test_the_accelerator_gets_an_optimizers_list_as_a_few_long_tensors():
             assert_right(judge(aten._foreach_mul_.ScalarList, tensors, scalars, devices=StandInDevices(256)))
         return [len(made.args[0].call.first) for made in spy.call_args_list]
 
-    assert lengths_of_lists([2.0] * 50) == [1, 1]
-    assert lengths_of_lists([2.0] * 49 + [3.0]) == [25, 25]
+    assert lengths_of_lists([2.0] * 50) == [1] * 5
+    assert lengths_of_lists([2.0] * 49 + [3.0]) == [12, 12, 12, 12, 2]
 
 
 def test_a_kernel_that_is_replaced_as_another_is_withdrawn_is_not_its_own_reference():

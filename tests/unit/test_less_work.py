@@ -116,3 +116,20 @@ def test_a_repeated_call_is_checked_once_but_not_if_only_its_result_repeats(path
 @pytest.mark.parametrize("fault", [None, 20_000, 99_999], ids=["healthy", "in an updated row", "in another row"])
 def test_the_shadow_of_a_sparse_update(path, fault):
     lookups.assert_the_shadow_widens_only_the_rows(path, "cpu", fault)
+
+
+def test_the_shadow_goes_on_after_a_malformed_lookup_in_a_large_table(path):
+    table, rows = torch.zeros(140_000, 32), torch.tensor([3, 5])
+    with dispatchdbg.trace(path, shadow=True) as recording:
+        for malformed in (
+            lambda: table.index_select(2, rows),
+            lambda: torch.ops.aten.index(table, [rows, rows, rows]),
+            lambda: table.index_add_(-3, rows, table[:2].clone()),
+            lambda: table.index_add_(0, rows, torch.ones(3, 7)),
+            lambda: table.gather(0, rows),
+        ):
+            with pytest.raises((IndexError, RuntimeError)):
+                malformed()
+        checked = table[rows].neg()
+    assert not checked.any() and not recording.report.findings
+    assert dispatchdbg.load(path).table["op"].to_pylist()[-1] == "aten.neg.default"
