@@ -87,6 +87,22 @@ def pooling():
     return aten.max_pool2d_with_indices.default, (0, 0, 9_001, 77), lambda: functional.max_pool2d(plane, 3, 2)
 
 
+def warping():
+    """Of one volume, as in image registration."""
+    volume, theta = torch.rand(1, 1, 360, 360, 360, device="cuda"), torch.eye(3, 4, device="cuda")[None] * 0.9
+
+    def run():
+        return functional.grid_sample(volume, functional.affine_grid(theta, volume.shape, False), align_corners=False)
+
+    return aten.grid_sampler_3d.default, (0, 0, 133, 72, 11), run
+
+
+def fourier():
+    """Of one volume, which has no pieces."""
+    volume = torch.randn(520, 520, 520, device="cuda")
+    return aten._fft_r2c.default, (192, 208, 11), lambda: torch.fft.rfftn(volume)
+
+
 def shadowed(run):
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         began = time.perf_counter()
@@ -106,14 +122,14 @@ def main():
     stock.remember()
     missed = []
     past_32_bits = (arange, full, causal_attention, masked_attention, convolution, scan)
-    for make in (*past_32_bits, softmax, indexed_sum, group_norm, pooling):
+    for make in (*past_32_bits, softmax, indexed_sum, group_norm, pooling, warping, fourier):
         if sys.argv[1:] and make.__name__ not in sys.argv[1:]:
             continue
         func, at, run = make()
 
         def spoil(result, *_, at=at):
             tensor = result[0] if isinstance(result, tuple) else result
-            if tensor.dtype != torch.float64 and all(map(operator.lt, at, tensor.shape)):
+            if tensor.dtype not in (torch.float64, torch.complex128) and all(map(operator.lt, at, tensor.shape)):
                 tensor[at] = -6e4
             return result
 
