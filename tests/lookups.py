@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dispatchdbg
-from dispatchdbg.ops import reference, sparse, stock, touched
+from dispatchdbg.ops import reference, sparse, stock
 from tests import small_ops
 from tests.judging import planted
 
@@ -48,7 +48,7 @@ def assert_only_the_rows_are_widened(path, device):
         found = small_ops.replayed(path)[0].conclusions
     assert (found.findings, dict(found.coverage.unchecked), found.coverage.sampled) == ([], {}, 0)
     indexing = [call.args[0] for call in widen.call_args_list if not call.args[0].op.base.endswith("zeros")]
-    assert max(tensor.numel() for call in indexing for _, tensor in call.tensors()) < touched.LARGE / 100
+    assert max(tensor.numel() for call in indexing for _, tensor in call.tensors()) < reference.LARGE_TABLE / 100
 
 
 def assert_the_shadow_widens_only_the_rows(path, device, fault):
@@ -76,7 +76,7 @@ def assert_the_shadow_widens_only_the_rows(path, device, fault):
     assert (dict(recording.report.coverage.unchecked), recording.report.coverage.sampled) == ({}, 0)
     if device == "cpu" and fault is None:
         held = (sparse.values_of(tensor) for call in widen.call_args_list for _, tensor in call.args[0].tensors())
-        assert max(tensor.numel() for tensor in held) < touched.LARGE / 100
+        assert max(tensor.numel() for tensor in held) < reference.LARGE_TABLE / 100
 
 
 def assert_faults_are_placed(path, device, name, *, elsewhere):

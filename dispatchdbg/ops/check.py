@@ -68,7 +68,7 @@ class Check:
         self._readable = all(tensor.layout == torch.strided or sparse.is_sparse(tensor) for tensor in tensors)
         # What an op leaves alone is read after it, when its outputs can help to choose the slices.
         if self._readable and any(call.tensors(*_WRITTEN)):
-            with stock.in_use(self._op):
+            with stock.in_use():
                 self._before_writes()
         self._rerun = Rerun.of(call) if reruns else None
 
@@ -139,7 +139,7 @@ class Check:
 
     def judge(self, outputs: Outputs) -> Judgement:
         try:
-            with stock.in_use(self._op):
+            with stock.in_use():
                 return self._verdict(outputs)
         except NoReference as refusal:
             return Judgement(unchecked=refusal.reason)
@@ -245,10 +245,8 @@ class Check:
 
 def cheapest_form(call: Call) -> Call:
     """The call, or one with the same outputs that its rule offers."""
-    if (equivalent := rule_for(call.op).equivalent) is None:
-        return call
-    with stock.in_use(call.op):
-        return equivalent(call) or call
+    equivalent = rule_for(call.op).equivalent
+    return (equivalent(call) if equivalent else None) or call
 
 
 def _is_unusual(tensor: torch.Tensor) -> bool:

@@ -35,7 +35,7 @@ def glance(subject: Subject) -> Judgement:
 
 
 def _glance_at_the_largest_member(subject: Subject, split: Split) -> list[Piece]:
-    """The accelerator's reference gets no list, so a fault that it shares would show in any member."""
+    """The accelerator's reference gets one tensor at a time, so a fault that it shares would show in any member."""
     members = subject.call.first
     at = max(range(len(members)), key=lambda at: members[at].numel())
     tensors = {name: tensor for name, tensor in subject.tensors.items() if member_of(name) in (at, None)}

@@ -20,7 +20,8 @@ from dispatchdbg.ops.registry import Claim, Claims, NoReference, claims_of, rule
 from dispatchdbg.torch_compat import decomposition_table
 
 MOST_WHOLE = 1 << 27  # elements of a tensor that is held whole in float64 without asking for the free memory
-_LARGE_TABLE = 1 << 20  # positions of a sparse tensor
+LARGE_TABLE = 1 << 20  # elements. An op that touches few of them is checked on those alone
+MOST_SHARE = 1 / 8  # that counts as few
 _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
 
 
@@ -174,7 +175,7 @@ def stores_little(tensor: torch.Tensor) -> bool:
     """Whether it is sparse, and would cost far more as a dense tensor."""
     if not sparse.is_sparse(tensor):
         return False
-    return tensor.numel() > min(max(_LARGE_TABLE, 8 * sparse.values_of(tensor).numel()), MOST_WHOLE)
+    return tensor.numel() > min(max(LARGE_TABLE, sparse.values_of(tensor).numel() / MOST_SHARE), MOST_WHOLE)
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

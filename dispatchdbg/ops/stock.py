@@ -4,9 +4,9 @@ A replaced kernel serves float64 too, so it would be its own reference, and woul
 """
 
 import contextlib
-from collections.abc import Iterator
-from functools import cache, lru_cache
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -66,20 +66,39 @@ def _forms(family: str) -> list[str]:
     return [f"{ending}.{name}".removesuffix(".default") for ending, name in overloads]
 
 
-def in_use(op: Operator | None = None) -> contextlib.AbstractContextManager[Any]:
-    """Going through all the kernels takes as long as checking a small op.
+class RegistrationWatch:
+    """Going through all the kernels takes as long as checking a small op. While it is entered, `in_use` seldom must.
 
-    Given the op under test, it does so only if that op's own kernel, or the number of kernels, has changed.
+    Whoever enters it sees to it that `kernel_registered` stands in for `torch.library.Library.impl`.
     """
-    registered = torch_compat.python_kernels()
-    if op is None or not _keys_of(op.family, *_BACKENDS).isdisjoint(registered):
-        _has_replacements.cache_clear()
-    return _restoring() if _has_replacements(len(registered), len(_KEYS)) else contextlib.nullcontext()
+
+    current: ClassVar["RegistrationWatch | None"] = None
+
+    def __init__(self) -> None:
+        self.harmless_count: int | None = None  # of the registered kernels, when none of them replaced a stock one
+
+    def __enter__(self) -> Self:
+        RegistrationWatch.current = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        RegistrationWatch.current = None
+
+    def kernel_registered(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self.harmless_count = None
 
 
-@lru_cache(1)
-def _has_replacements(*_counts: int) -> bool:
-    return not _KEYS.isdisjoint(torch_compat.python_kernels())
+def in_use() -> contextlib.AbstractContextManager[Any]:
+    registered, watch = torch_compat.python_kernels(), RegistrationWatch.current
+    if not (watch and watch.harmless_count == len(registered)):
+        if not _KEYS.isdisjoint(registered):
+            return _restoring()
+        if watch:
+            watch.harmless_count = len(registered)
+    return contextlib.nullcontext()
 
 
 @contextlib.contextmanager

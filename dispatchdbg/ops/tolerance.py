@@ -183,7 +183,7 @@ class Tolerance:
         is_dense = not any(map(reference.stores_little, self._outputs.values()))
         if is_known := self._has_closed_form and self._inputs_are_finite and is_dense:
             yield from self._in_closed_form()
-        if not (is_known and (self._rule.products or self._rule.linear)):
+        if not (is_known and (self._rule.products or self._rule.needs_no_noise)):
             yield from (sensitivity.elementwise if self._elementwise else sensitivity.by_noise)(*given)
         if self.longest > SHORT_SUM and self._own.op.family in traits.LONG_SUMS:
             yield sensitivity.combine(self.sensitivity, sensitivity.of_partial_sums(*given), torch.maximum)
@@ -255,7 +255,8 @@ class Tolerance:
             return claim.actual.new_zeros((), dtype=torch.float64) + (0.0 if claim.slack is None else claim.slack)
         size = claim.expected.to(widened(claim.expected.dtype)).abs().nan_to_num_(0.0, 0.0)
         if self._rule.normwise and size.numel() and size.dim():
-            size = size.amax(tuple(range(-min(size.dim(), 2), 0)), keepdim=True)
+            dims = (-2, -1, *(self._rule.mixed_dims(self._own) if self._rule.mixed_dims else ()))
+            size = size.amax(sorted({dim % size.dim() for dim in dims}), keepdim=True)
         relative, terms = self._parts(name, claim)
         return weighted_sum([*terms, (size, relative)])
 

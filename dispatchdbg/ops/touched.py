@@ -10,10 +10,8 @@ from dispatchdbg.ops import slices, stock
 from dispatchdbg.ops.arithmetic import same
 from dispatchdbg.ops.call import CPU, Call, Outputs
 from dispatchdbg.ops.check import Check, Judgement, cheapest_form
-from dispatchdbg.ops.reference import fits_on_host, to_host
+from dispatchdbg.ops.reference import LARGE_TABLE, MOST_SHARE, fits_on_host, to_host
 
-LARGE = 1 << 20  # elements of a table
-_MOST_SHARE = 1 / 8  # of its rows
 _MOST_DOWNLOADS = 256  # runs of rows. Beyond that, an accelerator is quicker to check the whole call itself
 _LOOKUPS = frozenset({"embedding", "index_select", "gather", "index", "_unsafe_index"})
 _WRITES = frozenset(
@@ -37,10 +35,11 @@ MakeCheck = Callable[[Call], Check]
 class Rows:
     """The rows of a table, along one dimension, that a call indexes. `call` is the same call on a table of those."""
 
-    def __init__(self, whole: Call, table: str | None, dim: int, size: int, index: torch.Tensor) -> None:
+    def __init__(self, whole: Call, table: str | None, dim: int, size: int, index_name: str) -> None:
+        index = dict(whole.tensors())[index_name]
         self.table, self._dim, self._size = table, dim, size
         self._rows, inverse = np.unique(to_host(index).numpy() % size, return_inverse=True)
-        self._index, self._whole = index, whole
+        self._index_name, self._whole = index_name, whole
         self._renumbered = torch.from_numpy(inverse.reshape(index.shape)).to(index.dtype)
         breaks = np.flatnonzero(np.diff(self._rows) > 1) + 1
         self._runs = [(int(run[0]), len(run)) for run in np.split(self._rows, breaks)]
@@ -52,29 +51,33 @@ class Rows:
             return None
         table = {"embedding": "weight", _GRADIENT: None}.get(call.op.family, "self")
         shape = call[table].shape if table else (call["num_weights"], *call["grad_output"].shape[-1:])
-        given = call.get("indices", call.get("index"))
+        given = call[argument := "indices" if "indices" in call.op.parameters else "index"]
         listed = list(enumerate(given)) if isinstance(given, list) else [(call.get("dim", 0), given)]
         indices = {dim: index for dim, index in listed if index is not None}
-        if np.prod(shape) < LARGE or not indices:
+        if np.prod(shape) < LARGE_TABLE or not indices:
             return None
-        if any(index.dtype not in (torch.int32, torch.int64) or index.numel() > LARGE for index in indices.values()):
+        if any(
+            index.dtype not in (torch.int32, torch.int64) or index.numel() > LARGE_TABLE for index in indices.values()
+        ):
             return None
         if not all(-len(shape) <= dim < len(shape) for dim in indices):  # the op is about to raise
             return None
         dim = max(indices, key=shape.__getitem__)
-        rows = cls(call, table, dim, shape[dim], indices[dim])
+        rows = cls(call, table, dim, shape[dim], f"{argument}[{dim}]" if isinstance(given, list) else argument)
         others = (tensor.numel() for name, tensor in call.tensors() if name != table)
         selected = indices[dim].numel() * np.prod(shape) // shape[dim]
-        is_quicker = call.device == CPU or (len(rows._runs) <= _MOST_DOWNLOADS and max(selected, *others) <= LARGE)
-        return rows if is_quicker and len(rows._rows) <= _MOST_SHARE * shape[dim] else None
+        is_quicker = call.device == CPU or (
+            len(rows._runs) <= _MOST_DOWNLOADS and max(selected, *others) <= LARGE_TABLE
+        )
+        return rows if is_quicker and len(rows._rows) <= MOST_SHARE * shape[dim] else None
 
     def call(self) -> Call:
         def on_host(name: str, tensor: torch.Tensor) -> torch.Tensor:
             if name == self.table:
                 return self.of_table(tensor)
-            return self._renumbered if tensor is self._index else to_host(tensor)
+            return self._renumbered if name == self._index_name else to_host(tensor)
 
-        call = self._whole.map(on_host)
+        call = self._whole.map_leaves(on_host)
         if self.table is None:
             padding = np.flatnonzero(self._rows == call["padding_idx"])
             return call.with_arguments(num_weights=len(self._rows), padding_idx=int(padding[0]) if len(padding) else -1)
@@ -103,9 +106,8 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 def check_of(call: Call, make: MakeCheck, make_exhaustive: MakeCheck, *, rest_is_guarded: bool) -> Check | None:
     """None if the whole call is to be checked.
 
-    With `rest_is_guarded`, the caller sees to it that a write in place changes nothing else in the table. Without, the
-    CPU compares the rest with a copy. An accelerator is as quick to check all of it, and a table that is checked whole
-    has an expectation, which explains digests.
+    `rest_is_guarded` says that the caller sees to it that a write in place changes nothing else in the table.
+    Otherwise the rest is compared with a copy, which pays only on the CPU, for a table that it would not check whole.
     """
     is_on_cpu = call.device == CPU
     call = cheapest_form(call) if is_on_cpu else call
@@ -136,7 +138,7 @@ class _WriteCheck(Check):
     ) -> None:
         """`is_overwritten` is about `call`'s table. The other rows are then the caller's to guard."""
         self._whole, self._rows, self._few, self._make_exhaustive = call, rows, few, make_exhaustive
-        self._op, self._check, self._is_overwritten = call.op, make(few), is_overwritten
+        self._check, self._is_overwritten = make(few), is_overwritten
 
     def _verdict(self, outputs: Outputs) -> Judgement:
         ((name, table),), call = outputs.items(), self._whole

@@ -12,7 +12,7 @@ from dispatchdbg.devices.base import Backend
 from dispatchdbg.devices.cuda.plain import is_capturing_here
 from dispatchdbg.model.patterns import Call
 from dispatchdbg.model.version import untested_torch
-from dispatchdbg.ops import dispatch, flags
+from dispatchdbg.ops import dispatch, flags, stock
 from dispatchdbg.record.callsite import frames
 from dispatchdbg.record.core import Observer, Recorder
 from dispatchdbg.record.hooks import table
@@ -115,6 +115,8 @@ class Attachment:
         self._install(Group.AUTOGRAD, AutogradHooks(front_end, backward_shadow))
         if isinstance(front_end, RecordingMode):
             self._undo.enter_context(dispatch.watching_autocast())
+            if options.shadow:
+                self._install(Group.KERNELS, self._undo.enter_context(stock.RegistrationWatch()))
             if torch_compat.GUARDS_SEE_MODES:
                 self._install(Group.GUARDS, inductor)
         if not torch_compat.COMPILES_UNDER_A_MODE:

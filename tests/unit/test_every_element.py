@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
+import dispatchdbg
 from dispatchdbg.ops import reference, stock
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.comparison import Comparison
@@ -121,14 +122,27 @@ def test_the_accelerator_gets_an_optimizers_list_as_a_few_long_tensors():
     assert lengths_of_lists([2.0] * 49 + [3.0]) == [12, 12, 12, 12, 2]
 
 
-def test_a_kernel_that_is_replaced_as_another_is_withdrawn_is_not_its_own_reference():
-    stock.remember()
-    with torch.library._scoped_library("withdrawn", "FRAGMENT") as library:
-        library.define("twice(Tensor x) -> Tensor")
-        library.impl("twice", lambda x: x * 2, "CPU")
-        assert_right(judge(aten.tanh.default, torch.ones(3)))
-    with planted(aten.tanh.default, lambda result, _: result + 1):
-        assert judge(aten.tanh.default, torch.ones(3)).mismatch
+def test_the_shadow_sees_a_kernel_that_is_replaced_as_another_is_withdrawn(path):
+    x = torch.ones(3)
+    with dispatchdbg.trace(path, shadow=True) as recording:
+        with torch.library._scoped_library("withdrawn", "FRAGMENT") as library:
+            library.define("twice(Tensor x) -> Tensor")
+            library.impl("twice", lambda x: x * 2, "CPU")
+            x.tanh()
+        with planted(aten.tanh.default, lambda result, _: result + 1):
+            x.tanh()
+    assert [finding.op for finding in recording.report.findings] == ["aten.tanh.default"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("size", [(1, 3, 224, 224), (2, 1, 225, 31), (1, 1, 9, 40, 101)], ids=str)
+def test_the_grid_of_the_identity_is_right_near_its_centre(dtype, size):
+    theta = torch.eye(len(size) - 2, len(size) - 1, dtype=dtype).repeat(size[0], 1, 1)
+    for corners in (True, False):
+        assert_right(judge(aten.affine_grid_generator.default, theta, size, corners))
+    assert judge(
+        aten.affine_grid_generator.default, theta, size, True, gives=aten.affine_grid_generator(theta * 1.2, size, True)
+    ).mismatch
 
 
 def test_a_claim_about_each_element_names_its_place_in_the_whole_output():

@@ -40,3 +40,13 @@ def test_two_signals_may_share_their_roundings_only_where_a_length_has_a_large_p
     assert (not judged(both).mismatch) == is_right
     both[3, 0, 100] += 1
     assert judged(both).mismatch
+
+
+@pytest.mark.parametrize(
+    ("shape", "mean"), [((2, 60, 50, 70), 0), ((4, 3, 100, 100), 100), ((3, 224, 224), 0)], ids=str
+)
+def test_a_large_mean_is_rounded_along_every_transformed_dimension(shape, mean):
+    x, dims = torch.rand(shape) + mean, list(range(len(shape)))
+    assert judge(aten._fft_r2c.default, x, dims, 0, True).divergence < 1
+    error = float(x.sum()) / 1000
+    assert judge(aten._fft_r2c.default, x, dims, 0, True, spoil=lambda out: out["0"][1, 2, 3].add_(error)).mismatch

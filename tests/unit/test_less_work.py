@@ -127,9 +127,17 @@ def test_the_shadow_goes_on_after_a_malformed_lookup_in_a_large_table(path):
             lambda: table.index_add_(-3, rows, table[:2].clone()),
             lambda: table.index_add_(0, rows, torch.ones(3, 7)),
             lambda: table.gather(0, rows),
+            lambda: torch.add(0, table.to_sparse(1)),
         ):
             with pytest.raises((IndexError, RuntimeError)):
                 malformed()
         checked = table[rows].neg()
     assert not checked.any() and not recording.report.findings
     assert dispatchdbg.load(path).table["op"].to_pylist()[-1] == "aten.neg.default"
+
+
+def test_one_tensor_may_index_two_dimensions_of_a_large_table(path):
+    table, places = torch.randn(1024, 1024), torch.arange(100, 164)
+    with dispatchdbg.trace(path, shadow=True) as recording:
+        diagonal = table[places, places]
+    assert recording.report.verdict == "clean" and torch.equal(diagonal, table.diagonal()[100:164])

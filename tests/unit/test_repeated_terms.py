@@ -146,3 +146,21 @@ def test_a_product_in_half_precision_may_round_the_halves_of_such_a_sum():
     total = sum(half.float().sum(0, keepdim=True).half() for half in rows.chunk(2))
     assert_right(judge(*call, gives=total))
     assert judge(*call, gives=total - rows[-16:].sum(0)).mismatch
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_constant_channel_has_the_variance_of_its_drifted_mean(channels_last):
+    def normalized(**how):
+        x = (
+            torch.full((50, 3, 10, 10), 3.3).to(memory_format=torch.channels_last)
+            if channels_last
+            else torch.full((5000, 3), 3.3)
+        )
+        x[:, 1] = torch.randn(x[:, 1].shape)
+        return judge(
+            aten.native_batch_norm.default, x, None, None, torch.zeros(3), torch.zeros(3), True, 0.1, 1e-5, **how
+        )
+
+    assert_right(normalized())
+    assert normalized(spoil=lambda outputs: outputs["2"][1].mul_(1.002)).mismatch
+    assert normalized(spoil=lambda outputs: outputs["2"][0].mul_(1.1)).mismatch

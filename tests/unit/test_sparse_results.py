@@ -54,3 +54,17 @@ def test_a_cast_rounds_each_duplicate_by_itself():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_large_table_is_judged_without_a_dense_gradient(dtype):
     assert_a_table_is_judged_without_a_dense_gradient("cpu", dtype)
+
+
+@pytest.mark.parametrize("func", [aten.add.Tensor, aten.sub.Tensor, aten.sub_.Tensor], ids=str)
+@pytest.mark.parametrize("sparse_dims", [1, 2])
+def test_a_position_that_is_stored_many_times_gets_the_tolerance_of_a_sum(func, sparse_dims):
+    table, positions = torch.randn(100, 4, 16), torch.randint(3, (sparse_dims, 4000))
+    other = torch.sparse_coo_tensor(
+        positions, torch.randn(4000, *table.shape[sparse_dims:]), table.shape, check_invariants=True
+    )
+    assert_right(judge(func, table.clone(), other, alpha=0.3))
+    spoiled = judge(
+        func, table, other, alpha=0.3, spoil=lambda outputs: next(iter(outputs.values()))[1, 2, 3].add_(0.1)
+    )
+    assert spoiled.mismatch.evidence["position"] == [1, 2, 3]

@@ -13,7 +13,7 @@ _REAL = "_fft_r2c _fft_c2r"
 _ALL = f"{_REAL} _fft_c2c"
 _LARGEST_RADIX = 127  # of cuFFT. For a length with a larger prime factor it uses Bluestein's algorithm
 
-declare(_ALL, normwise=True, longest=lambda call: 1)
+declare(_ALL, normwise=True, mixed_dims=lambda call: call["dim"], longest=lambda call: 1)
 
 
 def _is_from_half_a_spectrum(call: Call) -> bool:
@@ -32,7 +32,7 @@ def _norm_of_terms(call: Call, order: int) -> torch.Tensor:
     return norm * float(mirrored / math.prod(_lengths(call)) ** (call["normalization"] / 2))
 
 
-@provides("norms", _ALL, linear=True)
+@provides("norms", _ALL, needs_no_noise=True)
 def _terms(call: Call) -> Outputs:
     return {call.result_names()[0]: _norm_of_terms(call, 2)} if call["dim"] and call.first.numel() else {}
 
@@ -48,7 +48,8 @@ def _has_large_prime_factor(length: int) -> bool:
 def _largest_signal(call: Call) -> float:
     """For Bluestein's algorithm, cuFFT packs two real signals into a complex one. Each gets the other's roundings.
 
-    Those were up to 1.2 roundings of the other's 1-norm for a real input, and up to 8 for a real output.
+    Those were up to 1.2 roundings of the other's 1-norm for a real input, and up to 8 for a real output. Which two
+    are paired is cuFFT's to choose, so the largest of the batch stands for any.
     """
     if call.part and call.part.neighbours:
         return call.part.neighbours

@@ -117,6 +117,13 @@ def _by_sample_and_point(call: Call) -> list[Split]:
     return [Split([samples, *ranges])]
 
 
+@provides("scale", "affine_grid_generator")
+def _map_terms(call: Call) -> torch.Tensor:
+    """A coordinate is stepped to from -1 or 1, so even one near 0 is off by a rounding of 1."""
+    theta: torch.Tensor = call["theta"]
+    return theta.abs().sum(-1).view(len(theta), *[1] * theta.shape[1], theta.shape[1])
+
+
 def _with_size(call: Call, dim: int, size: int) -> Call:
     return call.with_arguments(size=[*call["size"][:dim], size, *call["size"][dim + 1 :]])
 
@@ -127,7 +134,7 @@ def _smaller_grid(at: int, piece: Call, run: range) -> Call:
     theta, side = piece["theta"].detach().to(torch.float64, copy=True), piece["size"][2 + at]
     rank, corners = theta.shape[1], int(piece["align_corners"])
     if not piece.part.terms:  # the shift may cancel terms that the kernel has rounded
-        piece = told(piece, scale=theta.abs().sum(-1).view(-1, *[1] * rank, rank), terms=rank + 1)
+        piece = told(piece, scale=_map_terms(piece.with_arguments(theta=theta)), terms=rank + 1)
     column = theta[..., rank - 1 - at]  # the last side comes first
     theta[..., -1] += column * ((2 * run.start + len(run) - corners) / (side - corners) - 1)
     column *= (len(run) - corners) / (side - corners)

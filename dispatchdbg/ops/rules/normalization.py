@@ -5,8 +5,10 @@ import math
 import torch
 
 from dispatchdbg.ops.call import Call, Outputs
+from dispatchdbg.ops.precision import roundings, roundoff
 from dispatchdbg.ops.reference import named
 from dispatchdbg.ops.registry import provides
+from dispatchdbg.ops.tolerance import MOST_DRIFT
 
 aten = torch.ops.aten
 _BATCH_NORMS = """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training cudnn_batch_norm
@@ -74,6 +76,20 @@ def _batch_terms(call: Call) -> Outputs:
         return named(call, of_result)
     terms, running, share = named(call, of_result, of_mean), call.get("running_mean"), _momentum(call)
     return terms if running is None else terms | {"running_mean": (share * of_mean).hypot((1 - share) * running)}
+
+
+@provides("slow_scale", _BATCH_NORMS)
+def _constant_channels(call: Call) -> Outputs:
+    """The running total of a channel's equal values drifts, and its variance is then the square of the mean's error."""
+    x, unit = call["input"], roundoff(torch.float32)
+    if not (_is_training(call) and x.numel()) or (call.part and call.part.claims):  # a range lacks the statistics
+        return {}
+    mean, variance, inverse = _statistics(call)
+    spurious = (mean * min(x.numel() / x.shape[1] * unit / 2, MOST_DRIFT)).square()
+    spurious = spurious.where(variance <= 4 * spurious, 0)
+    errors = named(call, None, None, inverse - (inverse**-2 + spurious).rsqrt())
+    errors["running_var"] = _momentum(call) * spurious
+    return {name: error / (roundings(unit) * unit) for name, error in errors.items()}
 
 
 @provides("reference", "cudnn_batch_norm_backward miopen_batch_norm_backward batch_norm_backward")

@@ -1,10 +1,10 @@
-"""What a sparse optimizer does to a large table. A sparse call has no pieces, so these are restated without one."""
+"""Ops between a sparse tensor and a dense one, restated so that their check follows the stored positions."""
 
 from dataclasses import replace
 
 import torch
 
-from dispatchdbg.ops import reference, sparse
+from dispatchdbg.ops import reference, sparse, stock
 from dispatchdbg.ops.call import Call
 from dispatchdbg.ops.operator import operator_of
 from dispatchdbg.ops.registry import provides
@@ -12,34 +12,45 @@ from dispatchdbg.ops.registry import provides
 aten = torch.ops.aten
 
 
-def _rows(table: torch.Tensor, other: object) -> torch.Tensor | None:
-    """On the host: the rows that `other` stores, if it is a few valid ones of a large dense table."""
-    if not (isinstance(other, torch.Tensor) and other.layout == torch.sparse_coo and reference.stores_little(other)):
+def _positions(table: object, other: object) -> torch.Tensor | None:
+    """On the host: the indices of `other`, if it is a COO tensor that fits the dense `table`."""
+    if not (isinstance(table, torch.Tensor) and isinstance(other, torch.Tensor) and other.layout == torch.sparse_coo):
         return None
-    if table.layout != torch.strided or (table.shape, table.dtype) != (other.shape, other.dtype):
+    if table.layout != torch.strided or table.is_nested or (table.shape, table.dtype) != (other.shape, other.dtype):
         return None
     indices = reference.to_host(sparse.parts(other)["indices"])
-    return indices[0] if len(indices) == 1 and ((indices >= 0) & (indices < len(table))).all() else None
+    is_valid = all(((row >= 0) & (row < size)).all() for row, size in zip(indices.numpy(), table.shape, strict=False))
+    return indices if is_valid and indices.numel() else None
 
 
-@provides("equivalent", "add")
+@provides("equivalent", "add sub")
 def _as_an_indexed_sum(call: Call) -> Call | None:
-    if "out" in call.arguments or _rows(table := call["self"], call["other"]) is None:
+    """That also has the tolerance of a sum, which a position needs if it is stored many times."""
+    table, other = call["self"], call["other"]
+    if "out" in call.arguments or _positions(table, other) is None or not table.is_floating_point():
         return None
-    indices, values = sparse.parts(call["other"]).values()
-    op = operator_of(aten.index_add_.default if call.op.is_in_place else aten.index_add.default)
-    return Call(op, {"self": table, "dim": 0, "index": indices[0], "source": values, "alpha": call["alpha"]})
+    if other.is_coalesced() and not reference.stores_little(other):
+        return None
+    indices, values = sparse.parts(other.detach()).values()
+    alpha, is_in_place = call["alpha"] * (1 if call.op.family == "add" else -1), call.op.is_in_place
+    if len(indices) == 1:
+        op = operator_of(aten.index_add_.default if is_in_place else aten.index_add.default)
+        return Call(op, {"self": table, "dim": 0, "index": indices[0], "source": values, "alpha": alpha})
+    op = operator_of(aten.index_put_.default if is_in_place else aten.index_put.default)
+    with stock.in_use():
+        return Call(op, {"self": table, "indices": list(indices), "values": values * alpha, "accumulate": True})
 
 
 @provides("equivalent", "sparse_mask")
 def _on_the_chosen_rows(call: Call) -> Call | None:
     """The host selects them, since the device's indexing kernel may have the very fault that is being looked for."""
-    table, mask = call["self"].detach(), call["mask"]
-    if "out" in call.arguments or (rows := _rows(table, mask)) is None or not mask.is_coalesced():
+    table, mask = call["self"], call["mask"]
+    if "out" in call.arguments or not reference.stores_little(mask) or (positions := _positions(table, mask)) is None:
         return None
-    if not (table.is_cpu or reference.fits_on_host(table.nbytes)):
+    if not mask.is_coalesced() or not (table.is_cpu or reference.fits_on_host(table.nbytes)):
         return None
-    return replace(call, through=_with_values).with_arguments(self=reference.to_host(table)[rows])
+    with stock.in_use():
+        return replace(call, through=_with_values).with_arguments(self=reference.to_host(table)[tuple(positions)])
 
 
 def _with_values(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:

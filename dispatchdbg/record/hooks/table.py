@@ -42,6 +42,7 @@ class Group(Enum):
     NCCL = "exchanges between the GPUs of one process are not recorded"
     C10D = "a collective's result may be stored before it arrives, and a race on it may be reported wrongly"
     DISPATCHER = "the native recorder misses some custom ops, or records work that is not the program's"
+    KERNELS = "a kernel that the program replaces may be its own reference"
     STORAGE_OBJECTS = "a weak reference to a storage may crash the program"
     NAMES = "the loss and the gradients have no names"
     AUTOGRAD = "custom backwards and recomputations are not compared with their forwards"
@@ -146,6 +147,7 @@ PATCHES: dict[Group, list[Patch]] = {
         Patch("torch.library", "Library.impl", "kernel_registered"),
         Patch("torch.utils._python_dispatch", f"_disable_current_modes.{_GENERATOR}", "modes_disabled"),
     ],
+    Group.KERNELS: [Patch("torch.library", "Library.impl", "kernel_registered")],
     Group.STORAGE_OBJECTS: [Patch("torch", "Tensor.untyped_storage", "storage_taken")],
     Group.NAMES: [Patch("torch", "autograd._engine_run_backward", "backward_called")],
     Group.AUTOGRAD: [
