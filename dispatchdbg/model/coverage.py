@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 from dispatchdbg.model import traits
 from dispatchdbg.model.events import COMPILED_REGION, GRAPH, GRAPH_REPLAY, TRIAL, Event, Kind, project_frame
 
+DOES_NOT_FIT = "does not fit in the trace"  # in the note of a recording that had to leave tensors out
 _MOST_SITES = 2000  # beyond this many, unchecked ops are counted by reason alone
 
 

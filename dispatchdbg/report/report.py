@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from dispatchdbg.model.coverage import Coverage
+from dispatchdbg.model.coverage import DOES_NOT_FIT, Coverage
 from dispatchdbg.model.events import GRAPH_REPLAY
 from dispatchdbg.model.findings import Conclusions, Finding, FindingKind, Verdict
 from dispatchdbg.report import console, names, text
@@ -98,6 +98,8 @@ class Report:
         if self._just_recorded and not self._info.shadow:
             summary = f"recorded {text.counted(self.coverage.total, 'computing op')} in {self._where()}; "
             summary += f"{found} with no replay; results are not yet checked against the reference"
+            if any(DOES_NOT_FIT in note for note in self._info.notes):  # its warning may be hours old
+                summary += "; some tensors did not fit in the trace, so check their ops with --spot-check or --shadow"
             closing = labelled("dispatchdbg", "bold", summary)
         else:
             summary = f"{found}; {text.coverage_text(self.coverage)}"

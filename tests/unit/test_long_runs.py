@@ -1,3 +1,4 @@
+import importlib
 import os
 import signal
 import subprocess
@@ -77,6 +78,8 @@ def test_the_last_of_the_disk_is_left_alone(path, monkeypatch, capsys):
 
 
 def test_a_state_that_does_not_fit_is_left_out_until_one_op_is_captured(path, capsys):
+    # Spoiler would import it later, and `sitecustomize` would then freeze the model out of the recorder's sight.
+    importlib.import_module("torch._dynamo")
     model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(12)))
 
     def run(**options):
@@ -89,7 +92,8 @@ def test_a_state_that_does_not_fit_is_left_out_until_one_op_is_captured(path, ca
         return replay_here(path)
 
     found = run()
-    assert "does not fit in the trace" in capsys.readouterr().err
+    warning, *_, closing, _ = capsys.readouterr().err.splitlines()
+    assert "does not fit in the trace" in warning and closing.endswith("with --spot-check or --shadow")
     assert size_of(path.parent) < 1e5
     assert (found.findings, set(found.coverage.unchecked)) == ([], {"with inputs that were not stored"})
     wanted = [event for event in dispatchdbg.load(path).events() if event.op == "aten.sin.default"][12 + 2]

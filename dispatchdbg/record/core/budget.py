@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from dispatchdbg import torch_compat
+from dispatchdbg.model.coverage import DOES_NOT_FIT
 from dispatchdbg.record.session import Session
 from dispatchdbg.store import draft, step_summaries
 from dispatchdbg.store.journal import LOG_BYTES, Segment, drop_segment, is_kept
@@ -67,7 +68,7 @@ class Budget:
             return False
         if self._make_room(segment, length):
             return True
-        self._warn(f"a tensor of {sized(length)} does not fit in the trace", 2 * (segment.size + length))
+        self._warn(f"a tensor of {sized(length)} {DOES_NOT_FIT}", 2 * (segment.size + length))
         return False
 
     def _weigh_state(self, segment: Segment) -> None:
@@ -75,7 +76,7 @@ class Budget:
         self._make_room(segment, 0)
         self._is_over_budget = self._state > 0.9 * self._room
         if self._is_over_budget:
-            what = f"the model's state ({sized(self._state)}) does not fit in the trace"
+            what = f"the model's state ({sized(self._state)}) {DOES_NOT_FIT}"
             self._warn(f"{what}, so only digests and small or integer tensors are kept", 3 * self._state)
 
     def _warn(self, problem: str, needed: int) -> None:
