@@ -20,8 +20,8 @@ from dispatchdbg.ops.registry import Claim, Claims, NoReference, claims_of, rule
 from dispatchdbg.torch_compat import decomposition_table
 
 MOST_WHOLE = 1 << 27  # elements of a tensor that is held whole in float64 without asking for the free memory
-LARGE_TABLE = 1 << 20  # elements. An op that touches few of them is checked on those alone
-MOST_SHARE = 1 / 8  # that counts as few
+LARGE_TABLE = 1 << 20  # elements. An op that touches few rows of such a table is checked on those alone
+MOST_SHARE = 1 / 8  # of a table's rows or positions, that still counts as few
 _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
 
 

@@ -90,7 +90,7 @@ class Rule:
     # These get the call as it was made.
     equivalent: Callable[[Call], Call | None] | None = None  # a call with the same outputs that is cheaper to check
     prepare: Callable[[Call], Call] | None = None  # pins the defaults that depend on the dtype
-    mixed_dims: Callable[[Call], list[int]] | None = None  # if it is `normwise` along more than the last two
+    mixed_dims: Callable[[Call], list[int]] | None = None  # further dimensions along which it is `normwise`
     terms: Callable[[Call], int] | None = None  # the length of its longest sum
     longest: Callable[[Call], int] | None = None  # the most terms in one running total, where `terms` is far from it
     summands: Callable[[Call], torch.Tensor] | None = None  # what it adds up, where its inputs do not show that
@@ -114,7 +114,7 @@ class Rule:
     coordinates: tuple[str, ...] = ()  # arguments that it shifts, so that their rounding is absolute
     normwise: bool = False  # its error follows the largest element of a matrix, not each element
     products: bool = False  # each element is a sum of products of input elements
-    needs_no_noise: bool = False  # that would find no more than its `norms` give
+    needs_no_noise: bool = False  # its `norms` are its whole sensitivity, so noisy runs are skipped
     lean: bool = False  # its reference holds few tensors at once, so that its pieces can be larger
     pairwise: bool = False  # its kernels keep many short totals, which lose no small terms
     centres: bool = False  # it subtracts a mean before it sums, so zeros become terms too

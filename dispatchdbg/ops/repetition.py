@@ -54,7 +54,7 @@ def relative_error(claim: Claim) -> float:
 
 def note(claim: Claim) -> str:
     error = relative_error(claim)
-    off = f"is off by {error:.2g} of its largest value" if error < math.inf else "is not quite 0, as it should be"
+    off = f"is off by {error:.2g} of its largest value" if error < math.inf else "should be 0, and is not quite"
     return (
         f"{off}. Many of its terms are alike, and a running total "
         "rounds those the same way each time, which explains that much. The kernel is not blamed"

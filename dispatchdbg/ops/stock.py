@@ -67,9 +67,9 @@ def _forms(family: str) -> list[str]:
 
 
 class RegistrationWatch:
-    """Going through all the kernels takes as long as checking a small op. While it is entered, `in_use` seldom must.
+    """While entered, it lets `in_use` skip scanning the registered kernels, which is as slow as checking a small op.
 
-    Whoever enters it sees to it that `kernel_registered` stands in for `torch.library.Library.impl`.
+    The caller must hook `torch.library.Library.impl` with `kernel_registered`, so that a new kernel forces a scan.
     """
 
     current: ClassVar["RegistrationWatch | None"] = None

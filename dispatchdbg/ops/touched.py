@@ -136,7 +136,7 @@ class _WriteCheck(Check):
     def __init__(
         self, call: Call, rows: Rows, few: Call, make: MakeCheck, make_exhaustive: MakeCheck, *, is_overwritten: bool
     ) -> None:
-        """`is_overwritten` is about `call`'s table. The other rows are then the caller's to guard."""
+        """With `is_overwritten`, the op writes `call`'s table in place, and the caller guards the other rows."""
         self._whole, self._rows, self._few, self._make_exhaustive = call, rows, few, make_exhaustive
         self._check, self._is_overwritten = make(few), is_overwritten
 

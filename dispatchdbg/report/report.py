@@ -98,7 +98,7 @@ class Report:
         if self._just_recorded and not self._info.shadow:
             summary = f"recorded {text.counted(self.coverage.total, 'computing op')} in {self._where()}; "
             summary += f"{found} with no replay; results are not yet checked against the reference"
-            if any(DOES_NOT_FIT in note for note in self._info.notes):  # its warning may be hours old
+            if any(DOES_NOT_FIT in note for note in self._info.notes):  # the warning may be far up the log
                 summary += "; some tensors did not fit in the trace, so check their ops with --spot-check or --shadow"
             closing = labelled("dispatchdbg", "bold", summary)
         else:

@@ -17,7 +17,7 @@ from dispatchdbg.ops.operator import operator_of
 from dispatchdbg.ops.reference_devices import ReferenceDevices
 from dispatchdbg.ops.subject import Subject
 from dispatchdbg.ops.tolerance import Tolerance
-from tests.indivisible import assert_long_indexed_sums_are_judged, calls, judge_twins, only_on_a_gpu
+from tests.indivisible import assert_judged_in_full, assert_long_indexed_sums_are_judged, calls, only_on_a_gpu
 from tests.judging import StandInDevices, assert_right, held_up_to, judge, planted, sliced_above
 
 aten = torch.ops.aten
@@ -30,10 +30,7 @@ def test_one_wrong_element_is_found_in_calls_that_have_no_independent_axis(make)
     chooser = random.Random(0)
     with sliced_above(128):
         for func, args, kwargs in calls("cpu"):
-            *healthy, faulty = judge_twins(func, args, kwargs, make(), chooser)
-            for judgement in healthy:
-                assert (judgement.unchecked, judgement.mismatch, judgement.sampled) == (None, None, False), func
-            assert faulty.mismatch, func
+            assert_judged_in_full(func, args, kwargs, make(), chooser)
 
 
 @pytest.mark.parametrize(

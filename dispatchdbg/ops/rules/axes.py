@@ -66,7 +66,7 @@ def _factory(call: Call) -> list[Split]:
 
 @provides("equivalent", "new_zeros new_ones new_full")
 def _without_its_template(call: Call) -> Call | None:
-    """That gives only a dtype and a device, and no axis divides it."""
+    """`self` gives only a dtype and a device. No axis divides it, so a large one would make every piece large."""
     like = call["self"]
     is_large = like.layout == torch.strided and not like.is_nested and like.numel() > GLANCE
     return call.with_arguments(self=like.detach()[(slice(0),) * like.dim()]) if is_large else None

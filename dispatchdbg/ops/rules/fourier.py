@@ -26,7 +26,7 @@ def _lengths(call: Call) -> list[int]:
 
 
 def _norm_of_terms(call: Call, order: int) -> torch.Tensor:
-    """Of each signal. A coefficient has a term for every sample, which is turned but keeps its size."""
+    """Of each signal. A coefficient's terms are the samples times factors of magnitude 1."""
     norm: torch.Tensor = torch.linalg.vector_norm(call.first.detach(), order, call["dim"], keepdim=True)
     mirrored: float = 2 ** (1 / order) if _is_from_half_a_spectrum(call) else 1
     return norm * float(mirrored / math.prod(_lengths(call)) ** (call["normalization"] / 2))
@@ -48,8 +48,8 @@ def _has_large_prime_factor(length: int) -> bool:
 def _largest_signal(call: Call) -> float:
     """For Bluestein's algorithm, cuFFT packs two real signals into a complex one. Each gets the other's roundings.
 
-    Those were up to 1.2 roundings of the other's 1-norm for a real input, and up to 8 for a real output. Which two
-    are paired is cuFFT's to choose, so the largest of the batch stands for any.
+    On an H200 that error was up to 1.2 roundings of the other's 1-norm for a real input, and 8 for a real output.
+    cuFFT chooses the pairs, so the batch's largest signal stands for any partner.
     """
     if call.part and call.part.neighbours:
         return call.part.neighbours

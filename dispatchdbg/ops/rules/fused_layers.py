@@ -14,7 +14,7 @@ _MASK_OF_ALL_SAMPLES = 0  # a `mask_type`. The others have a row for each sample
 
 @provides("splits", "_native_multi_head_attention _transformer_encoder_layer_fwd")
 def _per_sequence(call: Call) -> list[Split]:
-    """Inside, it holds all the scores and the hidden layer."""
+    """A sequence costs more than its own size, since the op holds its attention scores and its hidden layer."""
     x, heads = call.first, call.get("num_heads", call.get("num_head"))
     if x.dim() != 3 or (call["mask"] is not None and call["mask_type"] is None):
         return []
@@ -48,5 +48,5 @@ def _either_gelu(call: Call, outputs: Outputs) -> Claims:
         normalized(x + feed_forward(functional.gelu(hidden, approximate=form), 2), 2, is_before=False)
         for form in ("none", "tanh")
     )
-    of_constants = roundoff(torch.float32) * exact.abs().amax(-1, keepdim=True)  # they are float32's, even in float64
+    of_constants = roundoff(torch.float32) * exact.abs().amax(-1, keepdim=True)  # GELU's are float32, even in float64
     return {name: Claim(outputs[name], exact, slack=((exact - by_tanh).abs() + of_constants).nan_to_num(0.0, 0.0))}

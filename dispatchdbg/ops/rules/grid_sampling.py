@@ -119,7 +119,7 @@ def _by_sample_and_point(call: Call) -> list[Split]:
 
 @provides("scale", "affine_grid_generator")
 def _map_terms(call: Call) -> torch.Tensor:
-    """A coordinate is stepped to from -1 or 1, so even one near 0 is off by a rounding of 1."""
+    """Base coordinates are -1 or 1 plus some steps, so even one near 0 has an error of about one rounding of 1."""
     theta: torch.Tensor = call["theta"]
     return theta.abs().sum(-1).view(len(theta), *[1] * theta.shape[1], theta.shape[1])
 
@@ -129,7 +129,7 @@ def _with_size(call: Call, dim: int, size: int) -> Call:
 
 
 def _smaller_grid(at: int, piece: Call, run: range) -> Call:
-    """A range of one side is a whole side under a map that first shrinks and shifts the coordinate."""
+    """The call for a range of one side: a smaller grid, whose `theta` first scales and shifts that coordinate."""
     assert piece.part
     theta, side = piece["theta"].detach().to(torch.float64, copy=True), piece["size"][2 + at]
     rank, corners = theta.shape[1], int(piece["align_corners"])

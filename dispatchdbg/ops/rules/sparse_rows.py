@@ -25,7 +25,7 @@ def _positions(table: object, other: object) -> torch.Tensor | None:
 
 @provides("equivalent", "add sub")
 def _as_an_indexed_sum(call: Call) -> Call | None:
-    """That also has the tolerance of a sum, which a position needs if it is stored many times."""
+    """An indexed sum has pieces, and the tolerance of a sum, which a position needs if it is stored many times."""
     table, other = call["self"], call["other"]
     if "out" in call.arguments or _positions(table, other) is None or not table.is_floating_point():
         return None
@@ -43,7 +43,7 @@ def _as_an_indexed_sum(call: Call) -> Call | None:
 
 @provides("equivalent", "sparse_mask")
 def _on_the_chosen_rows(call: Call) -> Call | None:
-    """The host selects them, since the device's indexing kernel may have the very fault that is being looked for."""
+    """The host selects the rows, since the device's indexing kernel may have the very fault that is sought."""
     table, mask = call["self"], call["mask"]
     if "out" in call.arguments or not reference.stores_little(mask) or (positions := _positions(table, mask)) is None:
         return None
